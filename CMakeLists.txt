@@ -1,0 +1,23 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+project(rushlight LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(FATAL_ERROR "Rushlight needs a C++20 compiler: install g++ or clang, or name one in CXX.")
+endif()
+enable_language(CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+add_subdirectory(engine/native/kernels)
+nanobind_add_module(_native NOMINSIZE
+  engine/native/bindings.cpp engine/native/paged_attention.cpp engine/native/pool.cpp engine/native/program.cpp)
+target_link_libraries(_native PRIVATE kernels Threads::Threads)
+install(TARGETS _native LIBRARY DESTINATION engine/backends)

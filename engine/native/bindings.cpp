@@ -1,0 +1,132 @@
+// The Python face of a program. `_native.pyi` describes it.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <stdexcept>
+
+#include "cpu.h"
+#include "program.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace rushlight;
+
+namespace {
+
+using Vector = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Table = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using StridedTable = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
+using SpanFields = std::tuple<std::vector<int>, int, std::vector<int>, int>;
+using DrawFields = std::tuple<float, int, float, float, double>;
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
+  return names;
+}
+
+void construct(Program* program, const std::string& instruction_set, int threads, int max_rows) {
+  for (const Kernels* kernels : supported_kernels()) {
+    if (kernels->name == instruction_set) return void(new (program) Program(*kernels, threads, max_rows));
+  }
+  throw std::invalid_argument("this CPU cannot run " + instruction_set);
+}
+
+void run(Program& program, std::vector<SpanFields> fields) {
+  std::vector<Span> spans;
+  for (auto& [tokens, start, blocks, sampled] : fields) {
+    spans.push_back({std::move(tokens), start, std::move(blocks), sampled});
+  }
+  program.run(std::move(spans));
+}
+
+std::vector<int> draw(Program& program, const StridedTable& logits, const std::vector<size_t>& rows,
+                      const std::vector<DrawFields>& fields) {
+  if (logits.stride(1) != 1) throw std::invalid_argument("a row of logits must be contiguous");
+  std::vector<const float*> starts;
+  for (size_t row : rows) {
+    if (row >= logits.shape(0)) throw std::out_of_range("no such row of logits");
+    starts.push_back(logits.data() + row * logits.stride(0));
+  }
+  std::vector<Draw> draws;
+  for (auto [temperature, top_k, top_p, min_p, uniform] : fields) {
+    draws.push_back({temperature, top_k, top_p, min_p, uniform});
+  }
+  return program.draw(starts, int(logits.shape(1)), draws);
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  nb::set_leak_warnings(false);  // a server may exit with its program still alive
+  module.attr("BLOCK") = BLOCK;
+  module.attr("MAX_HEAD") = MAX_HEAD;
+  module.def("instruction_sets", instruction_sets);
+  module.def("block_bytes", [](int layers, int heads, int width) {
+    return CacheShape{layers, heads, width}.block_halves() * sizeof(Half);
+  });
+
+  nb::enum_<Activation>(module, "Activation")
+      .value("none", Activation::none)
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("relu", Activation::relu);
+
+  nb::class_<Matrix>(module, "Matrix");
+
+  nb::class_<Buffer>(module, "Buffer")
+      .def_ro("width", &Buffer::width)
+      .def("columns", [](const Buffer& whole, int first, int width) {
+        if (first < 0 || first + width > whole.width) throw std::out_of_range("no such columns");
+        return Buffer{whole.data + first, whole.stride, width};
+      });
+
+  nb::class_<Program>(module, "Program")
+      .def("__init__", construct)
+      .def_prop_ro("lanes", [](const Program& program) { return program.kernels().lanes; })
+      .def("buffer", &Program::buffer)
+      .def("constant", [](Program& program,
+                          const Vector& values) { return program.constant(values.data(), values.size()); })
+      .def(
+          "matrix",
+          [](Program& program, int outputs, int inputs, const std::optional<Vector>& bias) {
+            if (bias && int(bias->size()) != outputs)
+              throw std::invalid_argument("the bias has another size");
+            return program.matrix(outputs, inputs, bias ? bias->data() : nullptr);
+          },
+          "outputs"_a, "inputs"_a, "bias"_a.none())
+      .def("pack",
+           [](Program& program, const Matrix& matrix, int first_output, const Table& weights) {
+             if (int(weights.shape(1)) != matrix.inputs)
+               throw std::invalid_argument("the rows have another size");
+             program.pack(matrix, first_output, weights.data(), weights.shape(0));
+           })
+      .def("reserve_cache",
+           [](Program& program, int layers, int heads, int width, int blocks) {
+             program.reserve_cache({layers, heads, width}, blocks);
+           })
+      .def(
+          "view",
+          [](Program& program, const Buffer& buffer) {
+            return nb::ndarray<nb::numpy, float>(buffer.data,
+                                                 {size_t(program.max_rows()), size_t(buffer.width)},
+                                                 nb::handle(), {int64_t(buffer.stride), 1});
+          },
+          nb::rv_policy::reference_internal)
+      .def("embed", &Program::embed)
+      .def("angles", &Program::angles)
+      .def("norm", &Program::norm, "x"_a, "weight"_a, "bias"_a.none(), "epsilon"_a, "center"_a, "out"_a)
+      .def("add", &Program::add)
+      .def("rotate", &Program::rotate)
+      .def("linear", &Program::linear, "x"_a, "matrix"_a, "activation"_a, "gated"_a, "residual"_a.none(),
+           "out"_a)
+      .def("attention", &Program::attention)
+      .def("keep_sampled", &Program::keep_sampled)
+      .def("run", run, nb::call_guard<nb::gil_scoped_release>())
+      .def("draw", draw);
+}

@@ -1,0 +1,122 @@
+// The contract between the kernels, compiled once per instruction set, and the code that calls them.
+// Kernels work on buffers that the caller owns and keep no state. A row's result never depends on
+// which rows share its call: that is what makes batching, chunking and caching invisible.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace rushlight {
+
+// Inputs that share one weight scale. 64 products of int8 and int16 still fit an int32.
+constexpr int GROUP = 64;
+// A matrix lies in this many separate runs, read side by side: the hardware prefetcher follows each
+// one, and a core reads memory about a quarter faster than from a single run.
+constexpr int STREAMS = 4;
+// Tokens in a KV block: one vector of scores at the widest instruction set.
+constexpr int BLOCK = 16;
+// Attention takes its softmax over runs of this many positions, cut at absolute positions, and
+// folds them in order. Threads can then share one long context without changing a bit.
+constexpr int SEGMENT = 256;
+// Upper bounds over all instruction sets, for sizing buffers.
+constexpr int MAX_TILE = 12;
+constexpr int MAX_PANEL = 32;
+constexpr int MAX_HEAD = 512;
+
+using Half = uint16_t;  // the bits of a float16
+
+enum class Activation { none, silu, gelu, gelu_tanh, relu };
+
+// Int8 weights in panels, each two vectors of outputs wide, padded with zeros.
+struct Matrix {
+  int8_t* weights;   // [STREAMS][panels][groups][pairs of inputs][panel][2]
+  uint16_t* scales;  // [panels][groups][panel], as bfloat16
+  float* bias;       // [panels][panel], or null
+  int inputs, groups, panels;
+};
+
+// Int16 activations with a scale per row.
+struct Quantized {
+  int16_t* values;  // [tiles][groups][tile][GROUP]
+  float* scales;    // [rows]
+};
+
+// out = activation(in × matrix + bias) + residual
+struct Linear {
+  Matrix matrix;
+  Quantized in;
+  float* out;
+  const float* residual;  // laid out like `out`, or null
+  size_t stride;
+  Activation activation;
+  bool gated;  // a panel's first vector is activated and multiplies its second
+};
+
+// One KV head of one layer. Each block holds keys [width][BLOCK], then values [BLOCK][padded].
+struct HeadCache {
+  Half* base;
+  size_t block_stride;
+  int width, padded;
+};
+
+// Up to a tile of queries that read one head of one sequence, in order of position.
+struct Queries {
+  HeadCache cache;
+  const int* blocks;
+  int count;
+  float scale;
+  const float* values[MAX_TILE];
+  int first[MAX_TILE], last[MAX_TILE];  // the positions that each may see, inclusive
+};
+
+// Keys that the calling thread expects to read next. Only a hint for prefetching.
+struct Lookahead {
+  const Half* base;
+  const int* blocks;
+  int count;
+};
+
+// A softmax-weighted sum of values that is not yet divided by its total.
+struct alignas(64) Partial {
+  float sum[MAX_HEAD];
+  float peak, total;
+};
+
+struct Draw {
+  float temperature;  // 0 is greedy
+  int top_k;          // 0 is off
+  float top_p, min_p;
+  double uniform;  // in [0, 1)
+};
+
+struct Kernels {
+  const char* name;
+  int lanes;  // floats in a vector
+  int tile;   // rows that a product holds in registers
+
+  // Writes `count` outputs' weights into a panel.
+  void (*pack)(const Matrix&, int panel, const float* weights, int count);
+  void (*unpack)(const Matrix&, int output, float scale, float* out);
+  void (*quantize)(const float* in, int width, const Quantized&, int row);
+  // `first_row` is a multiple of `tile`.
+  void (*multiply)(const Linear&, int panel, int first_row, int rows);
+
+  void (*norm)(const float* in, int width, const float* weight, const float* bias, float epsilon, bool center,
+               float* out);
+  void (*add)(const float* a, const float* b, int width, float* out);
+  // `angles` is `pairs` cosines, then as many sines.
+  void (*rotate)(float* head, const float* angles, int pairs);
+
+  void (*store)(const HeadCache&, int block, int slot, const float* key, const float* value);
+  // Gives one partial per query.
+  void (*attend)(const Queries&, int segment, const Lookahead&, Partial* out);
+  void (*fold)(Partial& into, const Partial& next, int width);
+
+  // `scratch` has room for 3 × (count + MAX_PANEL) floats.
+  int (*draw)(const float* logits, int count, const Draw&, float* scratch);
+};
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+}  // namespace rushlight

@@ -1,0 +1,122 @@
+// Arithmetic on whole vectors, the same for every instruction set.
+#pragma once
+
+#include <utility>
+
+#include "vector.h"
+
+namespace rushlight {
+namespace {
+
+constexpr float INF = __builtin_inff();
+// Adding this to a small float leaves its nearest integer in the low bits.
+constexpr float ROUNDER = 0x1.8p23f;
+
+INLINE Floats splat(float x) { return x - Floats{}; }
+INLINE Floats load(const float* p) { return read<Floats>(p); }
+
+// A NaN in `a` gives `b`.
+template <class T>
+INLINE T max(T a, T b) {
+  return a > b ? a : b;
+}
+
+template <class T>
+INLINE T min(T a, T b) {
+  return a < b ? a : b;
+}
+
+INLINE Floats abs(Floats x) { return (Floats)((Bits)x & 0x7fffffff); }
+
+// Loads the `left` floats that remain of a row, if that is less than a vector, and fills up.
+INLINE Floats load(const float* p, int left, float filler = 0) {
+  if (left >= LANES) return load(p);
+  Floats x = splat(filler);
+  for (int lane = 0; lane < left; lane++) x[lane] = p[lane];
+  return x;
+}
+
+INLINE Ints lane_numbers() {
+  static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return read<Ints>(numbers);
+}
+
+template <int DISTANCE, size_t... LANE>
+INLINE Floats swap_lanes(Floats x, std::index_sequence<LANE...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(x, x, (LANE ^ DISTANCE)...);
+#else
+  return __builtin_shuffle(x, Ints{(LANE ^ DISTANCE)...});
+#endif
+}
+
+template <int DISTANCE = LANES / 2, class Combine>
+INLINE float reduce(Floats x, Combine combine) {
+  if constexpr (DISTANCE == 0) {
+    return x[0];
+  } else {
+    return reduce<DISTANCE / 2>(combine(x, swap_lanes<DISTANCE>(x, std::make_index_sequence<LANES>())),
+                                combine);
+  }
+}
+
+INLINE float sum_of(Floats x) {
+  return reduce(x, [](Floats a, Floats b) { return a + b; });
+}
+
+INLINE float max_of(Floats x) { return reduce(x, max<Floats>); }
+
+template <class... Higher>
+INLINE Floats polynomial(Floats x, float lowest, Higher... higher) {
+  if constexpr (sizeof...(higher) == 0) {
+    return splat(lowest);
+  } else {
+    return mul_add(polynomial(x, higher...), x, splat(lowest));
+  }
+}
+
+// e^x for x ≤ 88, as 2^n × e^r with |r| ≤ ln(2) / 2. Exactly 1 at 0, and exactly 0 for NaN and
+// below -64, where later products could turn subnormal and slow.
+INLINE Floats exp(Floats x) {
+  Floats shifted = mul_add(x, splat(1.44269504f), splat(ROUNDER));
+  Floats n = shifted - ROUNDER;
+  Floats r = mul_add(n, splat(2.12194440e-4f), mul_add(n, splat(-0.693359375f), x));  // ln 2 in two parts
+  Floats series = polynomial(r, 1.f, 1.f, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f);
+  return x > -64.f ? (Floats)((Bits)series + ((Bits)shifted << 23)) : Floats{};
+}
+
+INLINE Floats times_sigmoid(Floats x, Floats of) { return x / (1.f + exp(min(-of, splat(60.f)))); }
+
+// The normal distribution's share below x, to 1e-7 (Abramowitz and Stegun, 7.1.26).
+INLINE Floats normal_share(Floats x) {
+  Floats z = abs(x) * 0.70710678f;
+  Floats t = 1.f / mul_add(z, splat(0.3275911f), splat(1.f));
+  Floats tail = 0.5f * exp(-z * z) *
+                polynomial(t, 0.f, 0.254829592f, -0.284496736f, 1.421413741f, -1.453152027f, 1.061405429f);
+  return x < 0.f ? tail : 1.f - tail;
+}
+
+INLINE Floats activate(Floats x, Activation kind) {
+  switch (kind) {
+    case Activation::silu:
+      return times_sigmoid(x, x);
+    case Activation::gelu:
+      return x * normal_share(x);
+    case Activation::gelu_tanh:  // (1 + tanh(u)) / 2 is sigmoid(2u)
+      return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x));
+    case Activation::relu:
+      return max(x, Floats{});
+    default:
+      return x;
+  }
+}
+
+// Calls body.operator()<count>(), so that a tile's loops unroll and its sums stay in registers.
+template <int N = TILE, class Body>
+INLINE void with_constant(int count, Body body) {
+  if (count == N) return body.template operator()<N>();
+  if constexpr (N > 1) with_constant<N - 1>(count, body);
+}
+
+}  // namespace
+}  // namespace rushlight

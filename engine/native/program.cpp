@@ -1,0 +1,203 @@
+#include "program.h"
+
+#include <algorithm>
+#include <climits>
+#include <cmath>
+#include <stdexcept>
+
+namespace rushlight {
+namespace {
+
+// Fewer rows than this are not worth handing to another thread.
+constexpr int ROWS_PER_TASK = 4;
+// The activations that meet one panel after another should stay in a core's second-level cache.
+constexpr int ACTIVATION_BYTES = 400 << 10;
+
+void require(bool holds, const char* fault) {
+  if (!holds) throw std::invalid_argument(fault);
+}
+
+}  // namespace
+
+Program::Program(const Kernels& kernels, int threads, int max_rows)
+    : kernels_(kernels),
+      max_rows_(max_rows),
+      pool_(threads),
+      token_limit_(INT_MAX),
+      position_limit_(INT_MAX),
+      draw_scratch_(threads) {
+  quantized_.scales = scratch_.allocate<float>(max_rows);
+}
+
+// Rows are padded to whole panels, and to an odd number of cache lines so that a column is spread
+// over the cache's sets.
+Buffer Program::buffer(int width) {
+  const size_t stride = round_up(width, MAX_PANEL) + 16;
+  return {scratch_.allocate<float>(stride * max_rows_), stride, width};
+}
+
+Buffer Program::constant(const float* values, int width) {
+  float* copy = weights_.allocate<float>(round_up(width, MAX_PANEL));
+  std::copy_n(values, width, copy);
+  return {copy, 0, width};
+}
+
+Matrix Program::matrix(int outputs, int inputs, const float* bias) {
+  const int panel = 2 * kernels_.lanes, panels = ceil_div(outputs, panel), groups = ceil_div(inputs, GROUP);
+  const size_t scales = size_t(panels) * groups * panel;
+  return {weights_.allocate<int8_t>(scales * GROUP),
+          weights_.allocate<uint16_t>(scales),
+          bias ? constant(bias, outputs).data : nullptr,
+          inputs,
+          groups,
+          panels};
+}
+
+void Program::pack(const Matrix& matrix, int first_output, const float* weights, int outputs) {
+  const int panel = 2 * kernels_.lanes;
+  require(first_output % panel == 0 && first_output + outputs <= matrix.panels * panel,
+          "the weights do not fall on the matrix's panels");
+  pool_.run(ceil_div(outputs, panel), [&](int task, int) {
+    const float* from = weights + size_t(task) * panel * matrix.inputs;
+    const int count = std::min(panel, outputs - task * panel);
+    kernels_.pack(matrix, first_output / panel + task, from, count);
+  });
+}
+
+void Program::reserve_cache(CacheShape shape, int blocks) {
+  require(shape.width <= MAX_HEAD, "the attention heads are too wide");
+  cache_.emplace(kernels_, pool_, shape, blocks);
+}
+
+void Program::record_per_row(RowOp op) { stages_.back().per_row.push_back(std::move(op)); }
+
+void Program::record_across_rows(std::function<void()> op) {
+  stages_.back().across_rows = std::move(op);
+  stages_.emplace_back();
+}
+
+void Program::embed(const Matrix& table, bool by_position, float scale, Buffer out) {
+  int& limit = by_position ? position_limit_ : token_limit_;
+  limit = std::min(limit, table.panels * 2 * kernels_.lanes);
+  record_per_row([=, this](int row) {
+    kernels_.unpack(table, by_position ? batch_.rows[row].position : batch_.rows[row].token, scale, out[row]);
+  });
+}
+
+void Program::angles(Buffer frequencies, float scale, Buffer out) {
+  record_per_row([=, this](int row) {
+    for (int i = 0; i < frequencies.width; i++) {
+      const float angle = float(batch_.rows[row].position) * frequencies.data[i];
+      out[row][i] = std::cos(angle) * scale;
+      out[row][frequencies.width + i] = std::sin(angle) * scale;
+    }
+  });
+}
+
+void Program::norm(Buffer in, Buffer weight, std::optional<Buffer> bias, float epsilon, bool center,
+                   Buffer out) {
+  const float* shift = bias ? bias->data : nullptr;
+  record_per_row([=, this](int row) {
+    for (int at = 0; at < in.width; at += weight.width) {
+      kernels_.norm(in[row] + at, weight.width, weight.data, shift, epsilon, center, out[row] + at);
+    }
+  });
+}
+
+void Program::add(Buffer a, Buffer b, Buffer out) {
+  record_per_row([=, this](int row) { kernels_.add(a[row], b[row], a.width, out[row]); });
+}
+
+void Program::rotate(Buffer heads, int head_width, Buffer angles) {
+  record_per_row([=, this](int row) {
+    for (int at = 0; at < heads.width; at += head_width) {
+      kernels_.rotate(heads[row] + at, angles[row], angles.width / 2);
+    }
+  });
+}
+
+void Program::linear(Buffer in, const Matrix& matrix, Activation activation, bool gated,
+                     std::optional<Buffer> residual, Buffer out) {
+  require(in.width == matrix.inputs, "the input is not as wide as the matrix");
+  require(!residual || residual->stride == out.stride, "the residual is not laid out like the output");
+  if (matrix.groups > quantized_groups_) {
+    quantized_groups_ = matrix.groups;
+    quantized_.values =
+        scratch_.allocate<int16_t>(size_t(round_up(max_rows_, kernels_.tile)) * matrix.groups * GROUP);
+  }
+  const float* added = residual ? residual->data : nullptr;
+  record_per_row([=, this](int row) { kernels_.quantize(in[row], in.width, quantized_, row); });
+  record_across_rows([=, this] {
+    multiply({matrix, quantized_, out.data, added, out.stride, activation, gated});
+  });
+}
+
+void Program::multiply(const Linear& op) {
+  const int rows = batch_.live, panels = op.matrix.panels;
+  const int bands = int(size_t(rows) * op.matrix.groups * GROUP * sizeof(int16_t) / ACTIVATION_BYTES) + 1;
+  const int band = round_up(ceil_div(rows, bands), kernels_.tile);
+  pool_.run(ceil_div(rows, band) * panels, [&](int task, int) {
+    const int first_row = task / panels * band;
+    kernels_.multiply(op, task % panels, first_row, std::min(band, rows - first_row));
+  });
+}
+
+void Program::attention(Buffer queries, Buffer keys, Buffer values, int layer, int window, float scale,
+                        Buffer out) {
+  record_per_row([=, this](int row) { cache_->store(layer, batch_.rows[row], keys[row], values[row]); });
+  record_across_rows([=, this] { cache_->attend({queries, out, layer, window, scale}, batch_); });
+}
+
+void Program::keep_sampled(Buffer in, Buffer out) {
+  record_across_rows([=, this] {
+    batch_.live = 0;
+    for (int row = 0; row < int(batch_.rows.size()); row++) {
+      if (batch_.rows[row].sampled) std::copy_n(in[row], in.width, out[batch_.live++]);
+    }
+  });
+}
+
+// Checks every index here, so that the kernels can trust them.
+void Program::lay_out(std::vector<Span> spans) {
+  batch_.spans = std::move(spans);
+  batch_.rows.clear();
+  for (const Span& span : batch_.spans) {
+    const int count = int(span.tokens.size());
+    require(span.start >= 0 && span.start <= position_limit_ - count, "a position is out of range");
+    require(span.blocks.size() * BLOCK >= size_t(span.start + count), "a span has too few blocks");
+    for (int block : span.blocks) require(block >= 0 && block < cache().blocks(), "a block is out of range");
+    for (int i = 0; i < count; i++) {
+      const int token = span.tokens[i], position = span.start + i;
+      require(token >= 0 && token < token_limit_, "a token is out of range");
+      batch_.rows.push_back({token, position, span.blocks[position / BLOCK], i >= count - span.sampled});
+    }
+  }
+  batch_.live = int(batch_.rows.size());
+  require(batch_.live <= max_rows_, "the step has too many rows");
+}
+
+void Program::run(std::vector<Span> spans) {
+  lay_out(std::move(spans));
+  for (const Stage& stage : stages_) {
+    if (batch_.live == 0) return;
+    pool_.run(stage.per_row.empty() ? 0 : ceil_div(batch_.live, ROWS_PER_TASK), [&](int task, int) {
+      for (int row = task * ROWS_PER_TASK; row < std::min((task + 1) * ROWS_PER_TASK, batch_.live); row++) {
+        for (const RowOp& op : stage.per_row) op(row);
+      }
+    });
+    if (stage.across_rows) stage.across_rows();
+  }
+}
+
+std::vector<int> Program::draw(const std::vector<const float*>& logits, int count,
+                               const std::vector<Draw>& draws) {
+  require(logits.size() == draws.size(), "each draw needs one row");
+  for (auto& scratch : draw_scratch_) scratch.resize(3 * size_t(count + MAX_PANEL));
+  std::vector<int> tokens(draws.size());
+  pool_.run(int(draws.size()), [&](int i, int thread) {
+    tokens[i] = kernels_.draw(logits[i], count, draws[i], draw_scratch_[thread].data());
+  });
+  return tokens;
+}
+
+}  // namespace rushlight
