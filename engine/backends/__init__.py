@@ -1,0 +1,1 @@
+"""The implementations of the operations: plain torch, and the tuned CPU path."""

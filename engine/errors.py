@@ -1,0 +1,22 @@
+"""What the engine refuses, in words that can be shown to a user."""
+
+
+class LoadError(Exception):
+    """A model cannot be served. The message names the cause and the way out."""
+
+
+class QueueFull(Exception):
+    """The engine holds as many requests as it may."""
+
+
+class Unavailable(Exception):
+    """The engine has stopped."""
+
+
+class PromptTooLong(Exception):
+    """The prompt leaves no room in the context window for a reply."""
+
+    def __init__(self, tokens: int, context: int) -> None:
+        super().__init__(f"{tokens} tokens do not fit a context of {context}")
+        self.tokens = tokens
+        self.context = context

@@ -1,0 +1,53 @@
+"""Settles where a model runs, in what precision, and how large its KV cache may grow."""
+
+import torch
+
+from engine.errors import LoadError
+from engine.options import EngineOptions
+from engine.scheduling.sequence import blocks_for
+from engine.step import BLOCK_TOKENS
+
+MIB = 1 << 20
+# A CPU's memory is shared with everything else on the machine. A GPU's is ours, less the activations.
+CACHE_SHARE = {"cpu": 0.4, "mps": 0.4, "cuda": 0.7}
+# By default the cache holds a full batch of conversations this long, or one full window.
+USUAL_CONVERSATION = 4096
+
+
+def choose_device(options: EngineOptions) -> torch.device:
+    available = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available, "cpu": lambda: True}
+    if options.device == "auto":
+        wants_kernels = options.precision == "int8" or options.instruction_set != "auto"
+        return torch.device("cpu" if wants_kernels else next(name for name in available if available[name]()))
+    if not available[options.device]():
+        raise LoadError(f"This build of torch finds no {options.device} device. Set --device cpu.")
+    return torch.device(options.device)
+
+
+def choose_precision(options: EngineOptions, device: torch.device) -> str:
+    if options.precision == "int8" and device.type != "cpu":
+        raise LoadError("int8 runs on the CPU only. Set --device cpu, or another --precision.")
+    if options.precision != "auto":
+        return options.precision
+    if device.type == "cuda":
+        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+    return "int8" if device.type == "cpu" else "float16"
+
+
+def size_cache(options: EngineOptions, window: int, block_bytes: int, spare_bytes: int) -> tuple[int, int]:
+    """The blocks in the pool, and the context that they allow. One sequence always fits."""
+    context = options.context or window
+    if context > window:
+        raise LoadError(f"--context {context} is beyond the model's window. Set it to {window} or less.")
+    if options.cache_mb:
+        blocks = options.cache_mb * MIB // block_bytes
+    else:
+        wanted = max(blocks_for(context), options.max_batch * blocks_for(USUAL_CONVERSATION))
+        blocks = min(wanted, spare_bytes // block_bytes)
+    needed = blocks_for(options.context or 1)
+    if blocks < needed:
+        raise LoadError(
+            f"The KV cache cannot hold {needed * BLOCK_TOKENS} tokens. "
+            f"Set --cache-mb to {-(-needed * block_bytes // MIB)} or more, or lower --context."
+        )
+    return blocks, min(context, blocks * BLOCK_TOKENS)

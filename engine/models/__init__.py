@@ -1,0 +1,1 @@
+"""Networks, written against a few operations that each back end implements."""

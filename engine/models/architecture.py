@@ -1,0 +1,52 @@
+"""The options that tell one decoder from another."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+# The parts of the network that have weights. Those from `attention_norm` on exist once a layer.
+Part = Literal[
+    "embedding", "positions", "final_norm", "head",
+    "attention_norm", "qkv", "query_norm", "key_norm", "attention_out", "post_attention_norm",
+    "mlp_norm", "mlp_in", "mlp_out", "post_mlp_norm",
+]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Rotary:
+    frequencies: tuple[float, ...]  # radians per position, for each pair that turns
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Layer:
+    rotary: Rotary | None = None
+    window: int | None = None  # the positions that a token sees, itself included
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    vocab_size: int
+    context: int
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    head_width: int
+    layers: tuple[Layer, ...]
+    norm_epsilon: float
+    tied_head: bool
+    activation: Activation = "silu"
+    gated: bool = True
+    biased: frozenset[Part] = frozenset()
+    layer_norm: bool = False  # or else RMS norm
+    head_norms: bool = False  # on each head's query and key
+    post_norms: bool = False  # on what attention and the MLP add to the stream
+    learned_positions: int = 0  # the rows of the position table, if there is one
+    embedding_scale: float = 1.0
+    attention_scale: float | None = None  # by default, head_width ** -0.5
+
+    @property
+    def qkv_widths(self) -> tuple[int, int, int]:
+        kv_width = self.kv_heads * self.head_width
+        return self.heads * self.head_width, kv_width, kv_width

@@ -1,0 +1,36 @@
+"""The settings that shape an engine."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Device = Literal["auto", "cpu", "cuda", "mps"]
+Precision = Literal["auto", "int8", "float32", "bfloat16", "float16"]
+InstructionSet = Literal["auto", "avx512-vnni", "avx512", "avx2", "neon", "portable"]
+
+
+class EngineOptions(Struct, frozen=True, kw_only=True):
+    model: Annotated[str, Meta(min_length=1, description="A hub id or a folder.")] = (
+        "HuggingFaceTB/SmolLM2-360M-Instruct"
+    )
+    device: Annotated[Device, Meta(description="Where the model runs; auto prefers a GPU.")] = "auto"
+    precision: Annotated[
+        Precision, Meta(description="The weights' format; auto is int8 on a CPU and 16-bit on a GPU.")
+    ] = "auto"
+    instruction_set: Annotated[
+        InstructionSet, Meta(description="The int8 kernels to use; auto is the fastest that the CPU has.")
+    ] = "auto"
+    threads: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None,
+        Meta(description="Threads that compute; by default, the cores that the process may use."),
+    ] = None
+    context: Annotated[
+        Annotated[int, Meta(ge=2)] | None,
+        Meta(description="Tokens of prompt and reply together; by default, the model's window."),
+    ] = None
+    max_batch: Annotated[int, Meta(ge=1, le=1024, description="Replies generated at once.")] = 32
+    max_queue: Annotated[int, Meta(ge=0, description="Requests that may wait beyond the batch.")] = 128
+    cache_mb: Annotated[
+        Annotated[int, Meta(ge=1)] | None,
+        Meta(description="The KV cache's limit in MiB; by default, a share of the free memory."),
+    ] = None

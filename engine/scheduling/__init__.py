@@ -1,0 +1,1 @@
+"""Who runs in a step, and where their keys and values live. Integers only."""

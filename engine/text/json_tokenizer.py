@@ -1,0 +1,102 @@
+"""A `tokenizer.json`, run by the `tokenizers` library."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tokenizers
+
+from engine.errors import LoadError
+from engine.text.tokenizer import Tokenizer
+
+
+def byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes printable bytes as themselves and the others as U+0100 onwards."""
+    printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
+
+
+BYTE_OF = byte_alphabet()
+
+
+def spell_bytes(piece: str) -> bytes:
+    return bytes(BYTE_OF[c] for c in piece) if all(c in BYTE_OF for c in piece) else piece.encode()
+
+
+def spell_sentencepiece(piece: str) -> bytes:
+    byte = re.fullmatch(r"<0x([0-9A-Fa-f]{2})>", piece)
+    return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
+
+
+class JsonTokenizer(Tokenizer):
+    def __init__(self, inner: tokenizers.Tokenizer) -> None:
+        inner.no_truncation()
+        inner.no_padding()
+        self._inner = inner
+        # The same model without the added tokens, which is what makes markers plain text.
+        self._plain = tokenizers.Tokenizer(inner.model)
+        self._plain.normalizer, self._plain.pre_tokenizer = inner.normalizer, inner.pre_tokenizer
+
+        ids = set(inner.get_vocab().values())
+        self.size = max(ids) + 1
+        self.gaps = [token for token in range(self.size) if token not in ids]
+        added = inner.get_added_tokens_decoder()
+        self.added = {token.content: number for number, token in added.items()}
+        self.special = frozenset(number for number, token in added.items() if token.special)
+        self._spell, self.pads_start = spelling(inner)
+        self._spelt: dict[int, bytes] = {}
+
+    def encode(self, text: str) -> list[int]:
+        return ids_of(self._inner, text)
+
+    def encode_plain(self, text: str) -> list[int]:
+        ids = []
+        for token in ids_of(self._plain, text):
+            # Some models hold markers among their ordinary pieces.
+            piece = self._inner.id_to_token(token) if token in self.special else None
+            ids += [i for c in piece for i in self._pieces(c)] if piece and piece in text else [token]
+        return ids
+
+    def token_bytes(self, token: int) -> bytes:
+        if token not in self._spelt:
+            piece = self._inner.id_to_token(token) or ""
+            self._spelt[token] = piece.encode() if token in self.special else self._spell(piece)
+        return self._spelt[token]
+
+    def _pieces(self, text: str) -> list[int]:
+        return [token.id for token in self._inner.model.tokenize(text)]
+
+
+def ids_of(tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
+    # Unlike `encode`, the batch call lets other threads run meanwhile.
+    ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+    return ids
+
+
+def spelling(tokenizer: tokenizers.Tokenizer) -> tuple[Callable[[str], bytes], bool]:
+    """How pieces become bytes, and whether a text's first space is padding."""
+    described = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {"type": "Join"}
+    steps = {step["type"]: step for step in flatten(described)}
+    if "ByteLevel" in steps:
+        return spell_bytes, False
+    if "Metaspace" in steps:
+        return spell_sentencepiece, steps["Metaspace"].get("prepend_scheme") != "never"
+    if steps.keys() <= {"Replace", "ByteFallback", "Fuse", "Strip"}:
+        return spell_sentencepiece if "Replace" in steps else str.encode, "Strip" in steps
+    if "Join" in steps:  # with no decoder, the library puts spaces between tokens
+        return lambda piece: f" {piece}".encode(), True
+    if "WordPiece" in steps:
+        prefix = steps["WordPiece"]["prefix"]
+        return lambda piece: (
+            piece.removeprefix(prefix) if piece.startswith(prefix) else f" {piece}"
+        ).encode(), True
+    raise LoadError(f"The tokenizer's decoder ({', '.join(steps)}) is not supported. Use a byte-level one.")
+
+
+def flatten(decoder: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    if decoder["type"] != "Sequence":
+        yield decoder
+    for step in decoder.get("decoders", ()):
+        yield from flatten(step)
