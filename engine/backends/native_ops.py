@@ -128,9 +128,9 @@ class NativeMatrix:
 
 def pair_gates(weight: Tensor, lanes: int) -> Tensor:
     """Put each vector of gates beside the outputs that it multiplies, so that one panel holds both."""
-    halves = weight.unflatten(0, (2, -1))
+    halves: Tensor = weight.unflatten(0, (2, -1))
     halves = pad(halves, (0, 0, 0, -halves.shape[1] % lanes))
-    return halves.unflatten(1, (-1, lanes)).transpose(0, 1).flatten(0, 2)
+    return torch.unflatten(halves, 1, (-1, lanes)).transpose(0, 1).flatten(0, 2)
 
 
 def as_floats(tensor: Tensor) -> Tensor:

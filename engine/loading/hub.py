@@ -44,5 +44,5 @@ def download(name: str) -> Path:
     except Exception as error:  # the hub's client raises its transport's errors as they come
         cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
         raise LoadError(
-            f"{name} is not a path, and the hub did not provide it ({cause}). Check its spelling and the network."
+            f"{name} is not a path, and the hub did not provide it ({cause}). Check the name and network."
         ) from None

@@ -15,11 +15,13 @@ USUAL_CONVERSATION = 4096
 
 
 def choose_device(options: EngineOptions) -> torch.device:
-    available = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available, "cpu": lambda: True}
+    if options.device == "cpu":
+        return torch.device("cpu")
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if options.device == "auto":
         wants_kernels = options.precision == "int8" or options.instruction_set != "auto"
-        return torch.device("cpu" if wants_kernels else next(name for name in available if available[name]()))
-    if not available[options.device]():
+        return torch.device("cpu" if wants_kernels else next(name for name in available if available[name]))
+    if not available[options.device]:
         raise LoadError(f"This build of torch finds no {options.device} device. Set --device cpu.")
     return torch.device(options.device)
 

@@ -77,7 +77,7 @@ class Weights:
         if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
             raise LoadError(f"The tensor {name} is quantised ({tensor.dtype}). Serve the original weights.")
         if not all(bound.isfinite() for bound in tensor.aminmax()):
-            raise LoadError(f"The tensor {name} holds NaN or infinity. Serve a checkpoint from before that.")
+            raise LoadError(f"The tensor {name} holds NaN or infinity. Serve an earlier checkpoint.")
         self._left.discard(name)
         self.parameters += tensor.numel()
         return tensor

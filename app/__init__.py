@@ -1,0 +1,1 @@
+"""Speaks OpenAI over HTTP. It touches no tensor."""

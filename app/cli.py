@@ -1,0 +1,57 @@
+"""The `rushlight` command."""
+
+import os
+import sys
+from typing import Any
+
+import click
+from msgspec import inspect
+
+from app.configure import SETTINGS, Setting, configure
+from app.errors import StartupError
+from app.server import serve
+from engine import LoadError
+
+
+def as_option(setting: Setting) -> click.Option:
+    """Values stay text here: `configure` checks them alike, wherever they come from."""
+    description = setting.description
+    if setting.default not in (None, ()):
+        description += f" [default: {setting.default}]"
+    kinds = {inspect.IntType: "N", inspect.FloatType: "X", inspect.BoolType: "true|false"}
+    return click.Option(
+        [setting.flag],
+        multiple=setting.repeatable,
+        metavar="|".join(setting.choices) or kinds.get(type(setting.kind), "TEXT"),
+        help=description + " [repeatable]" * setting.repeatable,
+    )
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="rushlight")
+def rushlight() -> None:
+    """A fast OpenAI-compatible chat server for small models."""
+
+
+@rushlight.command("serve", params=[as_option(setting) for setting in SETTINGS.values()])
+@click.argument("name", metavar="[MODEL]", required=False)
+@click.option("--config", metavar="FILE", help="A TOML file of settings.")
+def serve_command(name: str | None, config: str | None, **flags: Any) -> None:
+    """Serve MODEL behind the OpenAI API.
+
+    Each option can also be set as RUSHLIGHT_<NAME>, or in the --config file.
+    """
+    serve(configure(flags | ({"model": name} if name else {}), os.environ, config))
+
+
+def main() -> None:
+    try:
+        rushlight(prog_name="rushlight", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message())
+    except click.ClickException as error:
+        sys.exit(f"rushlight: {error.format_message()}")
+    except (StartupError, LoadError) as error:
+        sys.exit(f"rushlight: {error}")
+    except click.Abort:
+        sys.exit(130)

@@ -1,0 +1,1 @@
+"""What every endpoint shares: access, accounting and the sending of replies."""

@@ -1,0 +1,98 @@
+"""Who may call: origins and API keys. It wraps the whole app, so unknown routes are covered too."""
+
+import hashlib
+import hmac
+import ipaddress
+import re
+
+import msgspec
+from litestar.datastructures import Headers
+from litestar.enums import ScopeType
+from litestar.types import ASGIApp, Message, Receive, Scope, Send
+
+from app.errors import ApiError
+from app.http.sending import send_whole
+from app.settings import Settings
+
+OPEN_PATHS = ("/health", "/ready", "/metrics")
+LOCAL_ORIGIN = re.compile(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def fingerprint(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()
+
+
+class Access:
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app = app
+        self._keys = [fingerprint(key.encode()) for key in settings.api_key]
+        self._origins = {origin.rstrip("/").lower() for origin in settings.cors_origin}
+        self._public = not is_loopback(settings.host)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != ScopeType.HTTP:
+            await self._app(scope, receive, send)
+            return
+        headers = Headers.from_scope(scope)
+        try:
+            if origin := headers.get("origin"):
+                self._check_origin(origin, headers.get("host", ""))
+                send = allowing(origin, send)
+                if scope.get("method") == "OPTIONS" and "access-control-request-method" in headers:
+                    await send_whole(send, 204, b"", preflight_headers(headers))
+                    return
+            if self._keys and scope["path"] not in OPEN_PATHS:
+                self._check_key(headers.get("authorization", ""))
+        except ApiError as error:
+            await send_whole(send, error.status, msgspec.json.encode(error.body), error.headers)
+            return
+        await self._app(scope, receive, send)
+
+    def _check_origin(self, origin: str, host: str) -> None:
+        local = LOCAL_ORIGIN.fullmatch(origin) is not None
+        # On loopback a foreign name that matches the Host header is a rebinding attack, not our own page.
+        own_page = origin.partition("://")[2] == host and (local or self._public)
+        if not (own_page or (self._origins & {"*", origin.lower()} if self._origins else local)):
+            message = f"Pages at {origin[:200]} may not call this server. Allow them with --cors-origin."
+            raise ApiError(message, status=403, code="origin_not_allowed")
+
+    def _check_key(self, authorization: str) -> None:
+        scheme, _, key = authorization.partition(" ")
+        given = fingerprint(key.strip().encode("latin-1"))
+        matches = sum(hmac.compare_digest(given, known) for known in self._keys)
+        if scheme.lower() != "bearer" or not matches:
+            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+            raise ApiError(
+                message, status=401, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"}
+            )
+
+
+def allowing(origin: str, send: Send) -> Send:
+    added = [
+        (b"access-control-allow-origin", origin.encode("latin-1")),
+        (b"access-control-expose-headers", b"*"),
+        (b"vary", b"origin"),
+    ]
+
+    async def send_with_headers(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            message["headers"] = [*message["headers"], *added]
+        await send(message)
+
+    return send_with_headers
+
+
+def preflight_headers(asked: Headers) -> dict[str, str]:
+    return {
+        "access-control-allow-methods": "GET, POST, DELETE",
+        "access-control-allow-headers": asked.get("access-control-request-headers", ""),
+        "access-control-allow-private-network": "true",
+        "access-control-max-age": "600",
+    }

@@ -1,0 +1,94 @@
+"""Follows each request from arrival to its end, where it is counted and logged exactly once."""
+
+import logging
+import re
+import time
+import uuid
+from dataclasses import dataclass, field
+from typing import Any
+
+from litestar.datastructures import Headers
+from litestar.enums import ScopeType
+from litestar.types import ASGIApp, HTTPScope, Message, Receive, Scope, Send
+
+from app.generation import Generation
+from app.metrics import Metrics
+
+log = logging.getLogger("rushlight.requests")
+GENERATING_PATHS = ("/v1/chat/completions",)
+POLLED_PATHS = ("/health", "/ready", "/metrics")
+
+
+@dataclass
+class Exchange:
+    id: str
+    arrived: float = field(default_factory=time.perf_counter)
+    status: int = 500
+    client_left: bool = False
+    generation: Generation | None = None
+
+    @staticmethod
+    def of(scope: Scope) -> "Exchange":
+        exchange: Exchange = scope["state"]["exchange"]
+        return exchange
+
+    @property
+    def outcome(self) -> str:
+        if self.generation and self.generation.outcome:
+            return self.generation.outcome
+        if self.client_left:
+            return "cancelled"
+        if self.status in (429, 503):
+            return "overloaded"
+        return "rejected" if 400 <= self.status < 500 else "failed"
+
+
+class Accounting:
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app, self._metrics = app, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != ScopeType.HTTP:
+            await self._app(scope, receive, send)
+            return
+        exchange = scope.setdefault("state", {})["exchange"] = Exchange(request_id(scope))
+
+        async def watched_receive() -> Any:
+            message = await receive()
+            exchange.client_left |= message["type"] == "http.disconnect"
+            return message
+
+        async def watched_send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                exchange.status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", exchange.id.encode())]
+            await send(message)
+
+        try:
+            await self._app(scope, watched_receive, watched_send)
+        finally:
+            self._close(exchange, scope)
+
+    def _close(self, exchange: Exchange, scope: HTTPScope) -> None:
+        seconds = time.perf_counter() - exchange.arrived
+        facts: dict[str, object] = {"status": exchange.status, "ms": round(seconds * 1000, 1)}
+        if scope["method"] == "POST" and scope["path"].rstrip("/") in GENERATING_PATHS:
+            facts["outcome"] = exchange.outcome
+            self._metrics.requests[exchange.outcome].inc()
+        if exchange.generation:
+            exchange.generation.cancel()
+            self._metrics.request.observe(seconds)
+            tally = exchange.generation.tally
+            facts |= {
+                "prompt": tally.prompt_tokens,
+                "cached": tally.cached_tokens,
+                "generated": tally.generated_tokens,
+            }
+        level = logging.DEBUG if scope["path"] in POLLED_PATHS else logging.INFO
+        details = " ".join(f"{name}={value}" for name, value in facts.items())
+        log.log(level, "%s %a %s id=%s", scope["method"], scope["path"][:200], details, exchange.id)
+
+
+def request_id(scope: Scope) -> str:
+    given = Headers.from_scope(scope).get("x-request-id", "")
+    return given if re.fullmatch(r"[\w.:-]{1,128}", given, re.ASCII) else f"req_{uuid.uuid4().hex}"

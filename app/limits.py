@@ -1,0 +1,9 @@
+"""Bounds on a request, each well above what clients really send."""
+
+BODY_BYTES = 16 << 20
+NESTING = 64
+MESSAGES = 10_000
+CHOICES = 128
+STOPS = 64
+STOP_LENGTH = 1000
+NGRAM_SIZE = 100

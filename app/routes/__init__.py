@@ -1,0 +1,1 @@
+"""The endpoints: thin adapters between the wire and the service."""

@@ -1,0 +1,42 @@
+"""What the routes are handed: the engine, and what they need to talk to it."""
+
+import time
+
+from app.errors import ApiError
+from app.generation import Generation
+from app.http.exchange import Exchange
+from app.metrics import Metrics
+from app.prompt.prompter import Prompter
+from app.sampling import overlay, sampling_for
+from app.settings import Settings
+from app.tally import Tally
+from app.wire.sampling import GenerationRequest
+from engine import Engine, Request, Sampling
+
+
+class Service:
+    def __init__(self, settings: Settings, engine: Engine) -> None:
+        self.engine = engine
+        self.model = engine.model
+        self.names = settings.served_name or (self.model.name,)
+        self.created = int(time.time())
+        self.defaults = overlay(self.model.sampling, settings)
+        self.prompter = Prompter(self.model, settings.system_prompt)
+        self.metrics = Metrics(engine, self.names[0])
+
+    def served_name(self, asked: str | None) -> str:
+        if asked and asked not in self.names:
+            message = (
+                f"The model {asked[:200]!r} is not served here. Use {' or '.join(map(repr, self.names))}."
+            )
+            raise ApiError(message, status=404, param="model", code="model_not_found")
+        return asked or self.names[0]
+
+    def sampling(self, request: GenerationRequest) -> Sampling:
+        return sampling_for(request, self.defaults, self.model.tokenizer.size)
+
+    def start(self, request: Request, exchange: Exchange) -> Generation:
+        """The exchange cancels the generation when it ends, however it ends."""
+        tally = Tally(self.metrics, exchange.arrived, len(request.prompt))
+        exchange.generation = Generation(self.engine, request, tally)
+        return exchange.generation

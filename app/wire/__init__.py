@@ -1,0 +1,1 @@
+"""The JSON that crosses the wire, as structs."""

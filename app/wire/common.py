@@ -1,0 +1,45 @@
+"""Structs that several endpoints share. A field that is UNSET is left out of the JSON."""
+
+from msgspec import Struct
+
+
+class ErrorDetail(Struct):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorResponse(Struct):
+    error: ErrorDetail
+
+
+class Status(Struct):
+    status: str
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class PromptTokensDetails(Struct):
+    cached_tokens: int
+
+
+class Usage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+
+
+class Timings(Struct):
+    """The keys that chat UIs read. `prompt_n` leaves out the cached tokens, which are `cache_n`."""
+
+    time_to_first_token_ms: float
+    prompt_n: int
+    prompt_ms: float
+    cache_n: int
+    predicted_n: int
+    predicted_ms: float
+    predicted_per_second: float

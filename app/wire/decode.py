@@ -1,0 +1,64 @@
+"""Reads a request's body, forgiving what clients get wrong harmlessly and naming the rest."""
+
+import codecs
+import re
+from typing import Any, TypeVar
+
+import msgspec
+
+from app import limits
+from app.errors import ApiError
+
+T = TypeVar("T")
+
+# An escaped backslash and a whole pair are matched too, so that neither is mistaken for a lone half.
+SURROGATES = re.compile(
+    rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2}|\xed[\xa0-\xbf][\x80-\xbf])", re.IGNORECASE
+)
+TOO_DEEP = f"The body is nested more than {limits.NESTING} levels deep. Flatten it."
+
+
+def decode(body: bytes, kind: type[T]) -> T:
+    fields = parse(body.removeprefix(codecs.BOM_UTF8))
+    if not isinstance(fields, dict):
+        raise ApiError("The body must be a JSON object.")
+    check_nesting(fields)
+    fields = {name: int(v) if isinstance(v, float) and v.is_integer() else v for name, v in fields.items()}
+    try:
+        return msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        raise name_field(str(error)) from None
+
+
+def parse(body: bytes) -> Any:
+    try:
+        try:
+            return msgspec.json.decode(body)
+        except ValueError:
+            return msgspec.json.decode(SURROGATES.sub(lambda m: rb"\ufffd" if m[1] else m[0], body))
+    except RecursionError:
+        raise ApiError(TOO_DEEP) from None
+    except UnicodeDecodeError:
+        raise ApiError("The body is not valid UTF-8.") from None
+    except ValueError as error:
+        raise ApiError(f"The body is not valid JSON ({error}).") from None
+
+
+def check_nesting(value: Any) -> None:
+    level = [value]
+    for _ in range(limits.NESTING):
+        inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
+        if not (level := [item for item in inner if isinstance(item, dict | list)]):
+            return
+    raise ApiError(TOO_DEEP)
+
+
+def name_field(message: str) -> ApiError:
+    """msgspec writes "CAUSE - at `$.PATH`"."""
+    cause, _, path = message.rpartition(" - at `$") if " - at `$" in message else (message, "", "")
+    path = path.rstrip("`").removesuffix("[...]")
+    if missing := re.fullmatch(r"Object missing required field `(\w+)`", cause):
+        param = f"{path}.{missing[1]}".lstrip(".")
+        return ApiError(f"'{param}' is required.", param=param, code="missing_required_parameter")
+    param = path.lstrip(".")
+    return ApiError(f"'{param}' is not valid: {cause[:200]}.", param=param, code="invalid_value")

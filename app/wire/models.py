@@ -1,0 +1,31 @@
+"""`GET /v1/models`."""
+
+from msgspec import Struct
+
+
+class DefaultSampling(Struct):
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    frequency_penalty: float
+    presence_penalty: float
+    repetition_penalty: float
+    repeat_last_n: int | None
+    no_repeat_ngram_size: int
+    max_tokens: int | None
+    stop: list[str]
+
+
+class ModelCard(Struct, tag_field="object", tag="model"):
+    id: str
+    created: int
+    owned_by: str
+    context_length: int
+    parameters: int
+    precision: str
+    default_sampling: DefaultSampling
+
+
+class ModelList(Struct, tag_field="object", tag="list"):
+    data: list[ModelCard]
