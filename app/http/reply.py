@@ -39,6 +39,9 @@ def reply(generation: Generation, writer: Writer, streamed: bool) -> ASGIApp:
         watcher = asyncio.create_task(cancel_on_disconnect(generation, receive))
         try:
             await (stream if streamed else collect)(generation, writer, send)
+        except Exception:
+            generation.fail()
+            raise
         finally:
             watcher.cancel()
 

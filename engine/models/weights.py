@@ -65,13 +65,11 @@ class Weights:
 
     def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name not in self._tensors:
-            raise LoadError(
-                f"The weights lack the tensor {name}. Check that they are whole and fit the config."
-            )
+            raise LoadError(f"The weights lack the tensor {name}. Check that they fit the config.")
         tensor = self._tensors[name]()
         if tensor.shape != shape:
             raise LoadError(
-                f"The tensor {name} has the shape {list(tensor.shape)}, but the config implies {list(shape)}. "
+                f"The tensor {name} has the shape {list(tensor.shape)}, but the config gives {list(shape)}. "
                 "Check that the config belongs to these weights."
             )
         if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):

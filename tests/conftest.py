@@ -1,0 +1,29 @@
+import pytest
+import transformers
+from hypothesis import settings
+
+from tests.support.models import REAL_MODEL, engine_for, random_model, save_model
+from tests.support.serving import command, serving
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random Llama."""
+    return save_model(tmp_path_factory.mktemp("models") / "tiny", random_model())
+
+
+@pytest.fixture(scope="session")
+def client(tiny):
+    with serving(engine_for(tiny)) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def real():
+    """The command itself, serving a real model with its default settings."""
+    with command(REAL_MODEL, "--device", "cpu") as client:
+        yield client

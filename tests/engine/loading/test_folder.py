@@ -1,0 +1,81 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from engine import LoadError
+from tests.support.models import engine_for, random_model, save_model
+
+NORM = "model.norm.weight"
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "copy")
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({NORM: None}, f"lack the tensor {NORM}"),
+        ({"lm_head.weight": None}, "lack the tensor lm_head.weight"),
+        ({"lm_head.bias": torch.ones(403)}, "unexpected tensor, lm_head.bias"),
+        ({NORM: torch.ones(5)}, r"shape \[5\], but the config gives \[78\]"),
+        ({NORM: torch.full((78,), torch.nan)}, "NaN"),
+        ({NORM: torch.ones(78, dtype=torch.int8)}, "quantised"),
+    ],
+)
+def test_weights_are_loaded_strictly(folder, changes, cause):
+    tensors = load_file(folder / "model.safetensors") | changes
+    save_file({name: t.clone() for name, t in tensors.items() if t is not None}, folder / "model.safetensors")
+    with pytest.raises(LoadError, match=cause):
+        engine_for(folder)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
+def test_a_cut_off_or_missing_file_is_named(folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:-40])
+    with pytest.raises(LoadError, match=name):
+        engine_for(folder)
+    (folder / name).unlink()
+    with pytest.raises(LoadError, match=name):
+        engine_for(folder)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"hidden_act": "mish"}, {"quantization_config": {"bits": 4}}, {"hidden_size": "wide"}],
+)
+def test_an_option_that_cannot_be_honoured_is_named(folder, change):
+    edit(folder / "config.json", **change)
+    with pytest.raises(LoadError, match=next(iter(change))):
+        engine_for(folder)
+
+
+def test_a_tokenizer_larger_than_the_model_is_refused(tmp_path):
+    with pytest.raises(LoadError, match="403 tokens, but the model only 300"):
+        engine_for(save_model(tmp_path, random_model(vocab_size=300)))
+
+
+def test_end_tokens_and_defaults_come_from_every_file(folder):
+    edit(folder / "config.json", eos_token_id=7)
+    edit(folder / "generation_config.json", eos_token_id=[8, 9], temperature=0.3, max_new_tokens=5)
+    model = engine_for(folder).model
+    assert model.end_tokens == {2, 7, 8, 9}
+    assert (model.sampling.temperature, model.sampling.max_tokens) == (0.3, None)
+
+
+def test_the_context_is_lowered_with_a_notice_but_never_against_a_setting(folder):
+    edit(folder / "config.json", max_position_embeddings=100_000)
+    model = engine_for(folder, cache_mb=1).model
+    assert f"to {model.context} tokens" in model.notices[0]
+    with pytest.raises(LoadError, match="--cache-mb"):
+        engine_for(folder, cache_mb=1, context=50_000)
+    with pytest.raises(LoadError, match="beyond the model's window"):
+        engine_for(folder, context=100_001)

@@ -1,0 +1,73 @@
+"""On the native path, nothing about how a request is run may change a bit of its reply."""
+
+import pytest
+import torch
+
+from engine import Started
+from engine.backends import _native
+from tests.support.models import Reply, all_logits, engine_for, random_tokens
+
+PROMPTS = [random_tokens(length, seed=length) for length in (1, 16, 47, 250, 257, 530)]
+
+
+def ask(engine, prompt, **fields):
+    return Reply(engine, prompt, top_logprobs=3, seed=5, max_tokens=60, ignore_eos=True, **fields)
+
+
+@pytest.fixture(scope="module")
+def alone(tiny):
+    with engine_for(tiny, threads=1) as engine:
+        return [ask(engine, prompt).bits() for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize("instruction_set", _native.instruction_sets())
+def test_chunks_and_threads(tiny, instruction_set):
+    def logits(chunk, threads):
+        return all_logits(
+            engine_for(tiny, instruction_set=instruction_set, threads=threads), PROMPTS[-1], chunk
+        )
+
+    whole = logits(240, 1)
+    for chunk, threads in ((1, 2), (3, 3), (37, 2)):
+        assert torch.equal(logits(chunk, threads), whole)
+
+
+def test_batched(tiny, alone):
+    engine = engine_for(tiny)
+    replies = [ask(engine, prompt) for prompt in PROMPTS]
+    with engine:
+        assert [reply.bits() for reply in replies] == alone
+
+
+def test_cached(tiny, alone):
+    with engine_for(tiny) as engine:
+        ask(engine, PROMPTS[-1][:400]).wait()
+        reply = ask(engine, PROMPTS[-1])
+        assert reply.bits() == alone[-1]
+    assert [event.cached_tokens for event in reply.events if isinstance(event, Started)] == [400]
+
+
+def test_preempted(tiny, alone):
+    engine = engine_for(tiny)
+    engine._scheduler.cache.size = 40
+    replies = [ask(engine, prompt) for prompt in PROMPTS]
+    with engine:
+        assert [reply.bits() for reply in replies] == alone
+        assert engine.load().preemptions > 0
+
+
+def test_among_several_choices(tiny, alone):
+    with engine_for(tiny) as engine:
+        reply = ask(engine, PROMPTS[3], choices=3)
+        assert reply.bits(0) == alone[3]
+        assert len({tuple(reply.tokens(choice)) for choice in range(3)}) == 3
+
+
+def test_the_torch_path_batches_caches_and_preempts_to_the_same_tokens(tiny):
+    with engine_for(tiny, precision="float32") as engine:
+        expected = [ask(engine, prompt, temperature=0).tokens() for prompt in PROMPTS]
+    engine = engine_for(tiny, precision="float32")
+    engine._scheduler.cache.size = 40
+    replies = [ask(engine, prompt, temperature=0) for prompt in PROMPTS * 2]
+    with engine:
+        assert [reply.tokens() for reply in replies] == expected * 2

@@ -1,0 +1,134 @@
+"""Tiny random models, built and saved by transformers, and engines over them."""
+
+import queue
+from functools import cache
+from pydoc_data.topics import topics
+
+import tokenizers
+import torch
+import transformers
+from tokenizers import decoders, pre_tokenizers, trainers
+
+from engine import EngineOptions, Failed, Output, Request, Sampling, load_engine
+from engine.step import Span
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROSE = " ".join(" ".join(topics[name].split()) for name in sorted(topics))
+MARKERS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+VOCABULARY = 403
+# Nothing here is a multiple of a vector, a panel or a group.
+ODD_SHAPE = {
+    "vocab_size": VOCABULARY, "hidden_size": 78, "intermediate_size": 141, "num_hidden_layers": 2,
+    "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 22, "max_position_embeddings": 1024,
+    "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0,
+}  # fmt: skip
+
+
+@cache
+def byte_level_json():
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=VOCABULARY, special_tokens=MARKERS, initial_alphabet=alphabet)
+    tokenizer.train_from_iterator([PROSE[:50_000]], trainer)
+    return tokenizer.to_str()
+
+
+def byte_level_tokenizer():
+    return tokenizers.Tokenizer.from_str(byte_level_json())
+
+
+def metaspace_tokenizer():
+    """In the manner of Llama 2: a padded start, and byte fallback."""
+    pieces = [
+        *MARKERS,
+        *(f"<0x{byte:02X}>" for byte in range(256)),
+        *"▁abcdefghijklmnopqrstuvwxyz<|>_",
+        "▁t",
+        "he",
+    ]
+    vocabulary = {piece: number for number, piece in enumerate(pieces)}
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE(vocabulary, [("▁", "t"), ("h", "e")], byte_fallback=True)
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.add_special_tokens(MARKERS)
+    return tokenizer
+
+
+def random_model(family="llama", **changes):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **(ODD_SHAPE | changes))
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    # The usual start has flat attention, unit norms and zero biases, which would hide mistakes.
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += torch.randn_like(weight) * (0.1 if weight.dim() > 1 else 0.2)
+    return model
+
+
+def save_model(folder, model, template=CHATML, tokenizer=None, **options):
+    model.save_pretrained(folder, **options)
+    wrapped = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer or byte_level_tokenizer(), eos_token="<|im_end|>", bos_token="<|im_start|>"
+    )
+    wrapped.chat_template = template
+    wrapped.save_pretrained(folder)
+    return folder
+
+
+def engine_for(model, **options):
+    return load_engine(EngineOptions(model=str(model), **{"device": "cpu"} | options))
+
+
+def all_logits(engine, tokens, chunk=200):
+    """Logits for every position, straight from an idle engine's runner."""
+    blocks = list(range(len(tokens) // 16 + 1))
+    pieces = [(start, tokens[start : start + chunk]) for start in range(0, len(tokens), chunk)]
+    return torch.cat([engine._runner.forward([Span(p, at, blocks, len(p))]).clone() for at, p in pieces])
+
+
+def mean_kl(reference, logits):
+    log_p, log_q = reference.log_softmax(-1), logits.log_softmax(-1)
+    return (log_p.exp() * (log_p - log_q)).sum(-1).mean().item()
+
+
+def random_tokens(count, seed=0):
+    return torch.randint(3, VOCABULARY, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+class Reply:
+    """Submits a request to an engine and gathers its events."""
+
+    def __init__(self, engine, prompt, choices=1, top_logprobs=None, prediction=None, **sampling):
+        self._inbox, self._unfinished = queue.Queue(), choices
+        self.events = []
+        extra = {"prediction": prediction} if prediction else {}
+        request = Request(
+            prompt=prompt, sampling=Sampling(**sampling), choices=choices, top_logprobs=top_logprobs, **extra
+        )
+        self.job = engine.submit(request, self._inbox.put)
+
+    def wait(self):
+        while self._unfinished:
+            self.events.append(event := self._inbox.get(timeout=60))
+            if isinstance(event, Failed):
+                break
+            self._unfinished -= isinstance(event, Output) and event.finish_reason is not None
+        return self
+
+    def outputs(self, choice=0):
+        return [event for event in self.wait().events if isinstance(event, Output) and event.choice == choice]
+
+    def tokens(self, choice=0):
+        return [output.token for output in self.outputs(choice)]
+
+    def bits(self, choice=0):
+        return [(output.token, output.logprobs) for output in self.outputs(choice)]

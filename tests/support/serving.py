@@ -1,0 +1,111 @@
+"""Real servers on loopback: in a thread, over an engine that the test controls, or as the command."""
+
+import json
+import re
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+
+import httpx
+import uvicorn
+from prometheus_client.parser import text_string_to_metric_families
+
+from app.factory import create_app
+from app.settings import Settings
+
+CHAT = "/v1/chat/completions"
+
+
+def user(content):
+    return [{"role": "user", "content": content}]
+
+
+def eventually(holds, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not holds():
+        assert time.monotonic() < deadline, "the condition never came to hold"
+        time.sleep(0.01)
+
+
+def events_in(text):
+    return [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")]
+
+
+class Client(httpx.Client):
+    def __init__(self, url):
+        super().__init__(base_url=url, timeout=60, trust_env=False)
+        self.url = url
+
+    @staticmethod
+    def body(prompt="Hello", **fields):
+        messages = user(prompt) if isinstance(prompt, str) else prompt
+        return {"messages": messages, "temperature": 0, "max_tokens": 8} | fields
+
+    def chat(self, prompt="Hello", **fields):
+        return self.post(CHAT, content=json.dumps(self.body(prompt, **fields)))
+
+    def reply(self, prompt="Hello", **fields):
+        return self.chat(prompt, **fields).raise_for_status().json()
+
+    def text(self, prompt="Hello", **fields):
+        return self.reply(prompt, **fields)["choices"][0]["message"]["content"]
+
+    def chunks(self, prompt="Hello", **fields):
+        response = self.chat(prompt, stream=True, **fields).raise_for_status()
+        assert response.text.endswith("data: [DONE]\n\n")
+        return events_in(response.text)
+
+    def open_socket(self, prompt="Hello", **fields):
+        """A request whose reply is left unread."""
+        body = json.dumps(self.body(prompt, **fields)).encode()
+        link = socket.create_connection((self.base_url.host, self.base_url.port), timeout=60)
+        link.sendall(
+            b"POST %b HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (CHAT.encode(), len(body), body)
+        )
+        return link
+
+    def metric(self, name, **labels):
+        samples = [
+            s for family in text_string_to_metric_families(self.get("/metrics").text) for s in family.samples
+        ]
+        values = [
+            s.value for s in samples if s.name == f"rushlight_{name}" and labels.items() <= s.labels.items()
+        ]
+        assert values, f"no metric {name}"
+        return sum(values)
+
+
+@contextmanager
+def serving(engine, **settings):
+    app = create_app(Settings(**settings), engine)
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", timeout_graceful_shutdown=1))
+    with engine, socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        thread = threading.Thread(target=server.run, args=([listener.dup()],))
+        thread.start()
+        try:
+            with Client(url) as client:
+                yield client
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@contextmanager
+def command(*arguments, **options):
+    """`rushlight serve`, on a free port."""
+    line = [sys.executable, "-m", "app", "serve", *map(str, arguments), "--port", "0"]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, text=True, **options) as process:
+        try:
+            banner = ""
+            while "curl" not in banner:
+                banner += (printed := process.stdout.readline())
+                assert printed, "the server did not start"
+            with Client(re.search(r"http://[\d.:]+", banner)[0]) as client:
+                client.process, client.banner = process, banner
+                yield client
+        finally:
+            process.kill()
