@@ -72,9 +72,11 @@ INLINE Pair repeat(const int16_t* p) { return _mm512_set1_epi32(read<int32_t>(p)
 INLINE Ints dot(Ints sum, Weights w, Pair x) {
 #if defined(__AVX512VNNI__)
   asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
-#else
+#elif defined(__AVX512BW__)
   Ints products;
   asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(w), "v"(x));
+#else  // emulated
+  sum += (Ints)_mm512_madd_epi16(w, x);
 #endif
   return sum;
 }

@@ -1,0 +1,138 @@
+// Runs one layer with every operation on `tested_kernels` and on the portable ones, which other tests
+// hold to torch. It needs no Python, so it can be cross-compiled, emulated or built with sanitizers.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <numeric>
+#include <random>
+
+#include "program.h"
+
+namespace rushlight {
+extern const Kernels portable_kernels, tested_kernels;
+}
+using namespace rushlight;
+
+namespace {
+
+// Odd sizes, and a context of more than one segment.
+constexpr int VOCABULARY = 67, WIDTH = 78, HIDDEN = 141, HEAD = 22, HEADS = 6, KV_HEADS = 2, TOKENS = 290;
+constexpr int QUERIES = HEADS * HEAD, KEYS = KV_HEADS * HEAD, BLOCKS = ceil_div(TOKENS, BLOCK);
+
+struct Variant {
+  Activation activation;
+  bool gated, center;
+  int window;
+};
+
+class Network {
+ public:
+  Network(const Kernels& kernels, int threads, const Variant& variant) : program_(kernels, threads, TOKENS) {
+    program_.reserve_cache({1, KV_HEADS, HEAD}, BLOCKS);
+    const Buffer x = program_.buffer(WIDTH), normed = program_.buffer(WIDTH), sum = program_.buffer(WIDTH);
+    const Buffer angles = program_.buffer(HEAD), mixed = program_.buffer(QUERIES);
+    program_.embed(matrix(VOCABULARY, WIDTH), false, 8, x);
+    program_.angles(constant(HEAD / 2), 1, angles);
+    program_.norm(x, constant(WIDTH), constant(WIDTH), 1e-5f, variant.center, normed);
+
+    const Buffer queries = linear(normed, QUERIES), keys = linear(normed, KEYS);
+    program_.rotate(queries, HEAD, angles);
+    program_.rotate(keys, HEAD, angles);
+    program_.attention(queries, keys, linear(normed, KEYS), 0, variant.window, 1, mixed);
+    program_.add(x, linear(mixed, WIDTH), sum);
+
+    const Buffer hidden = program_.buffer(HIDDEN), out = program_.buffer(WIDTH);
+    const Matrix mlp_in = variant.gated ? gated_matrix(HIDDEN, WIDTH) : matrix(HIDDEN, WIDTH);
+    program_.linear(sum, mlp_in, variant.activation, variant.gated, std::nullopt, hidden);
+    program_.linear(hidden, matrix(WIDTH, HIDDEN), Activation::none, false, sum, out);
+    logits_ = linear(out, VOCABULARY);
+  }
+
+  std::vector<float> logits(int chunk) {
+    std::vector<int> blocks(BLOCKS);
+    std::iota(blocks.rbegin(), blocks.rend(), 0);
+    std::vector<float> all;
+    for (int start = 0; start < TOKENS; start += chunk) {
+      std::vector<int> tokens(std::min(chunk, TOKENS - start));
+      for (int i = 0; i < int(tokens.size()); i++) tokens[i] = (start + i) * (start + i) % VOCABULARY;
+      program_.run({{tokens, start, blocks, int(tokens.size())}});
+      for (int i = 0; i < int(tokens.size()); i++) all.insert(all.end(), logits_[i], logits_[i] + VOCABULARY);
+    }
+    return all;
+  }
+
+  std::vector<int> draws(const std::vector<float>& logits) {
+    std::vector<const float*> rows;
+    std::vector<Draw> ways;
+    for (int row = 0; row < TOKENS; row++) {
+      rows.push_back(&logits[row * VOCABULARY]);
+      ways.push_back({row % 3 * 0.6f, row % 4 * 5, 1 - row % 5 * 0.1f, row % 7 * 0.03f, row * 1.0 / TOKENS});
+    }
+    return program_.draw(rows, VOCABULARY, ways);
+  }
+
+ private:
+  std::vector<float> random(int count, float spread) {
+    std::vector<float> values(count);
+    for (float& value : values) value = (int(generator_() % 2001) - 1000) * spread / 1000;
+    return values;
+  }
+
+  Buffer constant(int width) { return program_.constant(random(width, 1).data(), width); }
+
+  Matrix packed(const std::vector<float>& weights, int inputs, const float* bias) {
+    const int outputs = int(weights.size()) / inputs;
+    const Matrix matrix = program_.matrix(outputs, inputs, bias);
+    program_.pack(matrix, 0, weights.data(), outputs);
+    return matrix;
+  }
+
+  Matrix matrix(int outputs, int inputs) {
+    const std::vector<float> bias = random(outputs, 0.2f);
+    return packed(random(outputs * inputs, 0.2f), inputs, bias.data());
+  }
+
+  // Each vector of gates lies beside the outputs that it multiplies.
+  Matrix gated_matrix(int outputs, int inputs) {
+    const int lanes = program_.kernels().lanes;
+    std::vector<float> weights(2 * round_up(outputs, lanes) * inputs);
+    for (int output = 0; output < outputs; output++) {
+      for (int half = 0; half < 2; half++) {
+        const int row = (2 * (output / lanes) + half) * lanes + output % lanes;
+        std::ranges::copy(random(inputs, 0.2f), &weights[row * inputs]);
+      }
+    }
+    return packed(weights, inputs, nullptr);
+  }
+
+  Buffer linear(Buffer in, int outputs) {
+    const Buffer out = program_.buffer(outputs);
+    program_.linear(in, matrix(outputs, in.width), Activation::none, false, std::nullopt, out);
+    return out;
+  }
+
+  Program program_;
+  std::mt19937 generator_;
+  Buffer logits_;
+};
+
+}  // namespace
+
+// Prints a line for each variant: the largest error as a share of the largest logit, whether chunks and
+// threads left every bit alone, and whether the draws agree.
+int main() {
+  for (const Variant& variant :
+       {Variant{Activation::silu, true, false, 0}, Variant{Activation::gelu, false, true, 37},
+        Variant{Activation::gelu_tanh, true, false, 270}, Variant{Activation::relu, false, true, 0}}) {
+    Network reference(portable_kernels, 1, variant), tested(tested_kernels, 1, variant);
+    const std::vector<float> expected = reference.logits(TOKENS), actual = tested.logits(TOKENS);
+    float error = 0, peak = 0;
+    for (size_t i = 0; i < expected.size(); i++) {
+      error = std::isnan(actual[i]) ? INFINITY : std::max(error, std::abs(actual[i] - expected[i]));
+      peak = std::max(peak, std::abs(expected[i]));
+    }
+    const bool invariant = Network(tested_kernels, 3, variant).logits(1) == actual &&
+                           Network(tested_kernels, 2, variant).logits(7) == actual;
+    std::printf("%g %d %d\n", error / peak, invariant, tested.draws(expected) == reference.draws(expected));
+  }
+}
