@@ -7,6 +7,7 @@ from typing import Any
 import click
 from msgspec import inspect
 
+from app.bench.command import bench
 from app.configure import SETTINGS, Setting, configure
 from app.errors import StartupError
 from app.server import serve
@@ -42,6 +43,9 @@ def serve_command(name: str | None, config: str | None, **flags: Any) -> None:
     Each option can also be set as RUSHLIGHT_<NAME>, or in the --config file.
     """
     serve(configure(flags | ({"model": name} if name else {}), os.environ, config))
+
+
+rushlight.add_command(bench)
 
 
 def main() -> None:

@@ -1,0 +1,1 @@
+"""`rushlight bench`: races OpenAI-compatible servers on the same requests."""
