@@ -38,6 +38,8 @@ class Metrics:
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached ones included.")
         self.cached_tokens = counter("cached_prompt_tokens", "Prompt tokens found in the cache.")
         self.generated_tokens = counter("generated_tokens", "Tokens generated.")
+        self.accepted_tokens = counter("accepted_draft_tokens", "Drafted tokens that proved right.")
+        self.rejected_tokens = counter("rejected_draft_tokens", "Drafted tokens that were thrown away.")
         requests = Counter(
             "requests", "Requests to generate, by how they ended.", ["model", "outcome"], "rushlight",
             registry=registry,

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 
 from app.metrics import Metrics
-from app.wire.common import PromptTokensDetails, Timings, Usage
+from app.wire.common import CompletionTokensDetails, PromptTokensDetails, Timings, Usage
 from engine import Output, Started
 
 
@@ -22,7 +22,7 @@ class Tally:
         self._queued = self._started = self._first = self._last = time.perf_counter()
         self._choices: dict[int, ChoiceTally] = {}
         self.prompt_tokens = prompt_tokens
-        self.cached_tokens = self.generated_tokens = 0
+        self.cached_tokens = self.generated_tokens = self._accepted = self._rejected = 0
 
     def start(self, event: Started) -> None:
         self._started, self.cached_tokens = event.time, event.cached_tokens
@@ -37,6 +37,11 @@ class Tally:
         self._last = output.time
         self.generated_tokens += 1
         self._metrics.generated_tokens.inc()
+        if output.accepted or output.rejected:
+            self._accepted += output.accepted
+            self._rejected += output.rejected
+            self._metrics.accepted_tokens.inc(output.accepted)
+            self._metrics.rejected_tokens.inc(output.rejected)
 
         if not (choice := self._choices.get(output.choice)):
             self._choices[output.choice] = ChoiceTally(output.time, output.time)
@@ -49,7 +54,11 @@ class Tally:
     def usage(self) -> Usage:
         total = self.prompt_tokens + self.generated_tokens
         return Usage(
-            self.prompt_tokens, self.generated_tokens, total, PromptTokensDetails(self.cached_tokens)
+            self.prompt_tokens,
+            self.generated_tokens,
+            total,
+            PromptTokensDetails(self.cached_tokens),
+            CompletionTokensDetails(self._accepted, self._rejected),
         )
 
     def timings(self) -> Timings:

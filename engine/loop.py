@@ -12,6 +12,7 @@ from engine.errors import PromptTooLong, QueueFull, Unavailable
 from engine.generation.choice import Choice
 from engine.job import Job
 from engine.model import Model
+from engine.options import EngineOptions
 from engine.request import Failed, Listener, Queued, Request, Started
 from engine.scheduling.blocks import BlockCache
 from engine.scheduling.pacer import Pacer
@@ -19,6 +20,7 @@ from engine.scheduling.scheduler import Scheduler
 from engine.step import Runner, Span
 
 log = logging.getLogger("rushlight.engine")
+Plan = list[tuple[Choice, Span]]
 
 
 class Load(NamedTuple):
@@ -28,18 +30,27 @@ class Load(NamedTuple):
     preemptions: int  # since the start
 
 
+class Turn(NamedTuple):
+    """A choice's next token is to be drawn from this row of logits."""
+
+    choice: Choice
+    row: int
+    draft: list[int]  # the guesses for that token and the next ones, whose rows follow
+
+
 class Engine:
     """Runs between `with engine:` and its end. Its public members may be used from any thread."""
 
-    def __init__(self, model: Model, runner: Runner, blocks: int, max_batch: int, max_queue: int) -> None:
+    def __init__(self, model: Model, runner: Runner, blocks: int, options: EngineOptions) -> None:
         self.model = model
         self._runner = runner
-        self._scheduler: Scheduler[Choice] = Scheduler(BlockCache(blocks), max_batch)
-        self._pacer = Pacer(runner.max_rows - max_batch)
+        self._scheduler: Scheduler[Choice] = Scheduler(BlockCache(blocks), options.max_batch)
+        self._pacer = Pacer(runner.max_rows - options.max_batch)
+        self._draft_tokens = options.draft_tokens
         self._job_of: dict[Choice, Job] = {}
         self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
 
-        self._capacity = max_batch + max_queue
+        self._capacity = options.max_batch + options.max_queue
         self._changed = threading.Condition()  # guards the three below
         self._jobs: set[Job] = set()
         self._arrivals: list[Job] = []
@@ -106,12 +117,14 @@ class Engine:
 
     def _step(self, arrivals: list[Job]) -> None:
         began = time.perf_counter()
-        plan = self._schedule(arrivals)
+        plan = self._add_drafts(self._schedule(arrivals))
         if not plan:
             return
         try:
             logits = self._runner.forward([span for _, span in plan])
-            self._record([choice for choice, span in plan if span.sampled], logits)
+            turns = first_turns(plan)
+            while turns:
+                turns = self._record(turns, logits)
         except Exception:
             # The blocks that this step published may never have been filled.
             self._scheduler.cache.forget()
@@ -119,7 +132,7 @@ class Engine:
         prompt_rows = sum(len(span.tokens) for _, span in plan if len(span.tokens) > span.sampled)
         self._pacer.record(prompt_rows, time.perf_counter() - began)
 
-    def _schedule(self, arrivals: list[Job]) -> list[tuple[Choice, Span]]:
+    def _schedule(self, arrivals: list[Job]) -> Plan:
         for job in arrivals:
             for choice in job.create_choices(self.model):
                 self._job_of[choice] = job
@@ -138,33 +151,54 @@ class Engine:
                 job.emit(Queued())
         return plan
 
-    def _record(self, choices: list[Choice], logits: Tensor) -> None:
-        """Draw a token for each choice from its row, and tell its listener."""
-        ready, draws = [], []
-        for row, choice in enumerate(choices):
-            try:
-                draws.append(choice.prepare(logits, row))
-                ready.append(row)
-            except Exception:
-                self._fail([choice])
-        if not ready:
-            return
-        tokens = self._runner.draw(logits[:, : self.model.tokenizer.size], ready, draws)
-        for row, token in zip(ready, tokens, strict=True):
-            self._accept(choices[row], token)
+    def _add_drafts(self, plan: Plan) -> Plan:
+        """A token is worth the step's time shared among the batch, so a fuller batch needs surer guesses."""
+        least_chance = self._runner.row_cost * len(plan)
+        if least_chance >= 1 or not self._draft_tokens or any(len(span.tokens) > 1 for _, span in plan):
+            return plan
+        return [
+            (choice, self._scheduler.extend(choice, span, choice.draft(self._draft_tokens, least_chance)))
+            if span.sampled
+            else (choice, span)
+            for choice, span in plan
+        ]
 
-    def _accept(self, choice: Choice, token: int) -> None:
+    def _record(self, turns: list[Turn], logits: Tensor) -> list[Turn]:
+        """Draw a token for each turn, and tell its listener. Returns the turns that right guesses earn."""
+        ready, draws = [], []
+        for turn in turns:
+            try:
+                draws.append(turn.choice.prepare(logits, turn.row))
+                ready.append(turn)
+            except Exception:
+                self._fail([turn.choice])
+        if not ready:
+            return []
+        rows = [turn.row for turn in ready]
+        tokens = self._runner.draw(logits[:, : self.model.tokenizer.size], rows, draws)
+        earned = [turn for turn, token in zip(ready, tokens, strict=True) if self._accept(turn, token)]
+        return [Turn(choice, row + 1, draft[1:]) for choice, row, draft in earned]
+
+    def _accept(self, turn: Turn, token: int) -> bool:
+        """Returns whether the row after this turn's holds the choice's next logits."""
+        choice = turn.choice
         if not (job := self._job_of.get(choice)):
-            return
+            return False
         try:
             output = choice.accept(token)
         except Exception:
             self._fail([choice])
-            return
+            return False
+        output.accepted = turn.draft[:1] == [token]
+        goes_on = output.accepted and not output.finish_reason
+        output.rejected = 0 if goes_on else len(turn.draft) - output.accepted
+        if goes_on:
+            self._scheduler.confirm(choice)
         # Its place is freed first, so that a client that has its reply never finds it still taken.
         if output.finish_reason:
             self._retire(job, [choice])
         job.emit(output)
+        return goes_on
 
     def _fail(self, choices: list[Choice]) -> None:
         log.exception("Generation failed")
@@ -180,3 +214,12 @@ class Engine:
         if not job.unfinished:
             with self._changed:
                 self._jobs.remove(job)
+
+
+def first_turns(plan: Plan) -> list[Turn]:
+    turns, row = [], 0
+    for choice, span in plan:
+        if span.sampled:
+            turns.append(Turn(choice, row, span.tokens[len(span.tokens) - span.sampled + 1 :]))
+        row += span.sampled
+    return turns

@@ -29,6 +29,9 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
         Meta(description="Tokens of prompt and reply together; by default, the model's window."),
     ] = None
     max_batch: Annotated[int, Meta(ge=1, le=1024, description="Replies generated at once.")] = 32
+    draft_tokens: Annotated[
+        int, Meta(ge=0, le=32, description="The most tokens guessed ahead of a reply at int8; 0 is off.")
+    ] = 7
     max_queue: Annotated[int, Meta(ge=0, description="Requests that may wait beyond the batch.")] = 128
     cache_mb: Annotated[
         Annotated[int, Meta(ge=1)] | None,

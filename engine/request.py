@@ -31,6 +31,7 @@ class Request(Struct, frozen=True, kw_only=True):
     choices: int = 1
     top_logprobs: int | None = None  # None: no logprobs at all
     continues_text: bool = False  # the reply goes on from the prompt's text, so a first space counts
+    prediction: Sequence[int] = ()  # what the reply is expected to be; it only makes it faster
 
 
 class Logprob(Struct, frozen=True):
@@ -62,6 +63,8 @@ class Output(Struct):
     text: str
     logprobs: Sequence[Logprob]
     finish_reason: FinishReason | None
+    accepted: bool = False  # the token had been drafted
+    rejected: int = 0  # drafted tokens that this one proved wrong, or left over
 
 
 class Failed(Struct, frozen=True):

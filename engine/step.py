@@ -32,6 +32,10 @@ class Runner(Protocol):
     def max_rows(self) -> int:
         """The most tokens that one step may hold."""
 
+    @property
+    def row_cost(self) -> float:
+        """What one more row adds to a step of one row, as a share of it. From 1 up, nothing is drafted."""
+
     def forward(self, spans: Sequence[Span]) -> Tensor:
         """Run one step. Returns float32 logits for the sampled rows, valid until the next step.
 

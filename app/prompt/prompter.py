@@ -13,6 +13,7 @@ from engine import Model, PromptTooLong
 CUT = "\udc01"
 # Longer texts are counted in slices first, so that a huge one is refused without reading it all.
 SLICE = 1 << 17
+LONG_TOKEN = 8  # characters; no ordinary text averages more
 
 
 class Prompter:
@@ -21,7 +22,7 @@ class Prompter:
             raise StartupError(f"{model.name} has no chat template. Serve its instruction-tuned version.")
         self._template = Template(model.chat_template, model.named_tokens)
         self._markers = Markers(model.tokenizer, model.chat_template)
-        self._context = model.context
+        self._tokenizer, self._context = model.tokenizer, model.context
         self._system_prompt = system_prompt
 
     def prompt(
@@ -44,6 +45,12 @@ class Prompter:
         if not (ids := self._markers.encode(text)):
             raise ApiError("The messages make an empty prompt. Add some text.", param="messages")
         return ids
+
+    def prediction(self, text: str) -> list[int]:
+        """As much of a predicted reply as could fit the window."""
+        return (
+            self._tokenizer.encode_plain(text[: LONG_TOKEN * self._context])[: self._context] if text else []
+        )
 
     def _render(self, messages: list[Message], variables: Mapping[str, Any], continues: bool) -> str:
         messages = fit_turns(messages, lambda form: self._template.render(form, variables, not continues))

@@ -11,7 +11,7 @@ from litestar.types import ASGIApp
 from app.errors import ApiError, unsupported
 from app.http.exchange import Exchange
 from app.http.reply import reply
-from app.prompt.messages import plain_messages
+from app.prompt.messages import plain_messages, text_of
 from app.routes.chat_writer import ChatWriter
 from app.service import Service
 from app.wire.chat import ChatRequest
@@ -39,12 +39,14 @@ def prepare(body: bytes, service: Service) -> tuple[ChatRequest, Request]:
     if chat.max_completion_tokens and chat.max_completion_tokens > 0:
         chat.max_tokens = chat.max_completion_tokens
     continues = bool(chat.continue_final_message)
+    predicted = text_of(chat.prediction.content, "prediction.content") if chat.prediction else ""
     return chat, Request(
         sampling=service.sampling(chat),
         prompt=service.prompter.prompt(plain_messages(chat.messages), chat.chat_template_kwargs, continues),
         choices=chat.n or 1,
         top_logprobs=(chat.top_logprobs or 0) if chat.logprobs else None,
         continues_text=continues,
+        prediction=service.prompter.prediction(predicted),
     )
 
 

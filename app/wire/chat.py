@@ -25,12 +25,18 @@ class ChatMessage(Struct):
     tool_calls: list[Any] | None = None
 
 
+class Prediction(Struct):
+    content: str | list[ContentPart]
+    type: Literal["content"] = "content"
+
+
 class ChatRequest(GenerationRequest, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=limits.MESSAGES)]
     stream_options: StreamOptions | None = None
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None
+    prediction: Prediction | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 

@@ -14,6 +14,8 @@ from engine.step import Draw, Span
 
 # Longer steps gain nothing: their activations no longer fit a core's cache.
 PROMPT_ROWS = 240
+# What AVX2 pays for a row on two cores, deep in a context too. Wider vectors and more cores pay less.
+ROW_COST = 0.3
 
 
 def choose_instruction_set(wanted: str) -> str:
@@ -31,6 +33,7 @@ class NativeRunner:
         if shape.head_width > _native.MAX_HEAD:
             raise LoadError(f"int8 supports heads up to {_native.MAX_HEAD} wide. Set --precision float32.")
         self.max_rows = PROMPT_ROWS + max_batch
+        self.row_cost = 1.0 if instruction_set == "portable" else ROW_COST
         self._cache_shape = (len(shape.layers), shape.kv_heads, shape.head_width)
         self.block_bytes = _native.block_bytes(*self._cache_shape)
         self._program = _native.Program(instruction_set, threads, self.max_rows)

@@ -14,6 +14,8 @@ from engine.step import Draw, Span
 
 
 class TorchRunner:
+    row_cost = 1.0  # a row's bits depend on its batch mates here, so drafts could change a reply
+
     def __init__(self, weights: Weights, device: torch.device, dtype: torch.dtype, max_batch: int) -> None:
         self.max_rows = (512 if device.type == "cpu" else 2048) + max_batch
         self._cache = PagedCache(weights.architecture, device, dtype)

@@ -7,6 +7,7 @@ import time
 
 from torch import Tensor
 
+from engine.generation.drafter import Drafter
 from engine.generation.penalties import Penalties
 from engine.model import Model
 from engine.request import FinishReason, Logprob, Output, Request
@@ -28,7 +29,13 @@ class Choice(Sequence):
         self._max_length = min(len(request.prompt) + (sampling.max_tokens or model.context), model.context)
         self._penalties = Penalties(sampling, len(request.prompt)) if Penalties.needed(sampling) else None
         self._detokenizer = Detokenizer(model.tokenizer, sampling.stop, request.continues_text)
+        self._drafter = Drafter(request.prompt, request.prediction)
         self._logprobs: Tensor | None = None
+
+    def draft(self, limit: int, least_chance: float) -> list[int]:
+        # The reply's last token is never run.
+        limit = min(limit, self._max_length - len(self.tokens) - 1)
+        return self._drafter.draft(self.tokens, limit, least_chance)
 
     def prepare(self, logits: Tensor, row: int) -> Draw:
         """Ready this choice's row of logits for drawing, and say how to draw."""

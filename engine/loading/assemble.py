@@ -61,7 +61,7 @@ def load_engine(options: EngineOptions) -> Engine:
         runs_on=runs_on,
         notices=tuple(notices),
     )
-    return Engine(model, runner, blocks, options.max_batch, options.max_queue)
+    return Engine(model, runner, blocks, options)
 
 
 def model_name(given: str) -> str:

@@ -51,6 +51,19 @@ class Scheduler(Generic[S]):
             prompt_rows -= rows if sequence.pending > 1 else 0
             plan.append((sequence, self._advance(sequence, rows)))
 
+    def extend(self, sequence: S, span: Span, draft: list[int]) -> Span:
+        """Add guessed tokens to a decoding span, if there is room without setting anyone aside."""
+        missing = blocks_for(len(sequence.tokens) + len(draft)) - len(sequence.blocks)
+        if (blocks := self.cache.take(max(missing, 0))) is None:
+            return span
+        sequence.blocks += blocks
+        return Span(span.tokens + draft, span.start, sequence.blocks, sampled=1 + len(draft))
+
+    def confirm(self, sequence: S) -> None:
+        """The sequence's newest token is the one that was guessed, so it is computed already."""
+        sequence.computed += 1
+        self._publish(sequence)
+
     def _admit(self) -> bool:
         if not self.waiting or len(self.running) >= self.max_batch:
             return False

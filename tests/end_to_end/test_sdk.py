@@ -62,3 +62,17 @@ def test_async_streams_at_once_equal_replies_one_by_one(real, sdk):
 
     one_by_one = [sdk.chat.completions.create(**request).choices[0].message.content for request in requests]
     assert asyncio.run(stream_all()) == one_by_one
+
+
+def test_a_prediction_changes_only_the_usage_and_the_metrics(real, sdk):
+    request = FRANCE | {"messages": user("Describe a harbour."), "temperature": 1, "seed": 3, "stop": None}
+    text = sdk.chat.completions.create(**request).choices[0].message.content
+    before = [real.metric(f"{kind}_draft_tokens_total") for kind in ("accepted", "rejected")]
+    prediction = {"type": "content", "content": text[:120] + " But then, all of a sudden, it went wrong."}
+    reply = sdk.chat.completions.create(**request, prediction=prediction)
+    details = reply.usage.completion_tokens_details
+    assert reply.choices[0].message.content == text
+    assert details.accepted_prediction_tokens > 15
+    assert details.rejected_prediction_tokens > 0
+    assert real.metric("accepted_draft_tokens_total") - before[0] == details.accepted_prediction_tokens
+    assert real.metric("rejected_draft_tokens_total") - before[1] == details.rejected_prediction_tokens

@@ -16,7 +16,7 @@ def ask(engine, prompt, **fields):
 
 @pytest.fixture(scope="module")
 def alone(tiny):
-    with engine_for(tiny, threads=1) as engine:
+    with engine_for(tiny, threads=1, draft_tokens=0) as engine:
         return [ask(engine, prompt).bits() for prompt in PROMPTS]
 
 
@@ -61,6 +61,23 @@ def test_among_several_choices(tiny, alone):
         reply = ask(engine, PROMPTS[3], choices=3)
         assert reply.bits(0) == alone[3]
         assert len({tuple(reply.tokens(choice)) for choice in range(3)}) == 3
+
+
+@pytest.mark.parametrize("fields", [{"temperature": 0}, {"temperature": 1.3, "frequency_penalty": 0.5}])
+def test_drafted(tiny, fields):
+    with engine_for(tiny, draft_tokens=0) as engine:
+        expected = [ask(engine, prompt, **fields) for prompt in PROMPTS]
+        predictions = [[7 if at % 19 == 18 else t for at, t in enumerate(e.tokens())] for e in expected]
+    engine = engine_for(tiny, max_batch=2)
+    engine._scheduler.cache.size = 40
+    replies = [
+        ask(engine, p, prediction=guess, **fields) for p, guess in zip(PROMPTS, predictions, strict=True)
+    ]
+    with engine:
+        assert [reply.bits() for reply in replies] == [reply.bits() for reply in expected]
+    outputs = [output for reply in replies for output in reply.outputs()]
+    assert sum(output.accepted for output in outputs) > 100
+    assert any(output.rejected for output in outputs)
 
 
 def test_the_torch_path_batches_caches_and_preempts_to_the_same_tokens(tiny):

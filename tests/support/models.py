@@ -107,12 +107,15 @@ def random_tokens(count, seed=0):
 class Reply:
     """Submits a request to an engine and gathers its events."""
 
-    def __init__(self, engine, prompt, choices=1, top_logprobs=None, prediction=None, **sampling):
+    def __init__(self, engine, prompt, choices=1, top_logprobs=None, prediction=(), **sampling):
         self._inbox, self._unfinished = queue.Queue(), choices
         self.events = []
-        extra = {"prediction": prediction} if prediction else {}
         request = Request(
-            prompt=prompt, sampling=Sampling(**sampling), choices=choices, top_logprobs=top_logprobs, **extra
+            prompt=prompt,
+            sampling=Sampling(**sampling),
+            choices=choices,
+            top_logprobs=top_logprobs,
+            prediction=prediction,
         )
         self.job = engine.submit(request, self._inbox.put)
 

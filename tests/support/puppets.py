@@ -26,13 +26,16 @@ def record_steps(engine):
 
 def script(engine, text):
     """Make the model lean hard towards this reply, and then towards its end token."""
-    tokens = iter([*engine.model.tokenizer.encode(text), *[min(engine.model.end_tokens)] * 1000])
+    tokens = engine.model.tokenizer.encode(text) if isinstance(text, str) else text
     forward = engine._runner.forward
 
     def leaning(spans):
         logits = forward(spans)
-        if len(logits):
-            logits[0, next(tokens)] += 50
+        rows = iter(logits)
+        for span, choice in zip(spans, engine._scheduler.running, strict=True):
+            end = span.start + len(span.tokens) + 1 - len(choice.request.prompt)
+            for at in range(end - span.sampled, end):
+                next(rows)[tokens[at] if at < len(tokens) else min(engine.model.end_tokens)] += 50
         return logits
 
     engine._runner.forward = leaning

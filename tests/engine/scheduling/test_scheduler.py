@@ -37,6 +37,19 @@ class World:
         self.scheduler.remove(sequence)
         del self.lengths[sequence]
 
+    def add_draft(self, sequence, span, length):
+        """Right, but for every fifth position."""
+        positions = range(len(sequence.tokens), len(sequence.tokens) + length)
+        return self.scheduler.extend(sequence, span, [at % 2 if at % 5 else 9 for at in positions])
+
+    def generate(self, sequence, draft):
+        sequence.tokens.append(len(sequence.tokens) % 2)
+        if len(sequence.tokens) == self.lengths[sequence]:
+            self.end(sequence)
+        elif draft[:1] == sequence.tokens[-1:]:
+            self.scheduler.confirm(sequence)
+            self.generate(sequence, draft[1:])
+
     def step(self, budget):
         decoding = [sequence for sequence in self.scheduler.running if sequence.pending == 1]
         plan = self.scheduler.schedule(budget)
@@ -45,16 +58,17 @@ class World:
         assert all(span.tokens for _, span in plan)
         assert sum(len(span.tokens) for _, span in plan) <= budget + self.scheduler.max_batch
         assert all(s in dict(plan) or s in self.scheduler.waiting for s in decoding)
+        plan = [(s, self.add_draft(s, span, budget % 4) if s in decoding else span) for s, span in plan]
         for sequence, span in plan:
             for at in range(span.start, span.start + len(span.tokens)):
-                self.slots[span.blocks[at // 16], at % 16] = sequence.tokens[: at + 1]
+                self.slots[span.blocks[at // 16], at % 16] = (sequence.tokens[: span.start] + span.tokens)[
+                    : at + 1
+                ]
         for sequence, span in plan:
-            for at in range(span.start + len(span.tokens)):
+            for at in range(sequence.computed):
                 assert self.slots[span.blocks[at // 16], at % 16] == sequence.tokens[: at + 1]
             if span.sampled:
-                sequence.tokens.append(len(sequence.tokens) % 2)
-                if len(sequence.tokens) == self.lengths[sequence]:
-                    self.end(sequence)
+                self.generate(sequence, span.tokens[len(span.tokens) - span.sampled + 1 :])
         assert self.scheduler.cache.held == len({b for s in self.scheduler.running for b in s.blocks})
 
 
@@ -75,8 +89,8 @@ def test_the_newest_sequence_is_the_one_set_aside():
     world.add(([0] * 16, 5))
     world.add(([1] * 10, 5))
     older, newer = world.lengths
-    world.step(99)
-    world.step(99)
+    world.step(40)
+    world.step(40)
     assert (world.scheduler.running, list(world.scheduler.waiting)) == ([older], [newer])
 
 
