@@ -48,6 +48,9 @@ class Block(Generic[Rows]):
 
     def __call__(self, x: Rows, angles: Mapping[Rotary, Rows]) -> Rows:
         attended = self.attend(self.attention_norm(x), angles)  # [rows, heads × head_width]
+        if self.index == len(self.shape.layers) - 1:
+            # The other rows were needed only for their keys and values.
+            x, attended = self.ops.keep_sampled(x), self.ops.keep_sampled(attended)
         if self.shape.post_norms:
             x = self.ops.add(x, self.post_attention_norm(self.attention_out(attended)))
         else:
@@ -95,4 +98,4 @@ class Decoder(Generic[Rows]):
         angles = {rotary: self.ops.angles(rotary) for rotary in self.rotaries}
         for block in self.blocks:
             x = block(x, angles)
-        return self.head(self.final_norm(self.ops.keep_sampled(x)))
+        return self.head(self.final_norm(x))

@@ -53,4 +53,4 @@ class Operations(Protocol[Rows]):
         """Store the keys and values, then attend causally over each sequence's blocks."""
 
     def keep_sampled(self, x: Rows) -> Rows:
-        """Drop the rows that need no logits."""
+        """Drop the rows that need no logits. From here on, operations see only those that do."""
