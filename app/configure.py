@@ -2,6 +2,8 @@
 
 import difflib
 import json
+import os
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -14,6 +16,7 @@ from app.errors import StartupError
 from app.settings import Settings
 
 PREFIX = "RUSHLIGHT_"
+PATHS = ("model", "tokenizer", "model_class", "chat_template")
 
 
 class Setting(NamedTuple):
@@ -51,9 +54,12 @@ SETTINGS = {field.name: describe(field) for field in msgspec.structs.fields(Sett
 def configure(flags: Mapping[str, Any], environment: Mapping[str, str], file: str | None = None) -> Settings:
     values = {}
     if file := file or environment.get(PREFIX + "CONFIG"):
-        for key, value in read_file(Path(file).expanduser()).items():
+        path = Path(file).expanduser()
+        for key, value in read_file(path).items():
             setting = find(key.replace("-", "_"), f"{key} in {file}", SETTINGS)
             values[setting.name] = convert(setting, value, f"{key} in {file}")
+            if setting.name in PATHS:
+                values[setting.name] = beside(path, values[setting.name])
     for key, text in environment.items():
         if key.startswith(PREFIX) and key != PREFIX + "CONFIG" and text:
             setting = find(key, key, {PREFIX + name.upper(): each for name, each in SETTINGS.items()})
@@ -73,6 +79,11 @@ def read_file(path: Path) -> dict[str, Any]:
         raise StartupError(f"The settings file {path} is not UTF-8. Save it in that encoding.") from None
     except tomllib.TOMLDecodeError as error:
         raise StartupError(f"The settings file {path} is not valid TOML: {error}.") from None
+
+
+def beside(file: Path, name: str) -> str:
+    """A relative path in a settings file means what lies beside that file, if anything does."""
+    return str(file.parent / name) if os.path.exists(file.parent / re.sub(r":\w+$", "", name)) else name  # noqa: PTH110
 
 
 def find(key: str, source: str, known: Mapping[str, Setting]) -> Setting:
@@ -96,7 +107,7 @@ def split(text: str) -> Any:
 
 
 def convert(setting: Setting, value: Any, source: str) -> Any:
-    if setting.repeatable and isinstance(value, str):
+    if setting.repeatable and isinstance(value, str | int):
         value = [value]
     try:
         # Lax mode would refuse ".5", which people type.

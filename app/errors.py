@@ -7,7 +7,7 @@ from litestar.exceptions import HTTPException
 
 from app import limits
 from app.wire.common import ErrorDetail, ErrorResponse
-from engine import PromptTooLong, QueueFull, Unavailable
+from engine import PromptTooLong, QueueFull, Unavailable, UnknownCharacter
 
 log = logging.getLogger("rushlight")
 TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -33,6 +33,15 @@ class ApiError(Exception):
         kind = "server_error" if status >= 500 else TYPES.get(status, "invalid_request_error")
         self.body = ErrorResponse(ErrorDetail(message, kind, param, code))
 
+    @staticmethod
+    def too_long(error: PromptTooLong, param: str) -> "ApiError":
+        return ApiError(
+            f"The prompt is too long: {error.tokens} tokens. This model's maximum context length is "
+            f"{error.context} tokens, the reply included. Shorten the {param}.",
+            param=param,
+            code="context_length_exceeded",
+        )
+
 
 def unsupported(param: str, message: str) -> ApiError:
     return ApiError(message, param=param, code="unsupported_parameter")
@@ -43,12 +52,10 @@ def as_api_error(error: Exception) -> ApiError:
         case ApiError():
             return error
         case PromptTooLong():
-            return ApiError(
-                f"The prompt is too long: {error.tokens} tokens. This model's maximum context length is "
-                f"{error.context} tokens, the reply included. Shorten the messages.",
-                param="messages",
-                code="context_length_exceeded",
-            )
+            return ApiError.too_long(error, "messages")
+        case UnknownCharacter():
+            message = f"This model has no token for the character {error.character!r}. Leave it out."
+            return ApiError(message, code="unknown_character")
         case QueueFull():
             message = "The server's queue is full. Try again shortly."
             return ApiError(message, status=429, code="queue_full", headers={"Retry-After": "1"})

@@ -11,7 +11,7 @@ from app.errors import as_api_error
 from app.http.access import Access
 from app.http.exchange import Accounting, Exchange
 from app.http.reply import CLIENT_LEFT
-from app.routes import chat, models, operations
+from app.routes import chat, completions, models, operations
 from app.service import Service
 from app.settings import Settings
 from app.wire.common import ErrorResponse
@@ -23,6 +23,7 @@ def create_app(settings: Settings, engine: Engine) -> ASGIApp:
     routes = Litestar(
         [
             chat.create_chat_completion,
+            completions.create_completion,
             models.list_models,
             models.retrieve_model,
             operations.health,

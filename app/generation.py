@@ -12,7 +12,7 @@ class Generation:
     def __init__(self, engine: Engine, request: Request, tally: Tally) -> None:
         self.tally = tally
         self.outcome: str | None = None  # set by whatever ends it first
-        self._unfinished = request.choices
+        self._unfinished = len(request.prompts) * request.choices
         self._failure: str | None = None
         self._unread: list[Output | Queued] = []
         self._news = asyncio.Event()

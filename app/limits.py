@@ -4,6 +4,7 @@ BODY_BYTES = 16 << 20
 NESTING = 64
 MESSAGES = 10_000
 CHOICES = 128
+BATCH_CHOICES = 1024  # over all the prompts of one completion
 STOPS = 64
 STOP_LENGTH = 1000
 NGRAM_SIZE = 100

@@ -8,6 +8,7 @@ import msgspec
 
 from app.wire.chat import ChatChunk, ChatCompletion, ChatRequest
 from app.wire.common import ErrorResponse, Status
+from app.wire.completions import Completion, CompletionRequest
 from app.wire.models import ModelCard, ModelList
 
 
@@ -25,6 +26,10 @@ OPERATIONS = (
     Operation(
         "post", "/v1/chat/completions", "createChatCompletion", "Reply to a conversation.",
         ChatCompletion, ChatRequest, ChatChunk,
+    ),
+    Operation(
+        "post", "/v1/completions", "createCompletion", "Continue or score a text.",
+        Completion, CompletionRequest, Completion,
     ),
     Operation("get", "/v1/models", "listModels", "List the names of the served model.", ModelList),
     Operation("get", "/v1/models/{model}", "retrieveModel", "Describe the served model.", ModelCard),

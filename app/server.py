@@ -14,6 +14,8 @@ import uvicorn
 
 from app.errors import StartupError
 from app.factory import create_app
+from app.prompt.formats import chat_format, named_format
+from app.prompt.template import Template
 from app.settings import Settings
 from engine import Model, load_engine
 
@@ -26,6 +28,8 @@ def serve(settings: Settings) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("rushlight").setLevel(settings.log_level.upper())
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    if settings.chat_template:
+        Template(named_format(settings.chat_template).template, {})  # so that a mistake is reported at once
     # Bound before the model loads, so that a port in use is reported at once.
     with port_errors(settings):
         listener = bind(settings.host, settings.port)
@@ -71,11 +75,15 @@ def banner(settings: Settings, model: Model, port: int) -> str:
     body = shlex.quote(json.dumps({"messages": [{"role": "user", "content": "Hello!"}]}))
     key = ' -H "Authorization: Bearer $KEY"' if settings.api_key else ""
     name = ", ".join(settings.served_name) or model.name
+    size = f"{model.parameters / 1e6:,.1f}M" if model.parameters >= 1e6 else f"{model.parameters:,}"
     lines = [
         f"Rushlight is serving at {url}/v1",
-        f"  model      {name} ({model.parameters / 1e6:,.1f}M parameters, {model.context} tokens of context)",
+        f"  model      {name} ({size} parameters, {model.context} tokens of context)",
         f"  precision  {model.precision} ({model.runs_on})",
-        *(f"  note       {notice}" for notice in model.notices),
+        *(
+            f"  note       {notice}"
+            for notice in model.notices + chat_format(settings.chat_template, model).notices
+        ),
         f"  try        curl {url}/v1/chat/completions{key} -d {body}",
     ]
     return "\n".join(lines)

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from app.prompt.formats import BUILT_IN
 from app.wire.sampling import NgramSize, Penalty, RepetitionPenalty, Share, Stop, Temperature
 from engine import EngineOptions
 
@@ -26,6 +27,9 @@ class Settings(EngineOptions, frozen=True, kw_only=True):
     ] = ()
     log_level: Annotated[Literal["debug", "info", "warning", "error"], about("What is logged.")] = "info"
 
+    chat_template: Annotated[
+        Text | None, about(f"A Jinja file, or one of {', '.join(BUILT_IN)}; by default, the model's own.")
+    ] = None
     system_prompt: Annotated[str | None, about("The system prompt of requests that have none.")] = None
     temperature: Annotated[Temperature | None, about("The default temperature.")] = None
     top_p: Annotated[Share | None, about("The default top_p.")] = None

@@ -25,12 +25,17 @@ class Tally:
         self.cached_tokens = self.generated_tokens = self._accepted = self._rejected = 0
 
     def start(self, event: Started) -> None:
-        self._started, self.cached_tokens = event.time, event.cached_tokens
-        self._metrics.queue.observe(event.time - self._queued)
-        self._metrics.prompt_tokens.inc(self.prompt_tokens)
+        if self._started == self._queued:  # the first of its prompts
+            self._started = event.time
+            self._metrics.queue.observe(event.time - self._queued)
+        self.cached_tokens += event.cached_tokens
+        self._metrics.prompt_tokens.inc(event.prompt_tokens)
         self._metrics.cached_tokens.inc(event.cached_tokens)
 
     def count(self, output: Output) -> None:
+        if output.token is None:
+            self._first = self._last = output.time
+            return
         if not self._choices:
             self._first = output.time
             self._metrics.first_token.observe(output.time - self._arrived)

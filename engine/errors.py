@@ -13,6 +13,14 @@ class Unavailable(Exception):
     """The engine has stopped."""
 
 
+class UnknownCharacter(Exception):
+    """The tokenizer has no way to write this character."""
+
+    def __init__(self, character: str) -> None:
+        super().__init__(f"no token for {character!r}")
+        self.character = character
+
+
 class PromptTooLong(Exception):
     """The prompt leaves no room in the context window for a reply."""
 

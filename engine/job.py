@@ -16,7 +16,7 @@ class Job:
     def __init__(self, request: Request, listener: Listener) -> None:
         self.request = request
         self.cancelled = False
-        self.started = False
+        self.started: set[int] = set()  # the choices whose prompts have been announced
         self.unfinished: list[Choice] = []
         self._listener = listener
 
@@ -27,7 +27,8 @@ class Job:
     def create_choices(self, model: Model) -> list[Choice]:
         seed = self.request.sampling.seed
         seed = random.getrandbits(64) if seed is None else seed
-        self.unfinished = [Choice(self.request, index, seed, model) for index in range(self.request.choices)]
+        count = len(self.request.prompts) * self.request.choices
+        self.unfinished = [Choice(self.request, index, seed, model) for index in range(count)]
         return self.unfinished
 
     def emit(self, event: Event) -> None:

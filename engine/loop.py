@@ -44,7 +44,9 @@ class Engine:
     def __init__(self, model: Model, runner: Runner, blocks: int, options: EngineOptions) -> None:
         self.model = model
         self._runner = runner
-        self._scheduler: Scheduler[Choice] = Scheduler(BlockCache(blocks), options.max_batch)
+        self._scheduler: Scheduler[Choice] = Scheduler(
+            BlockCache(blocks, runner.shares_blocks), options.max_batch
+        )
         self._pacer = Pacer(runner.max_rows - options.max_batch)
         self._draft_tokens = options.draft_tokens
         self._job_of: dict[Choice, Job] = {}
@@ -79,10 +81,11 @@ class Engine:
 
     def submit(self, request: Request, listener: Listener) -> Job:
         """Queue a request, or raise at once. Its events go to `listener`."""
-        if len(request.prompt) >= self.model.context:
-            raise PromptTooLong(len(request.prompt), self.model.context)
-        if not request.prompt or min(request.prompt) < 0 or max(request.prompt) >= self.model.tokenizer.size:
-            raise ValueError("a prompt needs at least one token, and only tokens of the vocabulary")
+        for prompt in request.prompts:
+            if len(prompt) + (request.sampling.max_tokens != 0) > self.model.context:
+                raise PromptTooLong(len(prompt), self.model.context)
+            if not prompt or min(prompt) < 0 or max(prompt) >= self.model.size:
+                raise ValueError("a prompt needs at least one token, and only tokens of the vocabulary")
         job = Job(request, listener)
         with self._changed:
             if self._closed:
@@ -117,19 +120,19 @@ class Engine:
 
     def _step(self, arrivals: list[Job]) -> None:
         began = time.perf_counter()
-        plan = self._add_drafts(self._schedule(arrivals))
-        if not plan:
+        if not (plan := self._schedule(arrivals)):
             return
+        prompt_rows = sum(len(span.tokens) for _, span in plan if len(span.tokens) > 1)
+        plan = plan if prompt_rows else self._add_drafts(plan)
         try:
             logits = self._runner.forward([span for _, span in plan])
-            turns = first_turns(plan)
+            turns = first_turns(plan, logits)
             while turns:
                 turns = self._record(turns, logits)
         except Exception:
             # The blocks that this step published may never have been filled.
             self._scheduler.cache.forget()
             self._fail([choice for choice, _ in plan])
-        prompt_rows = sum(len(span.tokens) for _, span in plan if len(span.tokens) > span.sampled)
         self._pacer.record(prompt_rows, time.perf_counter() - began)
 
     def _schedule(self, arrivals: list[Job]) -> Plan:
@@ -140,12 +143,12 @@ class Engine:
         for job in {job for job in self._job_of.values() if job.cancelled}:
             self._retire(job, job.unfinished)
 
-        streaming = any(choice.pending == 1 for choice in self._scheduler.running)
-        plan = self._scheduler.schedule(self._pacer.prompt_rows(streaming))
+        streams = sum(choice.pending == 1 for choice in self._scheduler.running)
+        plan = self._scheduler.schedule(self._pacer.prompt_rows(streams))
         for choice, span in plan:
-            if not (job := self._job_of[choice]).started:
-                job.started = True
-                job.emit(Started(time.perf_counter(), cached_tokens=span.start))
+            if choice.leads and choice.index not in (job := self._job_of[choice]).started:
+                job.started.add(choice.index)
+                job.emit(Started(time.perf_counter(), len(choice.prompt), cached_tokens=span.start))
         for job in arrivals:
             if not job.started and not job.cancelled:
                 job.emit(Queued())
@@ -154,11 +157,11 @@ class Engine:
     def _add_drafts(self, plan: Plan) -> Plan:
         """A token is worth the step's time shared among the batch, so a fuller batch needs surer guesses."""
         least_chance = self._runner.row_cost * len(plan)
-        if least_chance >= 1 or not self._draft_tokens or any(len(span.tokens) > 1 for _, span in plan):
+        if least_chance >= 1 or not self._draft_tokens:
             return plan
         return [
             (choice, self._scheduler.extend(choice, span, choice.draft(self._draft_tokens, least_chance)))
-            if span.sampled
+            if not choice.pending
             else (choice, span)
             for choice, span in plan
         ]
@@ -175,7 +178,7 @@ class Engine:
         if not ready:
             return []
         rows = [turn.row for turn in ready]
-        tokens = self._runner.draw(logits[:, : self.model.tokenizer.size], rows, draws)
+        tokens = self._runner.draw(logits[:, : self.model.size], rows, draws)
         earned = [turn for turn, token in zip(ready, tokens, strict=True) if self._accept(turn, token)]
         return [Turn(choice, row + 1, draft[1:]) for choice, row, draft in earned]
 
@@ -185,7 +188,7 @@ class Engine:
         if not (job := self._job_of.get(choice)):
             return False
         try:
-            output = choice.accept(token)
+            output = choice.accept(token, self._runner, turn.row)
         except Exception:
             self._fail([choice])
             return False
@@ -216,10 +219,15 @@ class Engine:
                 self._jobs.remove(job)
 
 
-def first_turns(plan: Plan) -> list[Turn]:
+def first_turns(plan: Plan, logits: Tensor) -> list[Turn]:
+    """A span's rows first score its prompt, if asked; then one gives the next token; the rest are drafts."""
     turns, row = [], 0
     for choice, span in plan:
-        if span.sampled:
-            turns.append(Turn(choice, row, span.tokens[len(span.tokens) - span.sampled + 1 :]))
+        draft = span.tokens[len(choice.tokens) - span.start :]
+        scoring = span.sampled if choice.pending else span.sampled - 1 - len(draft)
+        if scoring:
+            choice.score(logits[row : row + scoring])
+        if not choice.pending:
+            turns.append(Turn(choice, row + scoring, draft))
         row += span.sampled
     return turns

@@ -10,9 +10,30 @@ InstructionSet = Literal["auto", "avx512-vnni", "avx512", "avx2", "neon", "porta
 
 
 class EngineOptions(Struct, frozen=True, kw_only=True):
-    model: Annotated[str, Meta(min_length=1, description="A hub id or a folder.")] = (
+    model: Annotated[str, Meta(min_length=1, description="A hub id, a folder or a file.")] = (
         "HuggingFaceTB/SmolLM2-360M-Instruct"
     )
+    tokenizer: Annotated[
+        str | None, Meta(description="A tokenizer's file, folder or hub id; by default, the model's own.")
+    ] = None
+    model_class: Annotated[
+        str | None, Meta(description="Your own nn.Module to load the weights into, as in model.py:GPT.")
+    ] = None
+    end_token: Annotated[
+        tuple[Annotated[str, Meta(min_length=1)] | Annotated[int, Meta(ge=0)], ...],
+        Meta(description="A marker or a token id that ends a reply, beside the model's own."),
+    ] = ()
+    code_tokens: Annotated[
+        Annotated[str, Meta(pattern=r"^[0-9]{1,9}(-[0-9]{1,9})?$")] | None,
+        Meta(description="The token ids that stand for audio codes, as FIRST-LAST."),
+    ] = None
+    codebooks: Annotated[
+        int, Meta(ge=0, le=256, description="Codes in the frame that --model-class returns with each token.")
+    ] = 0
+    codebook_offset: Annotated[
+        int, Meta(ge=0, description="The codebook size, if the model adds i times it to codebook i.")
+    ] = 0
+
     device: Annotated[Device, Meta(description="Where the model runs; auto prefers a GPU.")] = "auto"
     precision: Annotated[
         Precision, Meta(description="The weights' format; auto is int8 on a CPU and 16-bit on a GPU.")

@@ -9,7 +9,7 @@ from msgspec import Struct
 class Sampling(Struct, frozen=True, kw_only=True):
     """How tokens are chosen and when a reply ends. The defaults are OpenAI's."""
 
-    max_tokens: int | None = None
+    max_tokens: int | None = None  # 0 only reads the prompt
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
@@ -26,11 +26,12 @@ class Sampling(Struct, frozen=True, kw_only=True):
 
 
 class Request(Struct, frozen=True, kw_only=True):
-    prompt: Sequence[int]
+    prompts: Sequence[Sequence[int]]
     sampling: Sampling = Sampling()
-    choices: int = 1
+    choices: int = 1  # for each prompt
     top_logprobs: int | None = None  # None: no logprobs at all
-    continues_text: bool = False  # the reply goes on from the prompt's text, so a first space counts
+    scores_prompt: bool = False  # give logprobs for the prompts' tokens too
+    drops_space: bool = False  # a space that starts the reply is only padding
     prediction: Sequence[int] = ()  # what the reply is expected to be; it only makes it faster
 
 
@@ -48,21 +49,27 @@ class Queued(Struct, frozen=True):
 
 
 class Started(Struct, frozen=True):
-    """The engine has begun to read the prompt."""
+    """The engine has begun to read a prompt."""
 
     time: float  # on the `time.perf_counter` clock, as in every event
+    prompt_tokens: int
     cached_tokens: int
 
 
 class Output(Struct):
     """One generated token, with the text and logprobs that it releases, which may be none."""
 
-    choice: int
+    choice: int  # counted through all the prompts
     time: float
-    token: int
+    token: int | None  # None if none was asked for
     text: str
     logprobs: Sequence[Logprob]
     finish_reason: FinishReason | None
+    codes: Sequence[int] = ()  # one for each codebook; they come after the text
+    own_logprob: Logprob | None = None
+    prompt_logprobs: Sequence[Logprob] | None = (
+        None  # from its second token, in its first choice's first output
+    )
     accepted: bool = False  # the token had been drafted
     rejected: int = 0  # drafted tokens that this one proved wrong, or left over
 

@@ -15,7 +15,7 @@ from app.generation import Generation
 from app.metrics import Metrics
 
 log = logging.getLogger("rushlight.requests")
-GENERATING_PATHS = ("/v1/chat/completions",)
+GENERATING_PATHS = ("/v1/chat/completions", "/v1/completions")
 POLLED_PATHS = ("/health", "/ready", "/metrics")
 
 

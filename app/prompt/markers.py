@@ -5,17 +5,12 @@ whole afterwards are the template's own.
 """
 
 import re
-from collections.abc import Iterable
 from typing import Any
 
-from engine import Tokenizer
+from engine import Tokenizer, any_of
 
 # A lone surrogate: no request can hold one.
 GUARD = "\udc00"
-
-
-def any_of(texts: Iterable[str]) -> str:
-    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
 
 
 class Markers:

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from app.errors import ApiError, StartupError
+from app.errors import ApiError
+from app.prompt.formats import ChatFormat
 from app.prompt.markers import Markers
 from app.prompt.template import Message, Refused, Template
 from app.prompt.turns import fit_turns
@@ -17,11 +18,12 @@ LONG_TOKEN = 8  # characters; no ordinary text averages more
 
 
 class Prompter:
-    def __init__(self, model: Model, system_prompt: str | None) -> None:
-        if model.chat_template is None:
-            raise StartupError(f"{model.name} has no chat template. Serve its instruction-tuned version.")
-        self._template = Template(model.chat_template, model.named_tokens)
-        self._markers = Markers(model.tokenizer, model.chat_template)
+    def __init__(self, model: Model, chat_format: ChatFormat, system_prompt: str | None) -> None:
+        self.format = chat_format
+        self.pads_reply = chat_format.pads_reply or model.tokenizer.pads_start
+        self._template = Template(chat_format.template, model.named_tokens)
+        self._markers = Markers(model.tokenizer, chat_format.template)
+        self._bos = model.named_tokens.get("bos_token", "")
         self._tokenizer, self._context = model.tokenizer, model.context
         self._system_prompt = system_prompt
 
@@ -45,6 +47,12 @@ class Prompter:
         if not (ids := self._markers.encode(text)):
             raise ApiError("The messages make an empty prompt. Add some text.", param="messages")
         return ids
+
+    def raw(self, text: str) -> list[int]:
+        """A prompt that its sender has framed, so markers count. It gets a BOS if the model wants one."""
+        self._refuse_if_huge(text)
+        ids, start = self._tokenizer.encode(text or self._bos), self._tokenizer.start
+        return ids if ids[: len(start)] == start else start + ids
 
     def prediction(self, text: str) -> list[int]:
         """As much of a predicted reply as could fit the window."""

@@ -25,7 +25,7 @@ async def create_chat_completion(
 ) -> ASGIApp:
     chat, work = await asyncio.to_thread(prepare, await request.body(), service)
     generation = service.start(work, Exchange.of(request.scope))
-    writer = ChatWriter(chat, service.served_name(chat.model), service.model.tokenizer, generation.tally)
+    writer = ChatWriter(chat, service.served_name(chat.model), service.model, generation.tally)
     return reply(generation, writer, streamed=bool(chat.stream))
 
 
@@ -41,11 +41,13 @@ def prepare(body: bytes, service: Service) -> tuple[ChatRequest, Request]:
     continues = bool(chat.continue_final_message)
     predicted = text_of(chat.prediction.content, "prediction.content") if chat.prediction else ""
     return chat, Request(
-        sampling=service.sampling(chat),
-        prompt=service.prompter.prompt(plain_messages(chat.messages), chat.chat_template_kwargs, continues),
+        sampling=service.sampling(chat, service.prompter.format.stops),
+        prompts=[
+            service.prompter.prompt(plain_messages(chat.messages), chat.chat_template_kwargs, continues)
+        ],
         choices=chat.n or 1,
         top_logprobs=(chat.top_logprobs or 0) if chat.logprobs else None,
-        continues_text=continues,
+        drops_space=service.prompter.pads_reply and not continues,
         prediction=service.prompter.prediction(predicted),
     )
 

@@ -3,6 +3,9 @@
 import time
 import uuid
 from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from msgspec import UNSET
 
 from app.tally import Tally
 from app.wire.chat import (
@@ -11,19 +14,21 @@ from app.wire.chat import (
     ChatRequest,
     Choice,
     ChunkChoice,
+    CodesPart,
     Delta,
     Logprobs,
     ReplyMessage,
+    TextPart,
     TokenLogprob,
     TopLogprob,
 )
-from engine import Logprob, Output, Tokenizer
+from engine import Logprob, Model, Output
 
 
 class ChatWriter:
-    def __init__(self, request: ChatRequest, model: str, tokenizer: Tokenizer, tally: Tally) -> None:
-        self._request, self._tokenizer, self._tally = request, tokenizer, tally
-        self._head = (f"chatcmpl-{uuid.uuid4().hex}", int(time.time()), model)
+    def __init__(self, request: ChatRequest, name: str, model: Model, tally: Tally) -> None:
+        self._request, self._model, self._tally = request, model, tally
+        self._head = (f"chatcmpl-{uuid.uuid4().hex}", int(time.time()), name)
         self._opened: set[int] = set()
         self._unfinished = request.n or 1
 
@@ -35,6 +40,8 @@ class ChatWriter:
         if output.text:
             delta = Delta(content=output.text)
             yield ChatChunk(*self._head, [ChunkChoice(index, delta, self._logprobs(output.logprobs))])
+        if output.codes:
+            yield ChatChunk(*self._head, [ChunkChoice(index, Delta(codes=[[code] for code in output.codes]))])
         if output.finish_reason:
             self._unfinished -= 1
             chunk = ChatChunk(*self._head, [ChunkChoice(index, Delta(), None, output.finish_reason)])
@@ -53,7 +60,9 @@ class ChatWriter:
         choices = [
             Choice(
                 index,
-                ReplyMessage("".join(output.text for output in own)),
+                ReplyMessage(
+                    "".join(output.text for output in own), parts=parts(own) if self._model.codes else UNSET
+                ),
                 self._logprobs([logprob for output in own for logprob in output.logprobs]),
                 own[-1].finish_reason or "stop",
             )
@@ -74,5 +83,14 @@ class ChatWriter:
         )
 
     def _spell(self, token: int, logprob: float) -> tuple[str, float, list[int]]:
-        spelt = self._tokenizer.token_bytes(token)
+        spelt = self._model.tokenizer.token_bytes(token)
         return spelt.decode(errors="backslashreplace"), logprob, list(spelt)
+
+
+def parts(outputs: list[Output]) -> list[TextPart | CodesPart]:
+    """A choice's text and codes in order, with neighbours of one kind merged."""
+    pieces = [piece for output in outputs for piece in (output.text, output.codes) if piece]
+    return [
+        TextPart("".join(map(str, run))) if is_text else CodesPart(list(map(list, zip(*run, strict=True))))
+        for is_text, run in groupby(pieces, key=lambda piece: isinstance(piece, str))
+    ]

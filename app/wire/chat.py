@@ -5,10 +5,8 @@ from typing import Annotated, Any, Literal
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from app import limits
-from app.wire.common import StreamOptions, Timings, Usage
+from app.wire.common import FinishReason, StreamOptions, Timings, Usage
 from app.wire.sampling import GenerationRequest, TopLogprobs
-
-FinishReason = Literal["stop", "length"]
 
 
 class ContentPart(Struct):
@@ -68,9 +66,18 @@ class Logprobs(Struct):
     refusal: None = None
 
 
+class TextPart(Struct, tag="text"):
+    text: str
+
+
+class CodesPart(Struct, tag="codes"):
+    codes: list[list[int]]  # a list for each codebook
+
+
 class ReplyMessage(Struct, tag_field="role", tag="assistant"):
     content: str | None
     refusal: None = None
+    parts: list[TextPart | CodesPart] | UnsetType = UNSET
 
 
 class Choice(Struct):
@@ -92,6 +99,7 @@ class ChatCompletion(Struct, tag_field="object", tag="chat.completion"):
 class Delta(Struct):
     role: Literal["assistant"] | UnsetType = UNSET
     content: str | UnsetType = UNSET
+    codes: list[list[int]] | UnsetType = UNSET
 
 
 class ChunkChoice(Struct):

@@ -1,6 +1,10 @@
 """Structs that several endpoints share. A field that is UNSET is left out of the JSON."""
 
+from typing import Literal
+
 from msgspec import Struct
+
+FinishReason = Literal["stop", "length"]
 
 
 class ErrorDetail(Struct):

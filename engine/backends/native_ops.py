@@ -15,6 +15,8 @@ from engine.models.operations import Index
 
 # Weights are widened to float32 this many outputs at a time, never a whole table at once.
 PACKED_AT_ONCE = 1024
+# No weight of a table lies more spreads than this from its column's mean, or it would coarsen its group.
+MOST_SPREADS = 16
 
 
 @dataclass(frozen=True)
@@ -48,11 +50,21 @@ class NativeOps:
         if gated:
             weight = pair_gates(weight, self.program.lanes)
             bias = None if bias is None else pair_gates(bias[:, None], self.program.lanes)[:, 0]
+        packed = self._pack(weight, bias, as_floats)
+        return NativeMatrix(self, packed, width, _native.Activation[activation or "none"], gated)
+
+    def table(self, weight: Tensor) -> "NativeTable":
+        """Columns are standardised first. Some, as in GPT-2, are nearly constant and meet huge activations,
+        and int8 would round away the little in which their rows differ."""
+        mean, spread = column_statistics(weight)
+        packed = self._pack(weight, None, lambda rows: as_floats((rows.float() - mean).div_(spread)))
+        return NativeTable(self, packed, len(weight), mean, spread)
+
+    def _pack(self, weight: Tensor, bias: Tensor | None, widen: Callable[[Tensor], Tensor]) -> _native.Matrix:
         packed = self.program.matrix(len(weight), weight.shape[1], None if bias is None else as_floats(bias))
         for first in range(0, len(weight), PACKED_AT_ONCE):
-            self.program.pack(packed, first, as_floats(weight[first : first + PACKED_AT_ONCE]))
-        kind = _native.Activation[activation or "none"]
-        return NativeMatrix(self, packed, weight.shape[1], width, kind, gated)
+            self.program.pack(packed, first, widen(weight[first : first + PACKED_AT_ONCE]))
+        return packed
 
     def norm(
         self, weight: Tensor, bias: Tensor | None, epsilon: float, center: bool
@@ -109,7 +121,6 @@ class NativeOps:
 class NativeMatrix:
     ops: NativeOps
     packed: _native.Matrix
-    inputs: int
     outputs: int
     activation: _native.Activation
     gated: bool
@@ -117,13 +128,44 @@ class NativeMatrix:
     def __call__(self, x: Recorded, /, residual: Recorded | None = None) -> Recorded:
         out = self.ops.rows(self.outputs)
         added = residual.buffer if residual else None
-        self.ops.program.linear(x.buffer, self.packed, self.activation, self.gated, added, out.buffer)
+        self.ops.program.linear(x.buffer, self.packed, self.activation, self.gated, added, out.buffer, None)
+        return out
+
+
+@dataclass(frozen=True)
+class NativeTable:
+    """weight = packed × spread + mean"""
+
+    ops: NativeOps
+    packed: _native.Matrix
+    rows: int
+    mean: Tensor
+    spread: Tensor
+
+    def __call__(self, x: Recorded, /) -> Recorded:
+        program, scaled, out = self.ops.program, self.ops.rows(len(self.mean)), self.ops.rows(self.rows)
+        program.affine(x.buffer, program.constant(self.spread), None, scaled.buffer)
+        common = program.constant(self.mean / self.spread)
+        program.linear(scaled.buffer, self.packed, _native.Activation.none, False, None, out.buffer, common)
         return out
 
     def embed(self, index: Index, scale: float = 1.0) -> Recorded:
-        out = self.ops.rows(self.inputs)
-        self.ops.program.embed(self.packed, index == "position", scale, out.buffer)
+        program, out = self.ops.program, self.ops.rows(len(self.mean))
+        program.embed(self.packed, index == "position", scale, out.buffer)
+        program.affine(
+            out.buffer, program.constant(self.spread), program.constant(self.mean * scale), out.buffer
+        )
         return out
+
+
+def column_statistics(weight: Tensor) -> tuple[Tensor, Tensor]:
+    pieces = weight.split(PACKED_AT_ONCE)
+    mean = torch.stack([piece.float().sum(dim=0) for piece in pieces]).sum(dim=0) / len(weight)
+    total, peak = torch.zeros_like(mean), torch.zeros_like(mean)
+    for piece in pieces:
+        squares = (piece.float() - mean).square_()
+        total, peak = total + squares.sum(dim=0), peak.maximum(squares.amax(dim=0))
+    return mean, (total / len(weight)).maximum(peak / MOST_SPREADS**2).sqrt().clamp(min=1e-12)
 
 
 def pair_gates(weight: Tensor, lanes: int) -> Tensor:

@@ -10,7 +10,7 @@ from engine.backends.native_ops import NativeOps
 from engine.errors import LoadError
 from engine.models.decoder import Decoder
 from engine.models.weights import Weights
-from engine.step import Draw, Span
+from engine.step import Draw, Runner, Span
 
 # Longer steps gain nothing: their activations no longer fit a core's cache.
 PROMPT_ROWS = 240
@@ -27,7 +27,7 @@ def choose_instruction_set(wanted: str) -> str:
     return wanted
 
 
-class NativeRunner:
+class NativeRunner(Runner):
     def __init__(self, weights: Weights, instruction_set: str, threads: int, max_batch: int) -> None:
         shape = weights.architecture
         if shape.head_width > _native.MAX_HEAD:

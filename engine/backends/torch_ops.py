@@ -1,5 +1,6 @@
 """The operations in plain torch, on any device. The tests hold the native path to these."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -41,6 +42,9 @@ class TorchOps:
         return TorchMatrix(
             self, self.place(weight), None if bias is None else self.place(bias), activation, gated
         )
+
+    def table(self, weight: Tensor) -> "TorchMatrix":
+        return self.matrix(weight)
 
     def norm(
         self, weight: Tensor, bias: Tensor | None, epsilon: float, center: bool
@@ -84,6 +88,19 @@ class TorchOps:
         return x.index_select(0, self.step.sampled)
 
 
+def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not x.is_cpu or x.dtype != torch.float32:
+        return functional.linear(x, weight, bias)
+    # Given few rows, MKL may use one thread and repack the weights. A batch of slices avoids both.
+    slices = math.gcd(len(weight), torch.get_num_threads())
+    y = (
+        torch.bmm(weight.view(slices, -1, weight.shape[1]), x.T.expand(slices, -1, -1))
+        .flatten(0, 1)
+        .T.contiguous()
+    )
+    return y if bias is None else y + bias
+
+
 @dataclass(frozen=True)
 class TorchMatrix:
     ops: TorchOps
@@ -93,7 +110,7 @@ class TorchMatrix:
     gated: bool
 
     def __call__(self, x: Tensor, /, residual: Tensor | None = None) -> Tensor:
-        y = functional.linear(x, self.weight, self.bias)
+        y = product(x, self.weight, self.bias)
         if self.activation and self.gated:
             gates, y = y.chunk(2, dim=1)
             y = ACTIVATIONS[self.activation](gates) * y

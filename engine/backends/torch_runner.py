@@ -10,12 +10,10 @@ from engine.backends.torch_attention import PagedCache, StepLayout
 from engine.backends.torch_ops import TorchOps
 from engine.models.decoder import Decoder
 from engine.models.weights import Weights
-from engine.step import Draw, Span
+from engine.step import Draw, Runner, Span
 
 
-class TorchRunner:
-    row_cost = 1.0  # a row's bits depend on its batch mates here, so drafts could change a reply
-
+class TorchRunner(Runner):
     def __init__(self, weights: Weights, device: torch.device, dtype: torch.dtype, max_batch: int) -> None:
         self.max_rows = (512 if device.type == "cpu" else 2048) + max_batch
         self._cache = PagedCache(weights.architecture, device, dtype)

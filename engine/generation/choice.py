@@ -12,7 +12,7 @@ from engine.generation.penalties import Penalties
 from engine.model import Model
 from engine.request import FinishReason, Logprob, Output, Request
 from engine.scheduling.sequence import Sequence
-from engine.step import Draw
+from engine.step import Draw, Runner
 from engine.text.detokenizer import Detokenizer
 
 # Below this, dividing by the temperature only risks overflow.
@@ -22,57 +22,91 @@ LOGPROB_FLOOR = -9999.0
 
 class Choice(Sequence):
     def __init__(self, request: Request, index: int, seed: int, model: Model) -> None:
-        super().__init__(request.prompt)
-        sampling = request.sampling
+        """`index` counts through the choices of all the request's prompts."""
+        self.prompt, sampling = request.prompts[index // request.choices], request.sampling
+        super().__init__(self.prompt)
         self.request, self.index = request, index
+        self.leads = index % request.choices == 0  # it is the first to read its prompt
         self._seed, self._model = seed % 2**64, model
-        self._max_length = min(len(request.prompt) + (sampling.max_tokens or model.context), model.context)
-        self._penalties = Penalties(sampling, len(request.prompt)) if Penalties.needed(sampling) else None
-        self._detokenizer = Detokenizer(model.tokenizer, sampling.stop, request.continues_text)
-        self._drafter = Drafter(request.prompt, request.prediction)
+        limit = model.context if sampling.max_tokens is None else sampling.max_tokens
+        self._max_length = min(len(self.prompt) + limit, model.context)
+        self._ends = model.ends_for(sampling)
+        self._penalties = Penalties(sampling, len(self.prompt)) if Penalties.needed(sampling) else None
+        self._detokenizer = Detokenizer(model.tokenizer, sampling.stop, request.drops_space)
+        self._drafter = Drafter(self.prompt, request.prediction)
+        self._scores: list[Logprob] | None = [] if request.scores_prompt and self.leads else None
         self._logprobs: Tensor | None = None
+
+    @property
+    def first_sampled(self) -> int:
+        return super().first_sampled if self._scores is None else len(self._scores)
+
+    def score(self, logits: Tensor) -> None:
+        """Take the rows that predict the prompt's next unscored tokens."""
+        assert self._scores is not None
+        for row in logits:
+            self._scores.append(self._logprob(row.log_softmax(dim=0), self.prompt[len(self._scores) + 1]))
 
     def draft(self, limit: int, least_chance: float) -> list[int]:
         # The reply's last token is never run.
         limit = min(limit, self._max_length - len(self.tokens) - 1)
-        return self._drafter.draft(self.tokens, limit, least_chance)
+        return self._drafter.draft(self.tokens, max(limit, 0), least_chance)
 
     def prepare(self, logits: Tensor, row: int) -> Draw:
         """Ready this choice's row of logits for drawing, and say how to draw."""
-        sampling = self.request.sampling
         if self.request.top_logprobs is not None:
             self._logprobs = logits[row].log_softmax(dim=0)
         if self._penalties:
             self._penalties.apply(logits[row], self.tokens)
-        if gaps := self._model.tokenizer.gaps:
-            logits[row, gaps] = -math.inf
-        greedy = sampling.temperature < GREEDY_TEMPERATURE or sampling.top_k == 1 or sampling.top_p == 0
-        top_k = sampling.top_k if sampling.top_k < self._model.tokenizer.size else 0
-        return Draw(
-            0.0 if greedy else sampling.temperature, top_k, sampling.top_p, sampling.min_p, self._uniform()
-        )
+        if self._model.gaps:
+            logits[row, self._model.gaps] = -math.inf
+        return self._how_to_draw(self._model.size)
 
-    def accept(self, token: int) -> Output:
+    def accept(self, token: int, runner: Runner, row: int) -> Output:
+        scores, self._scores = self._scores, None
+        if len(self.tokens) == self._max_length:
+            return Output(self.index, time.perf_counter(), None, "", [], "length", prompt_logprobs=scores)
+        codes = self._codes(token, runner, row)
         self.tokens.append(token)
-        ended = token in self._model.end_tokens and not self.request.sampling.ignore_eos
-        text, logprobs = ("", []) if ended else self._detokenizer.push(token, self._logprob(token))
+        logprob = None if self._logprobs is None else self._logprob(self._logprobs, token)
+        if ended := token in self._ends:
+            text, logprobs = "", list[Logprob]()
+        else:
+            text, logprobs = (
+                self._detokenizer.interrupt() if codes else self._detokenizer.push(token, logprob)
+            )
         reason: FinishReason | None = None
         if ended or self._detokenizer.stopped or len(self.tokens) >= self._max_length:
             rest, last_logprobs = self._detokenizer.finish()
             text, logprobs = text + rest, logprobs + last_logprobs
             reason = "stop" if ended or self._detokenizer.stopped else "length"
-        return Output(self.index, time.perf_counter(), token, text, logprobs, reason)
+        return Output(self.index, time.perf_counter(), token, text, logprobs, reason, codes, logprob, scores)
 
-    def _uniform(self) -> float:
-        """A function of seed, choice and position alone, so that scheduling cannot change a reply."""
-        key = struct.pack("<QQQ", self._seed, self.index, len(self.tokens))
-        return (int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) >> 11) / 2**53
+    def _codes(self, token: int, runner: Runner, row: int) -> list[int]:
+        if not (codes := self._model.codes) or token not in codes.tokens or token in self._ends:
+            return []
+        if not codes.codebooks:
+            return [token - codes.tokens.start]
+        if (frame := runner.frame(row)).is_floating_point():
+            logits, books = codes.own_logits(frame), range(codes.codebooks)
+            drawn = runner.draw(
+                logits, books, [self._how_to_draw(logits.shape[1], 1 + book) for book in books]
+            )
+        else:
+            drawn = codes.without_offsets(frame.tolist())
+        self.frames[len(self.tokens)] = codes.with_offsets(drawn)
+        return drawn
 
-    def _logprob(self, token: int) -> Logprob | None:
-        if self._logprobs is None:
-            return None
-        known = (
-            self._logprobs[: self._model.tokenizer.size].nan_to_num(LOGPROB_FLOOR).clamp(min=LOGPROB_FLOOR)
-        )
+    def _how_to_draw(self, candidates: int, slot: int = 0) -> Draw:
+        """The draw is a function of seed, choice and position alone, so scheduling cannot change a reply."""
+        key = struct.pack("<QQII", self._seed, self.index % self.request.choices, len(self.tokens), slot)
+        uniform = (int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) >> 11) / 2**53
+        sampling = self.request.sampling
+        greedy = sampling.temperature < GREEDY_TEMPERATURE or sampling.top_k == 1 or sampling.top_p == 0
+        top_k = sampling.top_k if sampling.top_k < candidates else 0
+        return Draw(0.0 if greedy else sampling.temperature, top_k, sampling.top_p, sampling.min_p, uniform)
+
+    def _logprob(self, logprobs: Tensor, token: int) -> Logprob:
+        known = logprobs[: self._model.size].nan_to_num(LOGPROB_FLOOR).clamp(min=LOGPROB_FLOOR)
         values, ids = known.topk(min(self.request.top_logprobs or 0, len(known)))
         return Logprob(token, known[token].item(), list(zip(ids.tolist(), values.tolist(), strict=True)))

@@ -1,67 +1,112 @@
 """Builds an engine from its options."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
-from engine.backends.native_runner import NativeRunner, choose_instruction_set
-from engine.backends.torch_runner import TorchRunner
-from engine.errors import LoadError
-from engine.loading.folder import open_folder
-from engine.loading.hub import locate
-from engine.loading.machine import free_memory, usable_cores
-from engine.loading.placement import CACHE_SHARE, choose_device, choose_precision, size_cache
+from engine.errors import LoadError, UnknownCharacter
+from engine.generation.codes import Codes
+from engine.loading.checkpoint import Checkpoint, Network
+from engine.loading.formats import open_checkpoint
+from engine.loading.hub import locate, locate_tokenizer
+from engine.loading.machine import free_memory
+from engine.loading.placement import CACHE_SHARE, choose_device, size_cache
+from engine.loading.vocabulary import read_vocabulary
 from engine.loop import Engine
 from engine.model import Model
 from engine.options import EngineOptions
+from engine.text.tokenizer import Tokenizer
 
 
 def load_engine(options: EngineOptions) -> Engine:
     """Load the model, or raise a `LoadError`. The engine runs inside a `with` block."""
-    device = choose_device(options)
-    precision = choose_precision(options, device)
-    instruction_set = choose_instruction_set(options.instruction_set)
-    threads = options.threads or usable_cores()
-    # On the native path torch only touches single rows, and its pool must not spin beside ours.
-    torch.set_num_threads(1 if precision == "int8" else threads)
+    device, codes = choose_device(options), Codes.of(options)
+    checkpoint = open_checkpoint(locate(options.model), options)
+    vocabulary = (
+        read_vocabulary(locate_tokenizer(options.tokenizer)) if options.tokenizer else checkpoint.vocabulary()
+    )
+    tokenizer, conventions = vocabulary.tokenizer, vocabulary.conventions.over(checkpoint.conventions)
+    ends, stops = tokens_or_stops(options.end_token, tokenizer)
+    ends |= (
+        conventions.end_tokens
+        | tokens_or_stops([conventions.named_tokens.get("eos_token", "")], tokenizer)[0]
+    )
 
-    checkpoint = open_folder(locate(options.model))
-    weights, shape = checkpoint.weights, checkpoint.weights.architecture
-    if checkpoint.tokenizer.size > shape.vocab_size:
-        raise LoadError(
-            f"The tokenizer has {checkpoint.tokenizer.size} tokens, but the model only {shape.vocab_size}. "
-            "Use the tokenizer that the model was trained with."
-        )
-    runner: NativeRunner | TorchRunner
-    if precision == "int8":
-        runner = NativeRunner(weights, instruction_set, threads, options.max_batch)
-        runs_on = f"native, {instruction_set}, {threads} thread{'s' * (threads > 1)}"
-    else:
-        runner = TorchRunner(weights, device, getattr(torch, precision), options.max_batch)
-        runs_on = f"torch, {device.type}"
+    if checkpoint.start_is_end:
+        ends.update(tokenizer.start)
 
+    network = load_network(checkpoint)
+    check_vocabulary(network.vocab_size, tokenizer, codes, options)
     spare_bytes = int(free_memory(device) * CACHE_SHARE[device.type])
-    blocks, context = size_cache(options, shape.context, runner.block_bytes, spare_bytes)
-    runner.reserve(blocks)
-    notices = []
-    if context < (options.context or shape.context):
+    blocks, context = size_cache(options, network.window, network.runner.block_bytes, spare_bytes)
+    network.runner.reserve(blocks)
+    notices = [*network.notices, *vocabulary.notices]
+    if context < (options.context or network.window):
         notices.append(
-            f"The context is lowered from {shape.context} to {context} tokens; --cache-mb raises it."
+            f"The context is lowered from {network.window} to {context} tokens; --cache-mb raises it."
         )
+
     model = Model(
         name=model_name(options.model),
-        parameters=weights.parameters,
+        parameters=network.parameters,
         context=context,
-        tokenizer=checkpoint.tokenizer,
-        end_tokens=checkpoint.end_tokens,
-        sampling=checkpoint.sampling,
-        chat_template=checkpoint.chat_template,
-        named_tokens=checkpoint.named_tokens,
-        precision=precision,
-        runs_on=runs_on,
+        tokenizer=tokenizer,
+        end_tokens=frozenset(ends),
+        codes=codes,
+        sampling=replace(checkpoint.sampling, stop=tuple(stops)),
+        chat_template=conventions.chat_template,
+        named_tokens=conventions.named_tokens,
+        precision=network.precision,
+        runs_on=network.runs_on,
         notices=tuple(notices),
     )
-    return Engine(model, runner, blocks, options)
+    return Engine(model, network.runner, blocks, options)
+
+
+def load_network(checkpoint: Checkpoint) -> Network:
+    try:
+        return checkpoint.network()
+    except (MemoryError, torch.OutOfMemoryError):
+        raise LoadError(
+            "Memory ran out while the model was loading. Free some, or serve a smaller model."
+        ) from None
+
+
+def check_vocabulary(size: int, tokenizer: Tokenizer, codes: Codes | None, options: EngineOptions) -> None:
+    if tokenizer.size > size:
+        raise LoadError(
+            f"The tokenizer has {tokenizer.size} tokens, but the model only {size}. "
+            "Name the one that it was trained with in --tokenizer."
+        )
+    if codes and codes.tokens.stop > size:
+        raise LoadError(f"--code-tokens goes beyond the model's last token. End it at {size - 1} or before.")
+    if beyond := [end for end in options.end_token if str(end).isdecimal() and int(end) >= tokenizer.size]:
+        raise LoadError(
+            f"--end-token {beyond[0]} is beyond the tokenizer's last token, {tokenizer.size - 1}."
+        )
+
+
+def tokens_or_stops(ends: Iterable[int | str], tokenizer: Tokenizer) -> tuple[set[int], list[str]]:
+    """A marker that has no token of its own can only be caught in the text."""
+    tokens, stops = set(), []
+    for end in map(str, ends):
+        try:
+            ids = (
+                [int(end)]
+                if end.isdecimal()
+                else [tokenizer.added[end]]
+                if end in tokenizer.added
+                else tokenizer.encode(end)
+            )
+        except UnknownCharacter:
+            continue  # so the model cannot write it
+        if len(ids) == 1:
+            tokens.add(ids[0])
+        else:
+            stops.append(end)
+    return tokens, stops
 
 
 def model_name(given: str) -> str:

@@ -5,38 +5,57 @@ from pathlib import Path
 from engine.errors import LoadError
 from engine.loading.files import weight_files
 
-WANTED = ["*.json", "*.jinja", "model*.safetensors", "tokenizer.model"]
+TOKENIZER_FILES = ["*.json", "*.jinja", "tokenizer.model"]
+MODEL_FILES = [*TOKENIZER_FILES, "model*.safetensors"]
+FILE_SUFFIXES = (".pt", ".pth", ".ckpt", ".gguf", ".safetensors", ".json", ".model", ".pkl")
 
 
 def locate(name: str) -> Path:
+    return on_disk(name) or cached(name, with_weights=True) or download_model(name)
+
+
+def locate_tokenizer(name: str) -> Path:
+    name = "openai-community/gpt2" if name == "gpt2" and not Path(name).exists() else name
+    return on_disk(name) or cached(name, with_weights=False) or download(name, TOKENIZER_FILES)
+
+
+def on_disk(name: str) -> Path | None:
     path = Path(name).expanduser()
     if path.exists():
         return path
-    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+    if name.startswith((".", "/", "~")) or name.count("/") > 1 or name.endswith(FILE_SUFFIXES):
         raise LoadError(f"There is no file or folder {name}.")
-    return cached(name) or download(name)
+    return None
 
 
-def cached(name: str) -> Path | None:
+def cached(name: str, with_weights: bool) -> Path | None:
     """A whole earlier download, which needs no network."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        config = try_to_load_from_cache(name, "config.json")
+        config = try_to_load_from_cache(name, "tokenizer_config.json")
     except ValueError:
         return None
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
-    needed = [*weight_files(folder), folder / "tokenizer.json", folder / "tokenizer_config.json"]
-    return folder if all(path.exists() for path in needed) else None
+    needed = [folder / "config.json", *weight_files(folder)] if with_weights else []
+    has_tokenizer = (folder / "tokenizer.json").exists() or (folder / "tokenizer.model").exists()
+    return folder if has_tokenizer and all(path.exists() for path in needed) else None
 
 
-def download(name: str) -> Path:
+def download_model(name: str) -> Path:
+    folder = download(name, MODEL_FILES)
+    if not (folder / "config.json").exists():
+        raise LoadError(f"{name} has no config.json. If it holds GGUF files, download one and give its path.")
+    return folder if weight_files(folder)[0].exists() else download(name, ["pytorch_model*.bin"])
+
+
+def download(name: str, patterns: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=WANTED, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except errors.GatedRepoError:
         raise LoadError(f"{name} is gated. Accept its licence on the hub, and set HF_TOKEN.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):

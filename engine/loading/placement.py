@@ -1,8 +1,11 @@
 """Settles where a model runs, in what precision, and how large its KV cache may grow."""
 
+from typing import NamedTuple
+
 import torch
 
 from engine.errors import LoadError
+from engine.loading.machine import free_memory, usable_cores
 from engine.options import EngineOptions
 from engine.scheduling.sequence import blocks_for
 from engine.step import BLOCK_TOKENS
@@ -12,6 +15,36 @@ MIB = 1 << 20
 CACHE_SHARE = {"cpu": 0.4, "mps": 0.4, "cuda": 0.7}
 # By default the cache holds a full batch of conversations this long, or one full window.
 USUAL_CONVERSATION = 4096
+
+
+class Placement(NamedTuple):
+    device: torch.device
+    precision: str
+    threads: int
+
+
+def place(options: EngineOptions, has_kernels: bool) -> Placement:
+    """Only the decoder has kernels for int8. This also sizes torch's own pool of threads."""
+    if options.precision == "int8" and not has_kernels:
+        raise LoadError("int8 runs the built-in architectures only. Leave out --precision.")
+    device, threads = choose_device(options), options.threads or usable_cores()
+    precision = choose_precision(options, device)
+    precision = "float32" if precision == "int8" and not has_kernels else precision
+    # On the native path torch only touches single rows, and its pool must not spin beside ours.
+    torch.set_num_threads(1 if precision == "int8" else threads)
+    return Placement(device, precision, threads)
+
+
+def check_fits(parameters: int, placement: Placement) -> None:
+    """Asked before any weight is read, since running out later gets the process killed without a word."""
+    device, precision, _ = placement
+    needed, free = parameters * getattr(torch, precision).itemsize, free_memory(device)
+    if needed > free:
+        smaller = "" if precision == "int8" else ", or a built-in architecture with --precision int8"
+        raise LoadError(
+            f"The model is too big for memory: it needs {needed // MIB:,} MiB at {precision}, and "
+            f"{free // MIB:,} MiB are free. Serve a smaller model{smaller}."
+        )
 
 
 def choose_device(options: EngineOptions) -> torch.device:

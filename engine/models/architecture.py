@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from engine.errors import LoadError
+
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 # The parts of the network that have weights. Those from `attention_norm` on exist once a layer.
 Part = Literal[
@@ -22,6 +24,7 @@ class Rotary:
 class Layer:
     rotary: Rotary | None = None
     window: int | None = None  # the positions that a token sees, itself included
+    attention_scale: float | None = None  # by default, head_width ** -0.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +47,21 @@ class Architecture:
     post_norms: bool = False  # on what attention and the MLP add to the stream
     learned_positions: int = 0  # the rows of the position table, if there is one
     embedding_scale: float = 1.0
-    attention_scale: float | None = None  # by default, head_width ** -0.5
+
+    def __post_init__(self) -> None:
+        if self.heads % self.kv_heads or not self.head_width:
+            raise LoadError(
+                f"{self.heads} heads do not fit a width of {self.width} and {self.kv_heads} key-value heads. "
+                "Check the model's config."
+            )
+
+    @property
+    def matrix_parameters(self) -> int:
+        """All but the norms and biases, which weigh next to nothing."""
+        attention = sum(self.qkv_widths) + self.qkv_widths[0]
+        mlp = self.mlp_width * (3 if self.gated else 2)
+        tables = self.vocab_size * (1 if self.tied_head else 2) + self.learned_positions
+        return self.width * (tables + len(self.layers) * (attention + mlp))
 
     @property
     def qkv_widths(self) -> tuple[int, int, int]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Generic
 
 from engine.models.architecture import Activation, Part, Rotary
-from engine.models.operations import Matrix, Operations, Rows
+from engine.models.operations import Matrix, Operations, Rows, Table
 from engine.models.weights import Weights
 
 
@@ -19,6 +19,11 @@ class Parts(Generic[Rows]):
     ) -> Matrix[Rows]:
         weight, bias = self.weights.take(part, self.layer, outputs, inputs)
         return self.ops.matrix(weight, bias, activation, gated=activation is not None and len(outputs) == 2)
+
+    def table(self, part: Part, rows: int) -> Table[Rows]:
+        return self.ops.table(
+            self.weights.take(part, self.layer, (rows,), self.weights.architecture.width)[0]
+        )
 
     def norm(self, part: Part, width: int) -> Callable[[Rows], Rows]:
         weight, bias = self.weights.take(part, self.layer, (width,))
@@ -69,7 +74,7 @@ class Block(Generic[Rows]):
         if layer.rotary:
             queries = ops.rotate(queries, shape.head_width, angles[layer.rotary])
             keys = ops.rotate(keys, shape.head_width, angles[layer.rotary])
-        scale = shape.attention_scale or shape.head_width**-0.5
+        scale = layer.attention_scale or shape.head_width**-0.5
         return ops.attention(queries, keys, values, self.index, layer.window, scale)
 
 
@@ -77,16 +82,14 @@ class Decoder(Generic[Rows]):
     def __init__(self, ops: Operations[Rows], weights: Weights) -> None:
         self.ops = ops
         self.shape = shape = weights.architecture
-        parts, vocabulary = Parts(ops, weights), (shape.vocab_size,)
+        parts = Parts(ops, weights)
 
-        self.embedding = parts.matrix("embedding", vocabulary, shape.width)
+        self.embedding = parts.table("embedding", shape.vocab_size)
         if shape.learned_positions:
-            self.positions = parts.matrix("positions", (shape.learned_positions,), shape.width)
+            self.positions = parts.table("positions", shape.learned_positions)
         self.blocks = [Block(ops, weights, index) for index in range(len(shape.layers))]
         self.final_norm = parts.norm("final_norm", shape.width)
-        self.head = (
-            self.embedding if weights.head_is_tied() else parts.matrix("head", vocabulary, shape.width)
-        )
+        self.head = self.embedding if weights.head_is_tied() else parts.table("head", shape.vocab_size)
         self.rotaries = list(dict.fromkeys(layer.rotary for layer in shape.layers if layer.rotary))
         weights.check_all_taken()
 

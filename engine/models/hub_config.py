@@ -1,10 +1,32 @@
-"""The keys of a transformers `config.json` that bear on the mathematics."""
+"""The keys of a transformers `config.json` that bear on the mathematics, in old and new spellings."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
+import msgspec
 from msgspec import Meta, Struct
 
+from engine.errors import LoadError
+from engine.models.architecture import Activation
+from engine.models.rotary import Positive, Rope
+
 Size = Annotated[int, Meta(ge=1)]
+LayerType = Literal["full_attention", "sliding_attention"]
+ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu", "swish": "silu", "relu": "relu", "gelu": "gelu",
+    "gelu_new": "gelu_tanh", "gelu_fast": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh",
+}  # fmt: skip
+# Options that the decoder does not have, each with the value that leaves it off.
+NOT_IMPLEMENTED: dict[str, object] = {
+    "quantization_config": None, "rope_interleaved": False, "is_causal": True, "per_layer_config": {},
+    "use_bidirectional_attention": False, "add_cross_attention": False,
+    "attn_logit_softcapping": None, "final_logit_softcapping": None,
+}  # fmt: skip
+
+
+def refusal(key: str, value: object) -> LoadError:
+    return LoadError(
+        f"The config sets {key} to {str(value)[:60]}, which is not supported. Serve a model without it."
+    )
 
 
 class HubConfig(Struct, kw_only=True):
@@ -22,14 +44,66 @@ class HubConfig(Struct, kw_only=True):
     attention_bias: bool = False
     mlp_bias: bool = False
 
-    # transformers 5 writes `rope_parameters`; earlier releases wrote the other two.
+    # transformers 5 writes `rope_parameters`; earlier releases wrote the others.
     rope_parameters: dict[str, Any] | None = None
-    rope_theta: float = 10_000.0
     rope_scaling: dict[str, Any] | None = None
-    rope_interleaved: bool = False
+    rope_theta: Positive = 10_000.0
+    rope_local_base_freq: Positive = 10_000.0
+    partial_rotary_factor: float | None = None
+    original_max_position_embeddings: Size | None = None
+    no_rope_layers: list[int | bool] | None = None
+    no_rope_layer_interval: Size = 4
 
-    quantization_config: Any = None
+    # transformers 5 writes `layer_types`; before, each family had a rule of its own.
+    layer_types: list[LayerType] | None = None
+    sliding_window: Annotated[int, Meta(ge=0)] | None = None
+    use_sliding_window: bool = False
+    max_window_layers: int = 28
+    sliding_window_pattern: Size = 6
+
+    hidden_activation: str = "gelu_pytorch_tanh"  # Gemma's
+    query_pre_attn_scalar: Positive = 256
+
+    def __post_init__(self) -> None:
+        for key in ("layer_types", "no_rope_layers"):
+            if (values := getattr(self, key)) is not None and len(values) < self.num_hidden_layers:
+                raise ValueError(f"{key} has fewer entries than there are layers")
 
     @property
     def head_width(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    def rope(self, layer_type: LayerType = "full_attention") -> Rope:
+        new = self.rope_parameters or {}
+        given = dict(new.get(layer_type) or new)
+        if layer_type == "full_attention":
+            given |= self.rope_scaling or {}
+        original = self.original_max_position_embeddings or given.get("original_max_position_embeddings")
+        given["original_max_position_embeddings"] = original = original or self.max_position_embeddings
+        defaults = {
+            "rope_type": given.get("type"),
+            "rope_theta": self.rope_theta if layer_type == "full_attention" else self.rope_local_base_freq,
+            "partial_rotary_factor": self.partial_rotary_factor,
+            "factor": self.max_position_embeddings / msgspec.convert(original, Positive),
+        }
+        return msgspec.convert({k: v for k, v in (*defaults.items(), *given.items()) if v is not None}, Rope)
+
+
+class Gpt2Config(Struct, kw_only=True):
+    vocab_size: Size = 50257
+    n_positions: Size = 1024
+    n_embd: Size = 768
+    n_layer: Size = 12
+    n_head: Size = 12
+    n_inner: Size | None = None
+    activation_function: str = "gelu_new"
+    layer_norm_epsilon: float = 1e-5
+    scale_attn_weights: bool = True
+    scale_attn_by_inverse_layer_idx: bool = False
+    tie_word_embeddings: bool = True
+
+
+def activation(config: HubConfig | Gpt2Config, key: str) -> Activation:
+    if (name := getattr(config, key)) not in ACTIVATIONS:
+        raise refusal(key, name)
+    return ACTIVATIONS[name]

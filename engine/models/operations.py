@@ -18,6 +18,11 @@ class Matrix(Protocol[Rows]):
     def __call__(self, x: Rows, /, residual: Rows | None = None) -> Rows:
         """activation(x @ weight.T + bias) + residual"""
 
+
+class Table(Protocol[Rows]):
+    def __call__(self, x: Rows, /) -> Rows:
+        """x @ weight.T"""
+
     def embed(self, index: Index, scale: float = 1.0) -> Rows:
         """The weight's row for each token, or for each position."""
 
@@ -31,6 +36,9 @@ class Operations(Protocol[Rows]):
         gated: bool = False,
     ) -> Matrix[Rows]:
         """If `gated`, the first half of the outputs is activated and multiplies the second."""
+
+    def table(self, weight: Tensor) -> Table[Rows]:
+        """A matrix with a row for each token, or for each position."""
 
     def norm(
         self, weight: Tensor, bias: Tensor | None, epsilon: float, center: bool

@@ -20,7 +20,7 @@ namespace {
 using Vector = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Table = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using StridedTable = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
-using SpanFields = std::tuple<std::vector<int>, int, std::vector<int>, int>;
+using SpanFields = std::tuple<std::vector<int>, int, std::vector<int>, int, nb::handle>;
 using DrawFields = std::tuple<float, int, float, float, double>;
 
 std::vector<std::string> instruction_sets() {
@@ -38,7 +38,7 @@ void construct(Program* program, const std::string& instruction_set, int threads
 
 void run(Program& program, std::vector<SpanFields> fields) {
   std::vector<Span> spans;
-  for (auto& [tokens, start, blocks, sampled] : fields) {
+  for (auto& [tokens, start, blocks, sampled, history] : fields) {
     spans.push_back({std::move(tokens), start, std::move(blocks), sampled});
   }
   program.run(std::move(spans));
@@ -122,9 +122,10 @@ NB_MODULE(_native, module) {
       .def("angles", &Program::angles)
       .def("norm", &Program::norm, "x"_a, "weight"_a, "bias"_a.none(), "epsilon"_a, "center"_a, "out"_a)
       .def("add", &Program::add)
+      .def("affine", &Program::affine, "x"_a, "scale"_a, "shift"_a.none(), "out"_a)
       .def("rotate", &Program::rotate)
       .def("linear", &Program::linear, "x"_a, "matrix"_a, "activation"_a, "gated"_a, "residual"_a.none(),
-           "out"_a)
+           "out"_a, "common"_a.none())
       .def("attention", &Program::attention)
       .def("keep_sampled", &Program::keep_sampled)
       .def("run", run, nb::call_guard<nb::gil_scoped_release>())

@@ -41,7 +41,7 @@ struct Quantized {
   float* scales;    // [rows]
 };
 
-// out = activation(in × matrix + bias) + residual
+// out = activation(in × matrix + bias + offsets) + residual
 struct Linear {
   Matrix matrix;
   Quantized in;
@@ -49,7 +49,8 @@ struct Linear {
   const float* residual;  // laid out like `out`, or null
   size_t stride;
   Activation activation;
-  bool gated;  // a panel's first vector is activated and multiplies its second
+  bool gated;            // a panel's first vector is activated and multiplies its second
+  const float* offsets;  // one for each row, or null
 };
 
 // One KV head of one layer. Each block holds keys [width][BLOCK], then values [BLOCK][padded].

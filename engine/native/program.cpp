@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <climits>
 #include <cmath>
+#include <numeric>
 #include <stdexcept>
 
 namespace rushlight {
@@ -27,6 +28,7 @@ Program::Program(const Kernels& kernels, int threads, int max_rows)
       position_limit_(INT_MAX),
       draw_scratch_(threads) {
   quantized_.scales = scratch_.allocate<float>(max_rows);
+  offsets_ = scratch_.allocate<float>(max_rows);
 }
 
 // Rows are padded to whole panels, and to an odd number of cache lines so that a column is spread
@@ -108,6 +110,13 @@ void Program::add(Buffer a, Buffer b, Buffer out) {
   record_per_row([=, this](int row) { kernels_.add(a[row], b[row], a.width, out[row]); });
 }
 
+void Program::affine(Buffer in, Buffer scale, std::optional<Buffer> shift, Buffer out) {
+  record_per_row([=](int row) {
+    for (int i = 0; i < in.width; i++)
+      out[row][i] = in[row][i] * scale.data[i] + (shift ? shift->data[i] : 0);
+  });
+}
+
 void Program::rotate(Buffer heads, int head_width, Buffer angles) {
   record_per_row([=, this](int row) {
     for (int at = 0; at < heads.width; at += head_width) {
@@ -117,7 +126,7 @@ void Program::rotate(Buffer heads, int head_width, Buffer angles) {
 }
 
 void Program::linear(Buffer in, const Matrix& matrix, Activation activation, bool gated,
-                     std::optional<Buffer> residual, Buffer out) {
+                     std::optional<Buffer> residual, Buffer out, std::optional<Buffer> common) {
   require(in.width == matrix.inputs, "the input is not as wide as the matrix");
   require(!residual || residual->stride == out.stride, "the residual is not laid out like the output");
   if (matrix.groups > quantized_groups_) {
@@ -127,8 +136,14 @@ void Program::linear(Buffer in, const Matrix& matrix, Activation activation, boo
   }
   const float* added = residual ? residual->data : nullptr;
   record_per_row([=, this](int row) { kernels_.quantize(in[row], in.width, quantized_, row); });
+  if (common) {
+    record_per_row([=, this](int row) {
+      offsets_[row] = std::inner_product(in[row], in[row] + in.width, common->data, 0.0);
+    });
+  }
   record_across_rows([=, this] {
-    multiply({matrix, quantized_, out.data, added, out.stride, activation, gated});
+    multiply(
+        {matrix, quantized_, out.data, added, out.stride, activation, gated, common ? offsets_ : nullptr});
   });
 }
 

@@ -34,9 +34,11 @@ class Program {
   void angles(Buffer frequencies, float scale, Buffer out);
   void norm(Buffer in, Buffer weight, std::optional<Buffer> bias, float epsilon, bool center, Buffer out);
   void add(Buffer a, Buffer b, Buffer out);
+  void affine(Buffer in, Buffer scale, std::optional<Buffer> shift, Buffer out);
   void rotate(Buffer heads, int head_width, Buffer angles);
+  // `common` is a row of weights that every output has beside its own, kept in float32.
   void linear(Buffer in, const Matrix& matrix, Activation activation, bool gated,
-              std::optional<Buffer> residual, Buffer out);
+              std::optional<Buffer> residual, Buffer out, std::optional<Buffer> common = std::nullopt);
   void attention(Buffer queries, Buffer keys, Buffer values, int layer, int window, float scale, Buffer out);
   void keep_sampled(Buffer in, Buffer out);
 
@@ -67,6 +69,7 @@ class Program {
   std::vector<Stage> stages_{1};
 
   Quantized quantized_{};  // the input of the product in progress
+  float* offsets_;         // and what its common weights give, for each row
   int quantized_groups_ = 0;
   int token_limit_, position_limit_;  // the sizes of the embedding tables
   std::vector<std::vector<float>> draw_scratch_;

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Sequence
 class BlockCache:
     """Every block is in exactly one state: held by sequences, idle but still indexed, or empty."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, shares: bool = True) -> None:
         self.size = size
+        self._shares = shares
         self._holders: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._empty: list[int] = []
@@ -42,7 +43,7 @@ class BlockCache:
 
     def publish(self, block: int, digest: bytes) -> None:
         """Offer a full block for sharing. It must not be written to after this step."""
-        if digest not in self._block_of:
+        if self._shares and digest not in self._block_of:
             self._block_of[digest] = block
             self._digest_of[block] = digest
 

@@ -57,7 +57,7 @@ class Scheduler(Generic[S]):
         if (blocks := self.cache.take(max(missing, 0))) is None:
             return span
         sequence.blocks += blocks
-        return Span(span.tokens + draft, span.start, sequence.blocks, sampled=1 + len(draft))
+        return span._replace(tokens=span.tokens + draft, sampled=1 + len(draft))
 
     def confirm(self, sequence: S) -> None:
         """The sequence's newest token is the one that was guessed, so it is computed already."""
@@ -68,9 +68,7 @@ class Scheduler(Generic[S]):
         if not self.waiting or len(self.running) >= self.max_batch:
             return False
         sequence = self.waiting[0]
-        # The last token is always run, for its logits.
-        reusable = (len(sequence.tokens) - 1) // BLOCK_TOKENS
-        shared = self.cache.find(map(sequence.digest, range(reusable)))
+        shared = self.cache.find(map(sequence.digest, range(sequence.first_sampled // BLOCK_TOKENS)))
         # Room for the whole prompt is taken now, so that half-read prompts don't evict each other.
         blocks = self.cache.take(blocks_for(len(sequence.tokens)) - len(shared), shared)
         if blocks is None:
@@ -99,7 +97,8 @@ class Scheduler(Generic[S]):
         sequence.computed += rows
         self._publish(sequence)
         tokens = sequence.tokens[start : sequence.computed]
-        return Span(tokens, start, sequence.blocks, sampled=0 if sequence.pending else 1)
+        sampled = max(sequence.computed - max(sequence.first_sampled, start), 0)
+        return Span(tokens, start, sequence.blocks, sampled, sequence)
 
     def _publish(self, sequence: S) -> None:
         while sequence.published < sequence.computed // BLOCK_TOKENS:

@@ -4,14 +4,14 @@ from array import array
 from collections.abc import Iterable
 from hashlib import sha256
 
-from engine.step import BLOCK_TOKENS
+from engine.step import BLOCK_TOKENS, History
 
 
-class Sequence:
+class Sequence(History):
     """`computed` against `len(tokens)` covers cache hits, chunks of a prompt and decoding alike."""
 
     def __init__(self, tokens: Iterable[int]) -> None:
-        self.tokens = list(tokens)
+        super().__init__(tokens)
         self.computed = 0  # tokens whose keys and values are stored, or will be by the end of this step
         self.blocks: list[int] = []
         self.published = 0  # blocks already offered for sharing
@@ -20,6 +20,11 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def first_sampled(self) -> int:
+        """The first position whose logits are needed. It has to be run, even if it is cached."""
+        return len(self.tokens) - 1
 
     def digest(self, block: int) -> bytes:
         """Names a full block by its tokens and all that come before them."""

@@ -12,11 +12,11 @@ from engine.text.tokenizer import Tokenizer
 class Detokenizer:
     """A token's logprob is released with the first of its text, so the two always agree."""
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = (), continues_text: bool = False) -> None:
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = (), drops_space: bool = False) -> None:
         self._tokenizer = tokenizer
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         self._stops = StopMatcher(stops)
-        self._drop_space = tokenizer.pads_start and not continues_text
+        self._drop_space = drops_space
         self._decoded = self._released = 0  # in characters
         self._logprobs: deque[tuple[int, Logprob]] = deque()  # each with where its text starts
 
@@ -33,6 +33,10 @@ class Detokenizer:
         if logprob:
             self._logprobs.append((self._decoded, logprob))
         return self._release(self._match(self._characters.decode(spelt)))
+
+    def interrupt(self) -> tuple[str, list[Logprob]]:
+        """Something other than text comes next, so what was held back cannot become a stop."""
+        return self._release(self._stops.flush())
 
     def finish(self) -> tuple[str, list[Logprob]]:
         """Release what was held back. An unfinished character becomes U+FFFD."""

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from typing import Any
 
 import tokenizers
@@ -46,6 +47,8 @@ class JsonTokenizer(Tokenizer):
         self.added = {token.content: number for number, token in added.items()}
         self.special = frozenset(number for number, token in added.items() if token.special)
         self._spell, self.pads_start = spelling(inner)
+        framed = inner.encode("a")
+        self.start = framed.ids[: len(list(takewhile(bool, framed.special_tokens_mask)))]
         self._spelt: dict[int, bytes] = {}
 
     def encode(self, text: str) -> list[int]:

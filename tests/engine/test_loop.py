@@ -63,7 +63,7 @@ def test_a_fault_in_one_request_fails_it_alone(tiny, monkeypatch):
     monkeypatch.setattr(Penalties, "apply", lambda *_: 1 / 0)
     engine = engine_for(tiny)
     faulty = Reply(engine, [5], choices=2, presence_penalty=1)
-    deaf = engine.submit(Request(prompt=[5]), lambda _: 1 / 0)
+    deaf = engine.submit(Request(prompts=[[5]]), lambda _: 1 / 0)
     sound = Reply(engine, [5], max_tokens=9, ignore_eos=True)
     with engine:
         assert len(sound.tokens()) == 9

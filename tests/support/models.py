@@ -10,7 +10,7 @@ import transformers
 from tokenizers import decoders, pre_tokenizers, trainers
 
 from engine import EngineOptions, Failed, Output, Request, Sampling, load_engine
-from engine.step import Span
+from engine.step import History, Span
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROSE = " ".join(" ".join(topics[name].split()) for name in sorted(topics))
@@ -66,12 +66,15 @@ def metaspace_tokenizer():
 def random_model(family="llama", **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **(ODD_SHAPE | changes))
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    # The usual start has flat attention, unit norms and zero biases, which would hide mistakes.
+    return perturbed(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+
+
+def perturbed(model):
+    """The usual start has flat attention, unit norms and zero biases, which would hide mistakes."""
     with torch.no_grad():
         for weight in model.parameters():
             weight += torch.randn_like(weight) * (0.1 if weight.dim() > 1 else 0.2)
-    return model
+    return model.eval()
 
 
 def save_model(folder, model, template=CHATML, tokenizer=None, **options):
@@ -90,9 +93,11 @@ def engine_for(model, **options):
 
 def all_logits(engine, tokens, chunk=200):
     """Logits for every position, straight from an idle engine's runner."""
-    blocks = list(range(len(tokens) // 16 + 1))
+    blocks, history = list(range(len(tokens) // 16 + 1)), History(tokens)
     pieces = [(start, tokens[start : start + chunk]) for start in range(0, len(tokens), chunk)]
-    return torch.cat([engine._runner.forward([Span(p, at, blocks, len(p))]).clone() for at, p in pieces])
+    return torch.cat(
+        [engine._runner.forward([Span(p, at, blocks, len(p), history)]).clone() for at, p in pieces]
+    )
 
 
 def mean_kl(reference, logits):
@@ -111,7 +116,7 @@ class Reply:
         self._inbox, self._unfinished = queue.Queue(), choices
         self.events = []
         request = Request(
-            prompt=prompt,
+            prompts=[prompt],
             sampling=Sampling(**sampling),
             choices=choices,
             top_logprobs=top_logprobs,

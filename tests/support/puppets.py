@@ -32,8 +32,8 @@ def script(engine, text):
     def leaning(spans):
         logits = forward(spans)
         rows = iter(logits)
-        for span, choice in zip(spans, engine._scheduler.running, strict=True):
-            end = span.start + len(span.tokens) + 1 - len(choice.request.prompt)
+        for span in spans:
+            end = span.start + len(span.tokens) + 1 - len(span.history.prompt)
             for at in range(end - span.sampled, end):
                 next(rows)[tokens[at] if at < len(tokens) else min(engine.model.end_tokens)] += 50
         return logits

@@ -79,8 +79,8 @@ class Client(httpx.Client):
 
 
 @contextmanager
-def serving(engine, **settings):
-    app = create_app(Settings(**settings), engine)
+def serving(engine, settings=None, **changes):
+    app = create_app(settings or Settings(**changes), engine)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", timeout_graceful_shutdown=1))
     with engine, socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"

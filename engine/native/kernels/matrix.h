@@ -117,6 +117,7 @@ INLINE void finish_row(const Linear& op, int panel, int row, const Floats* total
   for (int half = 0; half < 2; half++) {
     y[half] = totals[half] * op.in.scales[row];
     if (op.matrix.bias) y[half] += load(op.matrix.bias + panel * PANEL + half * LANES);
+    if (op.offsets) y[half] += op.offsets[row];
   }
   auto emit = [&](int column, Floats value) {
     const size_t at = row * op.stride + column;

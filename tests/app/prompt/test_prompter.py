@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from app.errors import ApiError
+from app.prompt.formats import ChatFormat, chat_format, named_format
 from app.prompt.prompter import Prompter
 from engine import PromptTooLong
 from engine.text.json_tokenizer import JsonTokenizer
@@ -33,9 +34,7 @@ def prompter(tiny):
 
     def build(template=CHATML, inner=None, system_prompt=None):
         tokenizer = JsonTokenizer(inner or byte_level_tokenizer())
-        return Prompter(
-            dataclasses.replace(model, chat_template=template, tokenizer=tokenizer), system_prompt
-        )
+        return Prompter(dataclasses.replace(model, tokenizer=tokenizer), ChatFormat(template), system_prompt)
 
     return build
 
@@ -46,7 +45,8 @@ def spelt(ids):
 
 @pytest.fixture(scope="module")
 def real_pair():
-    return Prompter(engine_for(REAL_MODEL).model, None), transformers.AutoTokenizer.from_pretrained(
+    model = engine_for(REAL_MODEL).model
+    return Prompter(model, chat_format(None, model), None), transformers.AutoTokenizer.from_pretrained(
         REAL_MODEL
     )
 
@@ -102,6 +102,33 @@ def test_only_the_template_makes_control_tokens(prompter, inner, typed):
 )
 def test_turns_are_adapted_and_none_is_dropped(prompter, template, messages, expected):
     assert spelt(prompter(template).prompt(messages)) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        (
+            "chatml",
+            "<s>system\ns 1</s>\n<s>user\nu 1</s>\n<s>assistant\na 1</s>\n<s>user\nu 2</s>\n<s>assistant\n",
+        ),
+        ("llama2", "<s>[INST] <<SYS>>\ns 1\n<</SYS>>\n\nu 1 [/INST] a 1 </s><s>[INST] u 2 [/INST]"),
+        (
+            "end-of-turn",
+            "<|system|>s 1<|endofturn|><|user|>u 1<|endofturn|><|assistant|>a 1<|endofturn|>"
+            "<|user|>u 2<|endofturn|><|assistant|>",
+        ),
+        (
+            "reversed-words",
+            "<s>Instruction: 1 u 1 s Response: a 1 Instruction:</s><s>Instruction: 2 u Response:",
+        ),
+        ("transcript", "<s>s 1\n\nUser: u 1\n\nAssistant: a 1\n\nUser: u 2\n\nAssistant:"),
+    ],
+)
+def test_built_in_templates(prompter, name, expected):
+    built = prompter(named_format(name).template)
+    text = spelt(built.prompt(turns("s 1", "u 1", "a 1", "u 2")))
+    assert text.replace("<|im_start|>", "<s>").replace("<|im_end|>", "</s>") == expected
+    assert spelt(built.prompt(turns("u 1", "a 1"), continues=True)).endswith("a 1")
 
 
 def test_the_default_system_prompt_yields_to_a_requests_own(prompter):

@@ -89,7 +89,22 @@ def test_rounding_of_ordinary_weights_is_small(compare):
 
 @pytest.mark.parametrize("index", ["token", "position"])
 def test_embedding(compare, index):
-    compare(lambda ops: ops.matrix(exact_weights(50, 77)).embed(index, 1.5), [], [[span(20, start=9)]])
+    compare(
+        lambda ops: ops.table(torch.randn(50, 77) + 3).embed(index, 1.5),
+        [],
+        [[span(20, start=9)]],
+        tolerance=3e-3,
+    )
+
+
+def test_a_table_keeps_nearly_constant_columns_that_meet_large_activations(compare):
+    def network(ops, x):
+        weight, gains = torch.randn(50, 77), torch.ones(77)
+        weight[:, 5], weight[:, 6], weight[:, 7] = weight[:, 5] / 1000 + 0.01, 0, 0.3
+        gains[5] = 1000
+        return ops.table(weight)(ops.norm(gains, None, 1e-5, False)(x))
+
+    compare(network, [77], [[span(9)]], tolerance=1e-2)
 
 
 @pytest.mark.parametrize("center", [False, True])
@@ -135,6 +150,6 @@ def test_attention_over_chunks_and_segments(compare, heads, kv_heads, width, win
 def test_indices_out_of_range_never_reach_a_kernel(bad):
     program = _native.Program("portable", 1, 4)
     program.reserve_cache(1, 1, 2, 4)
-    NativeOps(program).matrix(torch.ones(64, 8)).embed("token")
+    NativeOps(program).table(torch.ones(64, 8)).embed("token")
     with pytest.raises(ValueError, match=r"out of range|too few"):
         program.run([bad])

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine import LoadError
-from tests.support.models import engine_for, random_model, save_model
+from tests.support.models import all_logits, engine_for, random_model, save_model
 
 NORM = "model.norm.weight"
 
@@ -50,12 +50,42 @@ def test_a_cut_off_or_missing_file_is_named(folder, name):
 
 @pytest.mark.parametrize(
     "change",
-    [{"hidden_act": "mish"}, {"quantization_config": {"bits": 4}}, {"hidden_size": "wide"}],
+    [
+        {"hidden_act": "mish"},
+        {"quantization_config": {"bits": 4}},
+        {"hidden_size": "wide"},
+        {"rope_scaling": {"rope_type": "novel"}},
+        {"partial_rotary_factor": 0.5},
+        {"attn_logit_softcapping": 50},
+        {"layer_types": ["chunked_attention"] * 2},
+        {"is_causal": False},
+    ],
 )
 def test_an_option_that_cannot_be_honoured_is_named(folder, change):
     edit(folder / "config.json", **change)
     with pytest.raises(LoadError, match=next(iter(change))):
         engine_for(folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"model_type": "novel"}, "'novel' is unknown.*--model-class"),
+        ({"intermediate_size": 10**12}, "too big for memory"),
+    ],
+)
+def test_a_model_that_cannot_be_served_is_refused_before_it_is_read(folder, change, cause):
+    edit(folder / "config.json", **change)
+    with pytest.raises(LoadError, match=cause):
+        engine_for(folder)
+
+
+def test_weights_in_torchs_own_format_are_read(folder, tiny):
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    assert torch.equal(
+        all_logits(engine_for(folder), [5]), all_logits(engine_for(tiny / "model.safetensors"), [5])
+    )
 
 
 def test_a_tokenizer_larger_than_the_model_is_refused(tmp_path):

@@ -97,6 +97,6 @@ def test_the_newest_sequence_is_the_one_set_aside():
 def test_pieces_shrink_on_a_slow_machine_only_while_someone_is_streaming():
     pacer = Pacer(max_rows=240)
     pacer.record(240, seconds=0.4)
-    assert (pacer.prompt_rows(streaming=True), pacer.prompt_rows(streaming=False)) == (60, 240)
+    assert (pacer.prompt_rows(streams=1), pacer.prompt_rows(streams=0)) == (60, 240)
     pacer.record(60, seconds=100)
-    assert pacer.prompt_rows(streaming=True) == MIN_ROWS
+    assert (pacer.prompt_rows(streams=1), pacer.prompt_rows(streams=10)) == (MIN_ROWS, 30)

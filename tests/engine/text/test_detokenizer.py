@@ -28,15 +28,15 @@ def test_any_tokens_decode_as_the_library_does_with_a_logprob_each(tokens):
 @given(text=st.text("the é🦊中\n"))
 def test_characters_arrive_whole(inner, text):
     tokens = inner.encode(text).ids
-    pieces, _ = detokenize(inner, tokens)
+    pieces, _ = detokenize(inner, tokens, (), inner is METASPACE)
     assert "".join(pieces) == inner.decode(tokens)
     assert "\ufffd" not in "".join(pieces)
 
 
-def test_a_first_space_is_padding_unless_the_text_goes_on():
+def test_a_first_space_can_be_dropped_as_padding():
     tokens = METASPACE.encode("the").ids
-    assert "".join(detokenize(METASPACE, tokens)[0]) == "the"
-    assert "".join(detokenize(METASPACE, tokens, (), True)[0]) == " the"
+    assert "".join(detokenize(METASPACE, tokens)[0]) == " the"
+    assert "".join(detokenize(METASPACE, tokens, (), True)[0]) == "the"
 
 
 def test_the_tokens_of_a_stop_have_no_logprobs():

@@ -1,0 +1,83 @@
+"""`POST /v1/completions`: from the wire to an engine request."""
+
+import asyncio
+from typing import Any
+
+from litestar import Request as HttpRequest
+from litestar import post
+from litestar.di import NamedDependency
+from litestar.types import ASGIApp
+from msgspec.structs import replace
+
+from app import limits
+from app.errors import ApiError, unsupported
+from app.http.exchange import Exchange
+from app.http.reply import reply
+from app.routes.completions_writer import CompletionWriter
+from app.service import Service
+from app.wire.completions import CompletionRequest
+from app.wire.decode import decode
+from engine import PromptTooLong, Request
+
+DEFAULT_MAX_TOKENS = 16  # OpenAI's, for this route alone
+Prompt = str | list[int]
+
+
+@post("/v1/completions")
+async def create_completion(
+    request: HttpRequest[Any, Any, Any], service: NamedDependency[Service]
+) -> ASGIApp:
+    try:
+        body, work = await asyncio.to_thread(prepare, await request.body(), service)
+        generation = service.start(work, Exchange.of(request.scope))
+    except PromptTooLong as error:
+        raise ApiError.too_long(error, "prompt") from None
+    name = service.served_name(body.model)
+    writer = CompletionWriter(body, prompts_of(body), work, name, service.model.tokenizer, generation.tally)
+    return reply(generation, writer, streamed=bool(body.stream))
+
+
+def prepare(raw: bytes, service: Service) -> tuple[CompletionRequest, Request]:
+    """All the work that grows with the size of the request, kept off the event loop."""
+    body = decode(raw, CompletionRequest)
+    service.served_name(body.model)
+    choices, prompts = body.n or 1, prompts_of(body)
+    if body.suffix:
+        raise unsupported("suffix", "This server cannot fill in before a 'suffix'. Leave it out.")
+    if (body.best_of or 1) > choices:
+        raise unsupported("best_of", "This server does not rank choices. Leave 'best_of' out, and raise 'n'.")
+    if len(prompts) * choices > limits.BATCH_CHOICES:
+        message = f"The prompts times 'n' may be at most {limits.BATCH_CHOICES}. Send fewer at once."
+        raise ApiError(message, param="prompt", code="invalid_value")
+    sampling = service.sampling(body)
+    # With `echo`, a limit of 0 is how a text is scored.
+    limit = 0 if body.echo and body.max_tokens == 0 else sampling.max_tokens or DEFAULT_MAX_TOKENS
+    return body, Request(
+        prompts=[tokens_of(prompt, service) for prompt in prompts],
+        sampling=replace(sampling, max_tokens=limit),
+        choices=choices,
+        top_logprobs=body.logprobs,
+        scores_prompt=bool(body.echo) and body.logprobs is not None,
+    )
+
+
+def prompts_of(body: CompletionRequest) -> list[Prompt]:
+    if not isinstance(body.prompt, list):
+        return [body.prompt or ""]
+    batch = [each for each in body.prompt if not isinstance(each, int)]
+    if batch and len(batch) < len(body.prompt):
+        message = "'prompt' mixes token ids with whole prompts. Put each prompt's ids in a list of their own."
+        raise ApiError(message, param="prompt", code="invalid_value")
+    return batch or [[each for each in body.prompt if isinstance(each, int)]]
+
+
+def tokens_of(prompt: Prompt, service: Service) -> list[int]:
+    tokens = service.prompter.raw(prompt) if isinstance(prompt, str) else prompt
+    if not tokens:
+        raise ApiError("'prompt' is empty. Give the model some text to go on from.", param="prompt")
+    if min(tokens) < 0 or max(tokens) >= service.model.size:
+        message = f"The token ids in 'prompt' must be from 0 to {service.model.size - 1}."
+        raise ApiError(message, param="prompt", code="invalid_value")
+    if len(tokens) > service.model.context:
+        raise PromptTooLong(len(tokens), service.model.context)
+    return tokens

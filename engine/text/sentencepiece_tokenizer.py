@@ -1,0 +1,60 @@
+"""A SentencePiece model, run by its own library."""
+
+import re
+from collections.abc import Mapping
+
+from sentencepiece import SentencePieceProcessor
+
+from engine.text.json_tokenizer import spell_sentencepiece
+from engine.text.tokenizer import Tokenizer, any_of
+
+# The library does not say which pieces were defined by hand, but training never makes ones like these.
+MARKER = re.compile(r"<[^ ]*[^\W\d][^ ]*>|\[/?[A-Z_]+\]")
+
+
+class SentencePieceTokenizer(Tokenizer):
+    """Control tokens are put between separately encoded stretches of text, as training code does."""
+
+    def __init__(self, inner: SentencePieceProcessor, extra: Mapping[str, int]) -> None:
+        """`extra` holds control tokens that were added after the model was trained."""
+        self._inner = inner
+        ids = range(inner.vocab_size())
+        self._pieces = dict(enumerate(inner.id_to_piece(list(ids)))) | {extra[text]: text for text in extra}
+        self.size = max(self._pieces) + 1
+        self.gaps = [token for token in range(self.size) if token not in self._pieces]
+
+        controls = {i for i in ids if inner.is_control(i) or inner.is_unknown(i)} | set(
+            extra.values()
+        ).difference(ids)
+        self._by_hand = {
+            i for i in ids if MARKER.fullmatch(self._pieces[i]) and not inner.is_byte(i)
+        } - controls
+        self.added = {self._pieces[token]: token for token in controls | self._by_hand}
+        self.special = frozenset(controls | {i for i in self._by_hand if self._pieces[i].startswith("<|")})
+        self._controls = re.compile(f"({any_of(self._pieces[token] for token in controls)})")
+        self.pads_start = inner.encode_as_pieces("a")[0].startswith("▁")
+        self.start = [inner.bos_id()] if inner.bos_id() >= 0 else []
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = []
+        for index, part in enumerate(self._controls.split(text)):
+            ids += [self.added[part]] if index % 2 else self._inner.encode_as_ids(part)
+        return ids
+
+    def encode_plain(self, text: str) -> list[int]:
+        ids: list[int] = []
+        for token in self._inner.encode_as_ids(text):
+            ids += self._letters(self._pieces[token]) if token in self._by_hand else [token]
+        return ids
+
+    def token_bytes(self, token: int) -> bytes:
+        return spell_sentencepiece(self._pieces.get(token, ""))
+
+    def _letters(self, piece: str) -> list[int]:
+        ids = []
+        for letter in piece:
+            known = not self._inner.is_unknown(self._inner.piece_to_id(letter))
+            ids += self._inner.piece_to_id(
+                [letter] if known else [f"<0x{byte:02X}>" for byte in letter.encode()]
+            )
+        return ids
