@@ -8,3 +8,5 @@ BATCH_CHOICES = 1024  # over all the prompts of one completion
 STOPS = 64
 STOP_LENGTH = 1000
 NGRAM_SIZE = 100
+TOOLS = 512
+SCHEMA_BYTES = 512 << 10  # the tools and the response format together

@@ -4,6 +4,7 @@ import time
 
 from msgspec.structs import replace
 
+from app.dialogue import Dialogue
 from app.errors import ApiError
 from app.generation import Generation
 from app.http.exchange import Exchange
@@ -27,6 +28,7 @@ class Service:
         self.prompter = Prompter(
             self.model, chat_format(settings.chat_template, self.model), settings.system_prompt
         )
+        self.dialogue = Dialogue(self.model, self.prompter)
         self.metrics = Metrics(engine, self.names[0])
 
     def served_name(self, asked: str | None) -> str:

@@ -21,6 +21,7 @@ class Tally:
         self._arrived = arrived
         self._queued = self._started = self._first = self._last = time.perf_counter()
         self._choices: dict[int, ChoiceTally] = {}
+        self._reasoning: dict[int, int] = {}  # tokens, by choice
         self.prompt_tokens = prompt_tokens
         self.cached_tokens = self.generated_tokens = self._accepted = self._rejected = 0
 
@@ -41,6 +42,7 @@ class Tally:
             self._metrics.first_token.observe(output.time - self._arrived)
         self._last = output.time
         self.generated_tokens += 1
+        self._reasoning[output.choice] = output.reasoning_tokens
         self._metrics.generated_tokens.inc()
         if output.accepted or output.rejected:
             self._accepted += output.accepted
@@ -63,7 +65,7 @@ class Tally:
             self.generated_tokens,
             total,
             PromptTokensDetails(self.cached_tokens),
-            CompletionTokensDetails(self._accepted, self._rejected),
+            CompletionTokensDetails(sum(self._reasoning.values()), self._accepted, self._rejected),
         )
 
     def timings(self) -> Timings:

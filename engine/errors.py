@@ -13,6 +13,10 @@ class Unavailable(Exception):
     """The engine has stopped."""
 
 
+class BadGrammar(Exception):
+    """A grammar cannot be compiled or followed. The message says why."""
+
+
 class UnknownCharacter(Exception):
     """The tokenizer has no way to write this character."""
 

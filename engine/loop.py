@@ -157,13 +157,13 @@ class Engine:
     def _add_drafts(self, plan: Plan) -> Plan:
         """A token is worth the step's time shared among the batch, so a fuller batch needs surer guesses."""
         least_chance = self._runner.row_cost * len(plan)
-        if least_chance >= 1 or not self._draft_tokens:
+        if least_chance >= 1 or not self._draft_tokens or any(choice.pending for choice, _ in plan):
             return plan
+        drafts = [choice.draft(self._draft_tokens, least_chance) for choice, _ in plan]
+        length = min(map(len, drafts))  # so that no reply is slowed for the sake of another
         return [
-            (choice, self._scheduler.extend(choice, span, choice.draft(self._draft_tokens, least_chance)))
-            if not choice.pending
-            else (choice, span)
-            for choice, span in plan
+            (choice, self._scheduler.extend(choice, span, draft[:length]))
+            for (choice, span), draft in zip(plan, drafts, strict=True)
         ]
 
     def _record(self, turns: list[Turn], logits: Tensor) -> list[Turn]:

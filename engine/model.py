@@ -19,6 +19,7 @@ class Model:
     codes: Codes | None
     sampling: Sampling  # the model's own defaults
     chat_template: str | None
+    tool_template: str | None
     named_tokens: Mapping[str, str]  # `bos_token` and the like, for the template
     precision: str
     runs_on: str  # the back end, and its device or instruction set

@@ -5,6 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from engine.generation.grammar import Grammar
+
 
 class Sampling(Struct, frozen=True, kw_only=True):
     """How tokens are chosen and when a reply ends. The defaults are OpenAI's."""
@@ -25,6 +27,14 @@ class Sampling(Struct, frozen=True, kw_only=True):
     ignore_eos: bool = False
 
 
+class Thinking(Struct, frozen=True):
+    """A `<think>` block at the start of the reply is to be parted from the answer."""
+
+    is_open: bool = False  # the prompt has opened it
+    budget: int | None = None  # after this many tokens of it, `closing` is forced
+    closing: Sequence[int] = ()
+
+
 class Request(Struct, frozen=True, kw_only=True):
     prompts: Sequence[Sequence[int]]
     sampling: Sampling = Sampling()
@@ -33,6 +43,9 @@ class Request(Struct, frozen=True, kw_only=True):
     scores_prompt: bool = False  # give logprobs for the prompts' tokens too
     drops_space: bool = False  # a space that starts the reply is only padding
     prediction: Sequence[int] = ()  # what the reply is expected to be; it only makes it faster
+    spoken: frozenset[int] = frozenset()  # control tokens that are spelt out in the reply
+    thinking: Thinking | None = None
+    grammar: Grammar | None = None
 
 
 class Logprob(Struct, frozen=True):
@@ -70,6 +83,9 @@ class Output(Struct):
     prompt_logprobs: Sequence[Logprob] | None = (
         None  # from its second token, in its first choice's first output
     )
+    reasoning: str = ""  # it comes before the text
+    reasoning_tokens: int = 0  # so far, the markers included
+    met_stop: bool = False  # a stop text has ended the reply
     accepted: bool = False  # the token had been drafted
     rejected: int = 0  # drafted tokens that this one proved wrong, or left over
 

@@ -14,6 +14,7 @@ class ChatFormat:
     template: str = ""
     stops: tuple[str, ...] = ()  # what ends a turn, and what starts another's
     pads_reply: bool = False  # a space parts the reply from the prompt
+    tool_template: str | None = None  # some models keep another for requests with tools
     notices: tuple[str, ...] = ()
 
 
@@ -33,7 +34,7 @@ def chat_format(asked: str | None, model: Model) -> ChatFormat:
     if asked:
         return named_format(asked)
     if model.chat_template:
-        return ChatFormat(model.chat_template)
+        return ChatFormat(model.chat_template, tool_template=model.tool_template)
     return replace(named_format("transcript"), notices=(NO_TEMPLATE,))
 
 

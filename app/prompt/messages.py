@@ -1,10 +1,17 @@
 """Brings the API's messages into the plain form that chat templates read."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from app.errors import ApiError, unsupported
+import msgspec
+
+from app.errors import ApiError
 from app.prompt.template import Message
 from app.wire.chat import ChatMessage, ContentPart
+from app.wire.decode import check_nesting
+from app.wire.tools import EarlierCall
+
+ROLES = {"developer": "system", "function": "tool"}
 
 
 def plain_messages(messages: Sequence[ChatMessage]) -> list[Message]:
@@ -12,13 +19,38 @@ def plain_messages(messages: Sequence[ChatMessage]) -> list[Message]:
 
 
 def plain_message(message: ChatMessage, param: str) -> Message:
-    if message.tool_calls or message.role in ("tool", "function"):
-        raise unsupported(param, "Tool calls are not supported. Send the conversation as text.")
-    if message.content is None and message.role != "assistant":
+    role = ROLES.get(message.role, message.role)
+    if message.content is None and role not in ("assistant", "tool"):
         raise ApiError(f"'{param}.content' is required.", param=f"{param}.content")
-    role = "system" if message.role == "developer" else message.role
-    content = text_of(message.content or message.refusal or "", f"{param}.content")
-    return {"role": role, "content": content} | ({"name": message.name} if message.name else {})
+    plain: Message = {
+        "role": role,
+        "content": text_of(message.content or message.refusal or "", f"{param}.content"),
+    }
+    if message.name:
+        plain["name"] = message.name
+    if role == "tool":
+        plain["tool_call_id"] = message.tool_call_id or ""
+    if role != "assistant":
+        return plain
+    if isinstance(reasoning := message.reasoning_content or message.reasoning, str) and reasoning:
+        plain["reasoning_content"] = reasoning
+    if calls := message.tool_calls or ([EarlierCall(message.function_call)] if message.function_call else []):
+        plain["tool_calls"] = [
+            plain_call(call.id, call.function.name, call.function.arguments) for call in calls
+        ]
+        plain["content"] = plain["content"].strip()
+    return plain
+
+
+def plain_call(call_id: str | None, name: str, arguments: str | dict[str, Any] | None) -> dict[str, Any]:
+    """Templates want arguments as an object. Those that are not one stay the text that they were."""
+    if arguments and isinstance(arguments, str):
+        try:
+            check_nesting(parsed := msgspec.json.decode(arguments, type=dict))
+            arguments = parsed
+        except (ValueError, RecursionError, ApiError):
+            pass
+    return {"id": call_id or "", "type": "function", "function": {"name": name, "arguments": arguments or {}}}
 
 
 def text_of(content: str | list[ContentPart], param: str) -> str:

@@ -1,20 +1,24 @@
 """Renders a conversation and tokenises it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from app.errors import ApiError
+from app.prompt.calls import RESULT, own_forms, own_syntax, taught
 from app.prompt.formats import ChatFormat
 from app.prompt.markers import Markers
 from app.prompt.template import Message, Refused, Template
 from app.prompt.turns import fit_turns
-from engine import Model, PromptTooLong
+from app.tools.syntax import HERMES
+from app.tools.toolbox import Toolbox
+from engine import THINK_CLOSE, THINK_OPEN, Model, PromptTooLong
 
 # Marks where a continued message ends. Like the guard, no request can hold it.
 CUT = "\udc01"
 # Longer texts are counted in slices first, so that a huge one is refused without reading it all.
 SLICE = 1 << 17
 LONG_TOKEN = 8  # characters; no ordinary text averages more
+NO_TOOLS = Toolbox()
 
 
 class Prompter:
@@ -22,23 +26,47 @@ class Prompter:
         self.format = chat_format
         self.pads_reply = chat_format.pads_reply or model.tokenizer.pads_start
         self._template = Template(chat_format.template, model.named_tokens)
-        self._markers = Markers(model.tokenizer, chat_format.template)
+        for_tools = chat_format.tool_template
+        self._tool_template = Template(for_tools, model.named_tokens) if for_tools else self._template
+        syntax = own_syntax(self._tool_template)
+        self.syntax, self.knows_tools = syntax or HERMES, syntax is not None
+        self.thinks = THINK_OPEN in model.tokenizer.added or "think>" in chat_format.template
+        ours = [
+            self._template.source,
+            self._tool_template.source,
+            *self.syntax.markers,
+            RESULT,
+            THINK_OPEN,
+            THINK_CLOSE,
+        ]
+        self._markers = Markers(model.tokenizer, " ".join(ours))
         self._bos = model.named_tokens.get("bos_token", "")
         self._tokenizer, self._context = model.tokenizer, model.context
         self._system_prompt = system_prompt
 
     def prompt(
-        self, messages: list[Message], variables: Mapping[str, Any] | None = None, continues: bool = False
+        self,
+        messages: list[Message],
+        variables: Mapping[str, Any] | None = None,
+        continues: bool = False,
+        toolbox: Toolbox = NO_TOOLS,
     ) -> list[int]:
-        if continues and messages[-1]["role"] != "assistant":
-            message = "To be continued, the last message must be the assistant's."
+        if continues and (messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]):
+            message = "To be continued, the last message must be the assistant's text."
             raise ApiError(message, param="continue_final_message")
         if self._system_prompt is not None and all(message["role"] != "system" for message in messages):
             messages = [{"role": "system", "content": self._system_prompt}, *messages]
+        if self.thinks:
+            messages = [*map(with_thinking_apart, messages[:-1]), messages[-1]]
+        messages, variables = self._markers.guard(messages), self._markers.guard(variables or {})
+        tools = self._markers.guard([tool.described() for tool in toolbox.tools])
         try:
-            text = self._render(
-                self._markers.guard(messages), self._markers.guard(variables or {}), continues
-            )
+            if self.knows_tools and (tools or self._tool_template is self._template):
+                with_tools = {**variables, "tools": tools or None}
+                text = render(self._tool_template, own_forms(messages, self.syntax), with_tools, continues)
+            else:
+                plain = taught(messages, tools, toolbox.required)
+                text = render(self._template, [plain], variables, continues)
         except Refused as error:
             raise ApiError(
                 f"The model's chat template refuses the messages: {error}", param="messages"
@@ -60,18 +88,32 @@ class Prompter:
             self._tokenizer.encode_plain(text[: LONG_TOKEN * self._context])[: self._context] if text else []
         )
 
-    def _render(self, messages: list[Message], variables: Mapping[str, Any], continues: bool) -> str:
-        messages = fit_turns(messages, lambda form: self._template.render(form, variables, not continues))
-        if not continues:
-            return self._template.render(messages, variables, opens_reply=True)
-        # The space after the mark shows whether the template trims the end of a message.
-        marked = messages[-1] | {"content": f"{messages[-1]['content']}{CUT} "}
-        text, _, rest = self._template.render([*messages[:-1], marked], variables, False).partition(CUT)
-        return text if rest.startswith(" ") else text.rstrip()
-
     def _refuse_if_huge(self, text: str) -> None:
         tokens = 0
         for end in range(SLICE, len(text), SLICE):
             tokens += len(self._markers.encode(text[end - SLICE : end]))
             if tokens > 2 * self._context:
                 raise PromptTooLong(tokens * len(text) // end, self._context)
+
+
+def render(
+    template: Template, variants: Iterable[list[Message]], variables: Mapping[str, Any], continues: bool
+) -> str:
+    messages = fit_turns(variants, lambda form: template.render(form, variables, not continues))
+    if not continues:
+        return template.render(messages, variables, opens_reply=True)
+    # The space after the mark shows whether the template trims the end of a message.
+    marked = messages[-1] | {"content": f"{messages[-1]['content']}{CUT} "}
+    text, _, rest = template.render([*messages[:-1], marked], variables, False).partition(CUT)
+    return text if rest.startswith(" ") else text.rstrip()
+
+
+def with_thinking_apart(message: Message) -> Message:
+    """Some clients send thinking back within the content, where the template could no longer find it."""
+    thought, closed, answer = message["content"].lstrip().partition(THINK_CLOSE)
+    if message["role"] != "assistant" or not closed or not thought.startswith(THINK_OPEN):
+        return message
+    return message | {
+        "content": answer.lstrip(),
+        "reasoning_content": thought.removeprefix(THINK_OPEN).strip(),
+    }

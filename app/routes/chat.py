@@ -8,15 +8,18 @@ from litestar import post
 from litestar.di import NamedDependency
 from litestar.types import ASGIApp
 
+from app.dialogue import Question, Work
 from app.errors import ApiError, unsupported
 from app.http.exchange import Exchange
 from app.http.reply import reply
 from app.prompt.messages import plain_messages, text_of
 from app.routes.chat_writer import ChatWriter
 from app.service import Service
+from app.tools.schemas import Schema
+from app.tools.toolbox import Tool, Toolbox, toolbox
 from app.wire.chat import ChatRequest
 from app.wire.decode import decode
-from engine import Request
+from app.wire.tools import NamedTool, ResponseFormat, SomeTools
 
 
 @post("/v1/chat/completions")
@@ -24,12 +27,12 @@ async def create_chat_completion(
     request: HttpRequest[Any, Any, Any], service: NamedDependency[Service]
 ) -> ASGIApp:
     chat, work = await asyncio.to_thread(prepare, await request.body(), service)
-    generation = service.start(work, Exchange.of(request.scope))
-    writer = ChatWriter(chat, service.served_name(chat.model), service.model, generation.tally)
+    generation = service.start(work.request, Exchange.of(request.scope))
+    writer = ChatWriter(chat, work, service.served_name(chat.model), service.model, generation.tally)
     return reply(generation, writer, streamed=bool(chat.stream))
 
 
-def prepare(body: bytes, service: Service) -> tuple[ChatRequest, Request]:
+def prepare(body: bytes, service: Service) -> tuple[ChatRequest, Work]:
     """All the work that grows with the size of the request, kept off the event loop."""
     chat = decode(body, ChatRequest)
     service.served_name(chat.model)
@@ -38,27 +41,51 @@ def prepare(body: bytes, service: Service) -> tuple[ChatRequest, Request]:
         raise ApiError("'top_logprobs' needs 'logprobs' to be true.", param="top_logprobs")
     if chat.max_completion_tokens and chat.max_completion_tokens > 0:
         chat.max_tokens = chat.max_completion_tokens
-    continues = bool(chat.continue_final_message)
-    predicted = text_of(chat.prediction.content, "prediction.content") if chat.prediction else ""
-    return chat, Request(
+    question = Question(
         sampling=service.sampling(chat, service.prompter.format.stops),
-        prompts=[
-            service.prompter.prompt(plain_messages(chat.messages), chat.chat_template_kwargs, continues)
-        ],
+        messages=plain_messages(chat.messages),
+        toolbox=toolbox_of(chat),
+        schema=schema_of(chat.response_format),
+        effort=chat.reasoning_effort,
+        variables=chat.chat_template_kwargs or {},
+        continues=bool(chat.continue_final_message),
         choices=chat.n or 1,
         top_logprobs=(chat.top_logprobs or 0) if chat.logprobs else None,
-        drops_space=service.prompter.pads_reply and not continues,
-        prediction=service.prompter.prediction(predicted),
+        prediction=text_of(chat.prediction.content, "prediction.content") if chat.prediction else "",
     )
+    return chat, service.dialogue.work_for(question)
+
+
+def toolbox_of(chat: ChatRequest) -> Toolbox:
+    tools = []
+    for index, tool in enumerate(chat.tools or ()):
+        if not (function := tool.function):
+            raise ApiError(f"'tools[{index}].function' is required.", param=f"tools[{index}].function")
+        tools.append(Tool(function.name, function.description, function.parameters, bool(function.strict)))
+    parallel = chat.parallel_tool_calls is not False
+    match chat.tool_choice:
+        case NamedTool(named):
+            return toolbox(tools, "required", [named.name], parallel=False)
+        case SomeTools(allowed):
+            return toolbox(tools, allowed.mode, [each.function.name for each in allowed.tools], parallel)
+        case mode:
+            return toolbox(tools, mode or "auto", None, parallel)
+
+
+def schema_of(wanted: ResponseFormat | None) -> Schema | None:
+    if not wanted or wanted.type == "text":
+        return None
+    if wanted.type == "json_object":
+        return {"type": "object"}
+    if not wanted.json_schema:
+        raise ApiError("'response_format.json_schema' is required.", param="response_format.json_schema")
+    return wanted.json_schema.schema or {"type": "object"}
 
 
 def refuse_unsupported(chat: ChatRequest) -> None:
+    if chat.functions:
+        raise unsupported("functions", "'functions' has been replaced. Send them as 'tools'.")
     asked = {
-        "tools": chat.tools and chat.tool_choice != "none",
-        "tool_choice": chat.tool_choice not in (None, "none", "auto"),
-        "functions": chat.functions,
-        "response_format": chat.response_format and chat.response_format.get("type") != "text",
-        "reasoning_effort": chat.reasoning_effort not in (None, "none"),
         "modalities": set(chat.modalities or ()) - {"text"},
         "audio": chat.audio is not None,
         "web_search_options": chat.web_search_options is not None,

@@ -5,8 +5,8 @@ import uuid
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from msgspec import UNSET
-
+from app.dialogue import Work
+from app.reading import Call, Content, Frame, MoreArguments, Part, Reasoning
 from app.tally import Tally
 from app.wire.chat import (
     ChatChunk,
@@ -22,30 +22,28 @@ from app.wire.chat import (
     TokenLogprob,
     TopLogprob,
 )
+from app.wire.tools import Function, FunctionDelta, ToolCall, ToolCallDelta
 from engine import Logprob, Model, Output
 
 
 class ChatWriter:
-    def __init__(self, request: ChatRequest, name: str, model: Model, tally: Tally) -> None:
+    def __init__(self, request: ChatRequest, work: Work, name: str, model: Model, tally: Tally) -> None:
         self._request, self._model, self._tally = request, model, tally
         self._head = (f"chatcmpl-{uuid.uuid4().hex}", int(time.time()), name)
+        self._readers = work.readers
         self._opened: set[int] = set()
-        self._unfinished = request.n or 1
 
     def chunks(self, output: Output) -> Iterator[ChatChunk]:
-        index = output.choice
+        index, reader = output.choice, self._readers[output.choice]
         if index not in self._opened:
             self._opened.add(index)
             yield ChatChunk(*self._head, [ChunkChoice(index, Delta(role="assistant", content=""))])
-        if output.text:
-            delta = Delta(content=output.text)
-            yield ChatChunk(*self._head, [ChunkChoice(index, delta, self._logprobs(output.logprobs))])
-        if output.codes:
-            yield ChatChunk(*self._head, [ChunkChoice(index, Delta(codes=[[code] for code in output.codes]))])
-        if output.finish_reason:
-            self._unfinished -= 1
-            chunk = ChatChunk(*self._head, [ChunkChoice(index, Delta(), None, output.finish_reason)])
-            if not self._unfinished:
+        for part in reader.read(output):
+            logprobs = self._logprobs(part.logprobs) if isinstance(part, Content) else None
+            yield ChatChunk(*self._head, [ChunkChoice(index, delta_of(part), logprobs)])
+        if reader.finish_reason:
+            chunk = ChatChunk(*self._head, [ChunkChoice(index, Delta(), None, reader.finish_reason)])
+            if all(each.finish_reason for each in self._readers):
                 chunk.timings = self._tally.timings()
             yield chunk
 
@@ -54,20 +52,18 @@ class ChatWriter:
             yield ChatChunk(*self._head, [], self._tally.usage())
 
     def whole(self, outputs: list[Output]) -> ChatCompletion:
-        by_choice: list[list[Output]] = [[] for _ in range(self._request.n or 1)]
+        by_choice: list[list[Part]] = [[] for _ in self._readers]
         for output in outputs:
-            by_choice[output.choice].append(output)
-        choices = [
-            Choice(
-                index,
-                ReplyMessage(
-                    "".join(output.text for output in own), parts=parts(own) if self._model.codes else UNSET
-                ),
-                self._logprobs([logprob for output in own for logprob in output.logprobs]),
-                own[-1].finish_reason or "stop",
+            by_choice[output.choice] += self._readers[output.choice].read(output)
+        choices = []
+        for index, parts in enumerate(by_choice):
+            message = message_of(parts)
+            if self._model.codes:
+                message.parts = in_order(parts)
+            logprobs = [each for part in parts if isinstance(part, Content) for each in part.logprobs]
+            choices.append(
+                Choice(index, message, self._logprobs(logprobs), self._readers[index].finish_reason or "stop")
             )
-            for index, own in enumerate(by_choice)
-        ]
         return ChatCompletion(*self._head, choices, self._tally.usage(), self._tally.timings())
 
     def _logprobs(self, logprobs: Sequence[Logprob]) -> Logprobs | None:
@@ -87,9 +83,39 @@ class ChatWriter:
         return spelt.decode(errors="backslashreplace"), logprob, list(spelt)
 
 
-def parts(outputs: list[Output]) -> list[TextPart | CodesPart]:
-    """A choice's text and codes in order, with neighbours of one kind merged."""
-    pieces = [piece for output in outputs for piece in (output.text, output.codes) if piece]
+def delta_of(part: Part) -> Delta:
+    match part:
+        case Content(text):
+            return Delta(content=text)
+        case Reasoning(text):
+            return Delta(reasoning_content=text)
+        case Frame(codes):
+            return Delta(codes=[[code] for code in codes])
+        case Call(number, call_id, name):
+            first = ToolCallDelta(index=number, id=call_id, type="function", function=FunctionDelta(name))
+            return Delta(tool_calls=[first])
+        case MoreArguments(number, text):
+            return Delta(tool_calls=[ToolCallDelta(index=number, function=FunctionDelta(arguments=text))])
+
+
+def message_of(parts: list[Part]) -> ReplyMessage:
+    message = ReplyMessage("".join(part.text for part in parts if isinstance(part, Content)))
+    if reasoning := "".join(part.text for part in parts if isinstance(part, Reasoning)):
+        message.reasoning_content = reasoning
+    calls: list[ToolCall] = []
+    for part in parts:
+        if isinstance(part, Call):
+            calls.append(ToolCall(part.id, Function(part.name, "")))
+        elif isinstance(part, MoreArguments):
+            calls[part.number].function.arguments += part.text
+    if calls:
+        message.content, message.tool_calls = message.content or None, calls
+    return message
+
+
+def in_order(parts: list[Part]) -> list[TextPart | CodesPart]:
+    """A choice's text and codes, with neighbours of one kind merged."""
+    pieces = [part[0] for part in parts if isinstance(part, Content | Frame)]
     return [
         TextPart("".join(map(str, run))) if is_text else CodesPart(list(map(list, zip(*run, strict=True))))
         for is_text, run in groupby(pieces, key=lambda piece: isinstance(piece, str))

@@ -5,8 +5,19 @@ from typing import Annotated, Any, Literal
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from app import limits
-from app.wire.common import FinishReason, StreamOptions, Timings, Usage
+from app.wire.common import Effort, StreamOptions, Timings, Usage
 from app.wire.sampling import GenerationRequest, TopLogprobs
+from app.wire.tools import (
+    ChatTool,
+    EarlierCall,
+    EarlierFunction,
+    ResponseFormat,
+    ToolCall,
+    ToolCallDelta,
+    ToolChoice,
+)
+
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class ContentPart(Struct):
@@ -20,7 +31,11 @@ class ChatMessage(Struct):
     content: str | list[ContentPart] | None = None
     name: str | None = None
     refusal: str | None = None
-    tool_calls: list[Any] | None = None
+    tool_calls: list[EarlierCall] | None = None
+    function_call: EarlierFunction | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: Any = None
 
 
 class Prediction(Struct):
@@ -37,13 +52,14 @@ class ChatRequest(GenerationRequest, kw_only=True):
     prediction: Prediction | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    tools: Annotated[list[ChatTool], Meta(max_length=limits.TOOLS)] | None = None
+    tool_choice: ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: ResponseFormat | None = None
+    reasoning_effort: Effort | None = None
 
     # Known so that they can be refused, since ignoring them would change the reply.
-    tools: list[Any] | None = None
-    tool_choice: Any = None
     functions: list[Any] | None = None
-    response_format: dict[str, Any] | None = None
-    reasoning_effort: str | None = None
     modalities: list[str] | None = None
     audio: Any = None
     web_search_options: Any = None
@@ -77,6 +93,8 @@ class CodesPart(Struct, tag="codes"):
 class ReplyMessage(Struct, tag_field="role", tag="assistant"):
     content: str | None
     refusal: None = None
+    reasoning_content: str | UnsetType = UNSET
+    tool_calls: list[ToolCall] | UnsetType = UNSET
     parts: list[TextPart | CodesPart] | UnsetType = UNSET
 
 
@@ -99,6 +117,8 @@ class ChatCompletion(Struct, tag_field="object", tag="chat.completion"):
 class Delta(Struct):
     role: Literal["assistant"] | UnsetType = UNSET
     content: str | UnsetType = UNSET
+    reasoning_content: str | UnsetType = UNSET
+    tool_calls: list[ToolCallDelta] | UnsetType = UNSET
     codes: list[list[int]] | UnsetType = UNSET
 
 

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 FinishReason = Literal["stop", "length"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class ErrorDetail(Struct):
@@ -33,6 +34,7 @@ class PromptTokensDetails(Struct):
 class CompletionTokensDetails(Struct):
     """Drafts from the conversation count as predictions too. Rejected ones are not completion tokens."""
 
+    reasoning_tokens: int
     accepted_prediction_tokens: int
     rejected_prediction_tokens: int
 

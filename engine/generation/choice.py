@@ -8,12 +8,13 @@ import time
 from torch import Tensor
 
 from engine.generation.drafter import Drafter
+from engine.generation.grammar import Constraint
 from engine.generation.penalties import Penalties
 from engine.model import Model
 from engine.request import FinishReason, Logprob, Output, Request
 from engine.scheduling.sequence import Sequence
 from engine.step import Draw, Runner
-from engine.text.detokenizer import Detokenizer
+from engine.text.detokenizer import Detokenizer, Released
 
 # Below this, dividing by the temperature only risks overflow.
 GREEDY_TEMPERATURE = 1e-5
@@ -32,7 +33,9 @@ class Choice(Sequence):
         self._max_length = min(len(self.prompt) + limit, model.context)
         self._ends = model.ends_for(sampling)
         self._penalties = Penalties(sampling, len(self.prompt)) if Penalties.needed(sampling) else None
-        self._detokenizer = Detokenizer(model.tokenizer, sampling.stop, request.drops_space)
+        self._detokenizer = Detokenizer(model.tokenizer, request)
+        self._constraint = Constraint(request.grammar, self._ends) if request.grammar else None
+        self._closing: list[int] = []  # what is left to force of the end of its thinking
         self._drafter = Drafter(self.prompt, request.prediction)
         self._scores: list[Logprob] | None = [] if request.scores_prompt and self.leads else None
         self._logprobs: Tensor | None = None
@@ -49,8 +52,9 @@ class Choice(Sequence):
 
     def draft(self, limit: int, least_chance: float) -> list[int]:
         # The reply's last token is never run.
-        limit = min(limit, self._max_length - len(self.tokens) - 1)
-        return self._drafter.draft(self.tokens, max(limit, 0), least_chance)
+        limit = max(min(limit, self._max_length - len(self.tokens) - 1), 0)
+        certain = self._constraint.certain_tokens()[:limit] if self._constraint else []
+        return certain or self._drafter.draft(self.tokens, limit, least_chance)
 
     def prepare(self, logits: Tensor, row: int) -> Draw:
         """Ready this choice's row of logits for drawing, and say how to draw."""
@@ -60,6 +64,10 @@ class Choice(Sequence):
             self._penalties.apply(logits[row], self.tokens)
         if self._model.gaps:
             logits[row, self._model.gaps] = -math.inf
+        if self._must_stop_thinking():
+            logits[row].fill_(-math.inf)[self._closing[0]] = 0
+        elif self._constraint:
+            self._constraint.restrict(logits[row])
         return self._how_to_draw(self._model.size)
 
     def accept(self, token: int, runner: Runner, row: int) -> Output:
@@ -70,17 +78,36 @@ class Choice(Sequence):
         self.tokens.append(token)
         logprob = None if self._logprobs is None else self._logprob(self._logprobs, token)
         if ended := token in self._ends:
-            text, logprobs = "", list[Logprob]()
+            released = Released()
         else:
-            text, logprobs = (
-                self._detokenizer.interrupt() if codes else self._detokenizer.push(token, logprob)
-            )
+            released = self._detokenizer.interrupt() if codes else self._detokenizer.push(token, logprob)
+            ended = self._follow(token)
         reason: FinishReason | None = None
         if ended or self._detokenizer.stopped or len(self.tokens) >= self._max_length:
-            rest, last_logprobs = self._detokenizer.finish()
-            text, logprobs = text + rest, logprobs + last_logprobs
+            released = released.then(self._detokenizer.finish())
             reason = "stop" if ended or self._detokenizer.stopped else "length"
-        return Output(self.index, time.perf_counter(), token, text, logprobs, reason, codes, logprob, scores)
+        return Output(
+            self.index, time.perf_counter(), token, released.text, released.logprobs, reason,
+            codes=codes, own_logprob=logprob, prompt_logprobs=scores, reasoning=released.reasoning,
+            reasoning_tokens=self._detokenizer.reasoning_tokens, met_stop=self._detokenizer.stopped,
+        )  # fmt: skip
+
+    def _must_stop_thinking(self) -> bool:
+        thinking, detokenizer = self.request.thinking, self._detokenizer
+        if not thinking or thinking.budget is None or not detokenizer.thinking:
+            return False
+        # A grammar would not let a character be left unfinished.
+        may_close = not (self._constraint and detokenizer.in_mid_character)
+        if not self._closing and may_close and detokenizer.reasoning_tokens >= thinking.budget:
+            self._closing = list(thinking.closing)
+        return bool(self._closing)
+
+    def _follow(self, token: int) -> bool:
+        """Returns whether the grammar ends the reply here."""
+        del self._closing[:1]
+        if self._constraint:
+            self._constraint.advance(token)
+        return bool(self._constraint and self._constraint.complete)
 
     def _codes(self, token: int, runner: Runner, row: int) -> list[int]:
         if not (codes := self._model.codes) or token not in codes.tokens or token in self._ends:

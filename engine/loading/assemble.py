@@ -57,6 +57,7 @@ def load_engine(options: EngineOptions) -> Engine:
         codes=codes,
         sampling=replace(checkpoint.sampling, stop=tuple(stops)),
         chat_template=conventions.chat_template,
+        tool_template=conventions.tool_template,
         named_tokens=conventions.named_tokens,
         precision=network.precision,
         runs_on=network.runs_on,

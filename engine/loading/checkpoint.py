@@ -13,12 +13,14 @@ class Conventions:
     """How a model is talked to, as far as some of its files say."""
 
     chat_template: str | None = None
+    tool_template: str | None = None
     named_tokens: Mapping[str, str] = field(default_factory=dict)
     end_tokens: frozenset[int] = frozenset()
 
     def over(self, other: "Conventions") -> "Conventions":
         return Conventions(
             chat_template=self.chat_template or other.chat_template,
+            tool_template=self.tool_template or other.tool_template,
             named_tokens={**other.named_tokens, **self.named_tokens},
             end_tokens=self.end_tokens | other.end_tokens,
         )

@@ -59,7 +59,10 @@ def open_gguf(path: Path, options: EngineOptions) -> Checkpoint:
     return Checkpoint(
         network=partial(load_network, fields, reader.tensors, options),
         vocabulary=partial(gguf_vocabulary, fields),
-        conventions=Conventions(chat_template=fields.get("tokenizer.chat_template")),
+        conventions=Conventions(
+            chat_template=fields.get("tokenizer.chat_template"),
+            tool_template=fields.get("tokenizer.chat_template.tool_use"),
+        ),
     )
 
 

@@ -55,7 +55,11 @@ def download(name: str, patterns: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(
+            snapshot_download(
+                name, allow_patterns=patterns, ignore_patterns=["*/*.json", "*/*.safetensors", "*/*.bin"]
+            )
+        )
     except errors.GatedRepoError:
         raise LoadError(f"{name} is gated. Accept its licence on the hub, and set HF_TOKEN.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):

@@ -78,16 +78,22 @@ def read_conventions(folder: Path) -> Conventions:
     config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
     named = {key: value for key, value in config.items() if key.endswith("_token")}
     texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
+    templates = templates_in(folder, config)
     return Conventions(
-        chat_template=chat_template(folder, config),
+        chat_template=templates.get("default"),
+        tool_template=templates.get("tool_use"),
         named_tokens={key: text for key, text in texts.items() if isinstance(text, str)},
     )
 
 
-def chat_template(folder: Path, tokenizer_config: dict[str, Any]) -> str | None:
-    if (path := folder / "chat_template.jinja").is_file():
-        return read_text(path)
-    template = (read_json(folder / "chat_template.json") | tokenizer_config).get("chat_template")
-    if isinstance(template, list):
-        return next((entry["template"] for entry in template if entry["name"] == "default"), None)
-    return template
+def templates_in(folder: Path, tokenizer_config: dict[str, Any]) -> dict[str, str]:
+    listed = (read_json(folder / "chat_template.json") | tokenizer_config).get("chat_template") or []
+    templates = (
+        {"default": listed}
+        if isinstance(listed, str)
+        else {each["name"]: each["template"] for each in listed}
+    )
+    files = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+    return templates | {
+        name: read_text(folder / file) for name, file in files.items() if (folder / file).is_file()
+    }

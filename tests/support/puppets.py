@@ -1,6 +1,7 @@
 """Ways to take hold of an engine's runner."""
 
 import threading
+from functools import partial
 
 
 class Gate:
@@ -26,8 +27,8 @@ def record_steps(engine):
 
 def script(engine, text):
     """Make the model lean hard towards this reply, and then towards its end token."""
-    tokens = engine.model.tokenizer.encode(text) if isinstance(text, str) else text
-    forward = engine._runner.forward
+    tokens = engine.model.tokenizer.encode(text)
+    forward = partial(type(engine._runner).forward, engine._runner)
 
     def leaning(spans):
         logits = forward(spans)

@@ -39,6 +39,19 @@ def test_drafting_stops_while_guesses_miss_and_resumes_when_they_would_hit():
     assert drafts[-1] == TEXT[59:66]
 
 
+def test_no_reply_waits_for_anothers_guesses(tiny):
+    with engine_for(tiny) as engine:
+        known = Reply(engine, [5], seed=1, max_tokens=40, ignore_eos=True).tokens()
+    engine = engine_for(tiny)
+    steps = record_steps(engine)
+    replies = [
+        Reply(engine, [5], seed=seed, max_tokens=40, ignore_eos=True, prediction=known) for seed in (1, 2)
+    ]
+    with engine:
+        assert [len(reply.tokens()) for reply in replies] == [40, 40]
+    assert all(len({span.sampled for span in spans}) == 1 for spans in steps)
+
+
 def test_a_right_prediction_saves_steps_unless_the_batch_is_full(tiny):
     def run(choices, prediction):
         with engine_for(tiny) as engine:

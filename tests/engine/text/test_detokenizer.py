@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine import Logprob
+from engine import Logprob, Request, Sampling, Thinking
 from engine.text.detokenizer import Detokenizer
 from engine.text.json_tokenizer import JsonTokenizer
 from tests.support.models import VOCABULARY, byte_level_tokenizer, metaspace_tokenizer
@@ -10,11 +10,12 @@ from tests.support.models import VOCABULARY, byte_level_tokenizer, metaspace_tok
 BYTE_LEVEL, METASPACE = byte_level_tokenizer(), metaspace_tokenizer()
 
 
-def detokenize(inner, tokens, *options):
-    detokenizer = Detokenizer(JsonTokenizer(inner), *options)
+def detokenize(inner, tokens, stop=(), drops_space=False, thinking=None):
+    request = Request(prompts=[], sampling=Sampling(stop=stop), drops_space=drops_space, thinking=thinking)
+    detokenizer = Detokenizer(JsonTokenizer(inner), request)
     released = [detokenizer.push(token, Logprob(token, 0, [])) for token in tokens if not detokenizer.stopped]
     released.append(detokenizer.finish())
-    return [text for text, _ in released], [each.token for _, logprobs in released for each in logprobs]
+    return [each.text for each in released], [logprob.token for each in released for logprob in each.logprobs]
 
 
 @given(st.lists(st.integers(0, VOCABULARY - 1)))
@@ -37,6 +38,14 @@ def test_a_first_space_can_be_dropped_as_padding():
     tokens = METASPACE.encode("the").ids
     assert "".join(detokenize(METASPACE, tokens)[0]) == " the"
     assert "".join(detokenize(METASPACE, tokens, (), True)[0]) == "the"
+
+
+def test_stops_and_logprobs_are_the_answers_alone():
+    thought, answer, rest = (
+        BYTE_LEVEL.encode(text).ids for text in ("<think>a! b</think>\n", "one 🦊", "! two")
+    )
+    pieces, with_logprobs = detokenize(BYTE_LEVEL, thought + answer + rest, ["!"], thinking=Thinking())
+    assert ("".join(pieces), with_logprobs) == ("one 🦊", answer)
 
 
 def test_the_tokens_of_a_stop_have_no_logprobs():

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from engine import Request
 from engine.text.detokenizer import Detokenizer
 from engine.text.sentencepiece_tokenizer import SentencePieceTokenizer
 from tests.support.checkpoints import sentencepiece_processor
@@ -26,6 +27,9 @@ def test_ids_are_the_librarys_with_control_tokens_between(pair, first, second):
 @given(words)
 def test_plain_text_makes_no_marker_and_comes_back_whole(pair, text):
     ours, _ = pair
-    ids, detokenizer = ours.encode_plain(f"{text}</s>"), Detokenizer(ours, drops_space=ours.pads_start)
+    ids, detokenizer = (
+        ours.encode_plain(f"{text}</s>"),
+        Detokenizer(ours, Request(prompts=[], drops_space=ours.pads_start)),
+    )
     assert not ours.special.intersection(ids)
-    assert "".join(detokenizer.push(token)[0] for token in ids) == f"{text}</s>"
+    assert "".join(detokenizer.push(token).text for token in ids) == f"{text}</s>"

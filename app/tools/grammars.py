@@ -1,0 +1,123 @@
+"""Writes the grammar for a request's tools and schema, in llguidance's Lark, and keeps the compiled ones."""
+
+import json
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from app import limits
+from app.errors import ApiError
+from app.tools.schemas import Schema, candidates
+from app.tools.syntax import GAP, CallSyntax, lexemes, pattern
+from app.tools.toolbox import Tool, Toolbox
+from engine import BadGrammar, Grammar, GrammarCompiler, first_that_compile
+
+KEPT = 32
+ANYTHING = "(?s:.*)"
+
+
+class Demands(Struct, frozen=True):
+    """All that a grammar depends on, beside the model."""
+
+    toolbox: Toolbox
+    schema: Schema | None
+    thinking: Literal["none", "may_open", "open"]
+
+
+class Value(NamedTuple):
+    subject: str  # as an error names it
+    param: str
+    schemas: list[Schema]  # best first
+
+
+class Grammars:
+    def __init__(self, compiler: GrammarCompiler, syntax: CallSyntax, pads_reply: bool) -> None:
+        self._compiler, self._syntax, self._pads_reply = compiler, syntax, pads_reply
+        self._cached = lru_cache(KEPT)(self._compile)
+
+    def grammar(self, demands: Demands) -> Grammar | None:
+        if not demands.toolbox.tools and demands.schema is None:
+            return None
+        if len(key := msgspec.json.encode(demands)) > limits.SCHEMA_BYTES:
+            message = f"The tools and schemas are larger than {limits.SCHEMA_BYTES >> 10} KiB. Send fewer."
+            raise ApiError(message, param="tools" if demands.toolbox.tools else "response_format")
+        return self._cached(key)
+
+    def _compile(self, key: bytes) -> Grammar:
+        demands = msgspec.json.decode(key, type=Demands)
+        toolbox, schema = demands.toolbox, None if demands.toolbox.required else demands.schema
+        free = schema is None and not toolbox.required
+        rules = value_rules(toolbox, schema) | (
+            call_rules(self._syntax, toolbox, free) if toolbox.tools else {}
+        )
+        answers = ["calls"] * bool(toolbox.tools) + ["TEXT"] * free + ["answer"] * (schema is not None)
+
+        opening = f"{GAP}<think>" if demands.thinking == "may_open" else ""
+        rules["thought[lazy]"] = rf"/{opening}{ANYTHING}<\x2fthink>/"
+        # Text must not swallow the thinking, or a call that is only mulled over would begin.
+        rules["TEXT"] = f"/{ANYTHING}/" + (f" & ~/{opening}{ANYTHING}/" if opening else "")
+        thought = "thought" if free else f"thought /{GAP}/"
+        padding = '" "?' if self._pads_reply and not free else ""
+        lead = {"none": padding, "may_open": f"({thought})? {padding}", "open": thought}[demands.thinking]
+        rules["start"] = f"{lead} ({' | '.join(answers)})"
+        try:
+            return self._compiler.compile("\n".join(f"{name}: {body}" for name, body in rules.items()))
+        except BadGrammar as error:
+            raise refusal(
+                "the request", "tools" if toolbox.tools else "response_format", str(error)
+            ) from None
+
+
+def call_rules(syntax: CallSyntax, toolbox: Toolbox, free: bool) -> dict[str, str]:
+    """In free text nothing is enforced until a call has got as far as its arguments."""
+    rules = {}
+    before = "TEXT" if syntax.amid_text else r"/\s*/"
+    for number, tool in enumerate(toolbox.tools):
+        rules[f"head{number}[lazy]"] = f"{before} /{pattern(syntax.first, [tool.name])}/"
+        rules[f"first{number}"] = f"head{number} /{GAP}/" if free else lexemes(syntax.first, tool.name)
+        rules[f"later{number}"] = f"/{pattern(syntax.later, [tool.name])}{GAP}/"
+    for kind in ("first", "later"):
+        calls = (f"{kind}{number} arguments{number}" for number in range(len(toolbox.tools)))
+        rules[kind] = f"({' | '.join(calls)}) /{pattern(syntax.tail)}/"
+    # Where each call stands by itself, text may come between calls and after them.
+    separate = free and syntax.amid_text and not syntax.end
+    more = "" if not toolbox.parallel else "first* TEXT" if separate else "later*"
+    return rules | {"calls": f"first {more}" + (f" /{pattern(syntax.end)}/" if syntax.end else "")}
+
+
+def value_rules(toolbox: Toolbox, schema: Schema | None) -> dict[str, str]:
+    """A rule for each tool's arguments, and one for the answer."""
+    wanted = {
+        f"arguments{number}": Value(
+            f"the tool {tool.name!r}", "tools", arguments_schemas(tool, toolbox.required)
+        )
+        for number, tool in enumerate(toolbox.tools)
+    }
+    if schema is not None:
+        wanted["answer"] = Value("'response_format'", "response_format", list(candidates(schema, exact=True)))
+    bodies = [[f"%json {json.dumps(each)}" for each in value.schemas] for value in wanted.values()]
+    verdicts = first_that_compile([[f"start: {body}" for body in own] for own in bodies])
+    rules = {}
+    for (name, value), own, verdict in zip(wanted.items(), bodies, verdicts, strict=True):
+        if isinstance(verdict, str):
+            raise refusal(value.subject, value.param, verdict)
+        rules[name] = own[verdict]
+    return rules
+
+
+def arguments_schemas(tool: Tool, required: bool) -> list[Schema]:
+    schema = {"type": "object", **(tool.parameters or {"properties": {}})}
+    if schema["type"] != "object":
+        raise ApiError(f"The parameters of the tool {tool.name!r} must be of type object.", param="tools")
+    if schema.get("properties") == {} and not schema.get("required"):
+        schema = {"additionalProperties": False} | schema
+    # A UI offers dozens of tools unasked, and one odd schema among them should not end the chat.
+    last_resort = [] if tool.strict or required else list(candidates({"type": "object"}, exact=True))
+    return [*candidates(schema, exact=tool.strict), *last_resort]
+
+
+def refusal(subject: str, param: str, cause: str) -> ApiError:
+    message = f"The schema of {subject} cannot be enforced: {cause}. Correct or simplify it."
+    return ApiError(message, param=param, code="invalid_json_schema")

@@ -1,0 +1,70 @@
+"""How each kind of model writes a call. The grammar and the parser are made from the same patterns."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+# In the patterns below, a space stands for a little whitespace or none, NAME for a tool's quoted name,
+# and what is between [[ and ]] may be left out.
+GAP = r"[\x20\t\r\n]{0,8}"
+
+
+@dataclass(frozen=True)
+class CallSyntax:
+    first: str  # a pattern for all that comes before the first call's arguments
+    later: str  # and before those of each further call
+    tail: str  # after a call's arguments
+    written: str  # a call, as the model would write it
+    end: str = ""  # after the last call
+    markers: tuple[str, ...] = ()  # what may be a token of its own
+    amid_text: bool = True  # a call may follow text, and not only start the reply
+    short_ids: bool = False  # the template insists on ids of nine letters and digits
+
+    def write(self, name: str, arguments: str) -> str:
+        return self.written % (json.dumps(name, ensure_ascii=False), arguments)
+
+
+def pattern(shape: str, names: Iterable[str] = ()) -> str:
+    """Written so that Python and llguidance read it alike. The name is its only group that captures."""
+    plain = shape.replace("[[ ", "(?:").replace("]] ", ")?").replace(" ", GAP)
+    quoted = (json.dumps(name, ensure_ascii=False) for name in names)
+    escaped = (
+        "".join(c if c.isalnum() or not c.isascii() else rf"\x{ord(c):02x}" for c in each) for each in quoted
+    )
+    return plain.replace("NAME", f"({'|'.join(escaped)})")
+
+
+def lexemes(shape: str, name: str) -> str:
+    """In Lark, word by word. Its lexer never backs up, so only then can a JSON answer start the same way."""
+    brackets = {"[[": "(", "]]": ")?"}
+    return " ".join(brackets.get(word) or f"/{pattern(word, [name])}/ /{GAP}/" for word in shape.split())
+
+
+CALL = r'\{ "name" : NAME , "arguments" :'
+LLAMA_CALL = r'\{ [[ "type" : "function" , ]] "name" : NAME , "(?:parameters|arguments)" :'
+
+# Qwen's too, and the one that a model with none of its own is taught in the prompt.
+HERMES = CallSyntax(
+    first=f"<tool_call> {CALL}",
+    later=f" <tool_call> {CALL}",
+    tail=r" \} <\x2ftool_call>",
+    written='<tool_call>\n{"name": %s, "arguments": %s}\n</tool_call>',
+    markers=("<tool_call>", "</tool_call>"),
+)
+MISTRAL = CallSyntax(
+    first=rf"\[TOOL_CALLS\] \[ {CALL}",
+    later=f" , {CALL}",
+    tail=r' [[ , "id" : "[0-9A-Za-z]{1,16}" ]] \}',
+    end=r" \]",
+    written='[TOOL_CALLS][{"name": %s, "arguments": %s}]',
+    markers=("[TOOL_CALLS]",),
+    short_ids=True,
+)
+LLAMA3 = CallSyntax(
+    first=rf"[[ <\|python_tag\|> ]] {LLAMA_CALL}",
+    later=f" ; {LLAMA_CALL}",
+    tail=r" \}",
+    written='{"name": %s, "parameters": %s}',
+    markers=("<|python_tag|>",),
+    amid_text=False,
+)

@@ -1,0 +1,80 @@
+"""Tools and response formats, as chat completions have them."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+Name = Annotated[str, Meta(min_length=1, max_length=128)]
+
+
+class FunctionDefinition(Struct):
+    name: Name
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class ChatTool(Struct):
+    type: Literal["function"] = "function"
+    function: FunctionDefinition | None = None
+
+
+class FunctionName(Struct):
+    name: Name
+
+
+class NamedTool(Struct, tag="function"):
+    function: FunctionName
+
+
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[NamedTool]
+
+
+class SomeTools(Struct, tag="allowed_tools"):
+    allowed_tools: AllowedTools
+
+
+ToolChoice = Literal["none", "auto", "required"] | NamedTool | SomeTools
+
+
+class EarlierFunction(Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class EarlierCall(Struct):
+    function: EarlierFunction
+    id: str | None = None
+
+
+class JsonSchema(Struct):
+    schema: dict[str, Any] | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class Function(Struct):
+    name: str
+    arguments: str
+
+
+class ToolCall(Struct, tag="function"):
+    id: str
+    function: Function
+
+
+class FunctionDelta(Struct):
+    name: str | UnsetType = UNSET
+    arguments: str = ""
+
+
+class ToolCallDelta(Struct, kw_only=True):
+    index: int
+    id: str | UnsetType = UNSET
+    type: Literal["function"] | UnsetType = UNSET
+    function: FunctionDelta

@@ -1,0 +1,71 @@
+"""Tries grammars in a process of its own, since some schemas overflow llguidance's stack or never finish.
+
+This file is also that process's script. It imports nothing of the engine, so that it starts in a moment.
+"""
+
+import json
+import re
+import resource
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+CPU_SECONDS = 2
+WALL_SECONDS = 30
+MEMORY_BYTES = 2 << 30
+# Less than the server's threads have, so that what passes here is safe there.
+STACK_BYTES = 4 << 20
+
+
+def first_that_compile(alternatives: list[list[str]]) -> list[int | str]:
+    """For each list of grammars, the index of the first that compiles, or else the last one's fault."""
+    try:
+        command = [sys.executable, "-P", __file__]
+        said = subprocess.run(
+            command, input=json.dumps(alternatives).encode(), capture_output=True, timeout=WALL_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return ["the server is too busy to compile it"] * len(alternatives)
+    if said.returncode > 0:
+        raise RuntimeError(f"The grammar trial failed: {said.stderr.decode(errors='replace')}")
+    verdicts = list(map(json.loads, said.stdout.splitlines()))
+    return verdicts + ["it is too complex"] * (len(alternatives) - len(verdicts))
+
+
+def new_matcher(tokenizer: LLTokenizer, lark: str) -> LLMatcher:
+    # The library's own bounds on work and size apply. Its long errors would quote the user's text.
+    limits = LLParserLimits(verbose_errors=False)
+    return LLMatcher(tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
+
+
+def fault_in(matcher: LLMatcher) -> str:
+    matcher.compute_bitmask()
+    cause = re.split(r"\n +\d+ \||\n<non-verbose", matcher.get_error())[0].rpartition(
+        "compile JSON schema: "
+    )[2]
+    return "no text fits it" if "NoExtension" in cause else " ".join(cause.split())[:300]
+
+
+def try_all() -> None:
+    tokenizer = LLTokenizer("byte")
+    for grammars in json.load(sys.stdin):
+        verdict: int | str = ""
+        for index, lark in enumerate(grammars):
+            if (verdict := fault_in(new_matcher(tokenizer, lark)) or index) == index:
+                break
+        print(json.dumps(verdict), flush=True)
+
+
+if __name__ == "__main__":
+    for kind, most in (
+        (resource.RLIMIT_CPU, CPU_SECONDS),
+        (resource.RLIMIT_AS, MEMORY_BYTES),
+        (resource.RLIMIT_CORE, 0),
+    ):
+        with suppress(ValueError):  # a lower limit is set already
+            resource.setrlimit(kind, (most, most))
+    threading.stack_size(STACK_BYTES)
+    threading.Thread(target=try_all).start()
