@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from app.errors import ApiError
 from app.prompt.calls import INVENTED_RESULTS
 from app.prompt.prompter import Prompter
 from app.prompt.template import Message
+from app.prompt.truncation import Truncation
 from app.reading import ReplyReader
 from app.tools.grammars import Demands, Grammars
 from app.tools.parser import CallParser
@@ -36,17 +38,20 @@ class Question:
     choices: int = 1
     top_logprobs: int | None = None
     prediction: str = ""
+    cache_salt: str = ""
+    truncates: bool = False
 
 
 @dataclass(frozen=True)
 class Work:
     request: Request
     readers: list[ReplyReader]  # one for each choice
+    dropped_tokens: int | None  # None unless it may be truncated
 
 
 class Dialogue:
     def __init__(self, model: Model, prompter: Prompter) -> None:
-        self._prompter, self._tokenizer = prompter, model.tokenizer
+        self._prompter, self._tokenizer, self._context = prompter, model.tokenizer, model.context
         added, markers = model.tokenizer.added, (THINK_OPEN, THINK_CLOSE, *prompter.syntax.markers)
         self._spoken = frozenset(added[marker] for marker in markers if marker in added)
         compiler = GrammarCompiler(model.tokenizer, model.size, self._spoken)
@@ -67,7 +72,14 @@ class Dialogue:
         variables |= question.variables
         budget = 0 if variables.get("enable_thinking") is False else BUDGETS.get(question.effort) or None
 
-        prompt = self._prompter.prompt(question.messages, variables, question.continues, toolbox)
+        encode = partial(
+            self._prompter.prompt, variables=variables, continues=question.continues, toolbox=toolbox
+        )
+        prompt, dropped, keeps = (
+            Truncation(question.messages, encode, self._context, sampling.max_tokens).fit()
+            if question.truncates
+            else (encode(question.messages), None, None)
+        )
         block = self._thinking_block(question, prompt, budget)
         request = Request(
             prompts=[prompt],
@@ -77,6 +89,8 @@ class Dialogue:
             drops_space=self._prompter.pads_reply and not question.continues,
             prediction=self._prompter.prediction(question.prediction),
             spoken=self._spoken,
+            cache_salt=question.cache_salt,
+            keeps=keeps,
             thinking=None
             if question.continues and block != "open"
             else Thinking(block == "open", budget, self._closing),
@@ -86,7 +100,7 @@ class Dialogue:
         parsers = [
             CallParser(self._prompter.syntax, names) if names else None for _ in range(question.choices)
         ]
-        return Work(request, [ReplyReader(parser, toolbox.required, bound) for parser in parsers])
+        return Work(request, [ReplyReader(parser, toolbox.required, bound) for parser in parsers], dropped)
 
     def _thinking_block(
         self, question: Question, prompt: list[int], budget: int | None

@@ -5,7 +5,7 @@ import time
 from msgspec.structs import replace
 
 from app.dialogue import Dialogue
-from app.errors import ApiError
+from app.errors import ApiError, StartupError
 from app.generation import Generation
 from app.http.exchange import Exchange
 from app.metrics import Metrics
@@ -15,7 +15,7 @@ from app.sampling import overlay, sampling_for
 from app.settings import Settings
 from app.tally import Tally
 from app.wire.sampling import GenerationRequest
-from engine import Engine, Request, Sampling
+from engine import Engine, PromptTooLong, Request, Sampling, UnknownCharacter
 
 
 class Service:
@@ -30,6 +30,19 @@ class Service:
         )
         self.dialogue = Dialogue(self.model, self.prompter)
         self.metrics = Metrics(engine, self.names[0])
+        self.truncates = settings.overflow == "truncate"
+        if settings.system_prompt:
+            self._read_system_prompt()
+
+    def _read_system_prompt(self) -> None:
+        """Into the cache, ahead of the first request."""
+        try:
+            prompt = self.prompter.prompt([{"role": "user", "content": ""}])
+            self.engine.submit(Request(prompts=[prompt], sampling=Sampling(max_tokens=0)), lambda _: None)
+        except (ApiError, PromptTooLong, UnknownCharacter) as error:
+            raise StartupError(
+                f"The system prompt cannot be used: {error}. Change --system-prompt."
+            ) from None
 
     def served_name(self, asked: str | None) -> str:
         if asked and asked not in self.names:
@@ -43,8 +56,10 @@ class Service:
         defaults = replace(self.defaults, stop=(*self.defaults.stop, *stops))
         return sampling_for(request, defaults, self.model.size)
 
-    def start(self, request: Request, exchange: Exchange) -> Generation:
+    def start(self, request: Request, exchange: Exchange, dropped_tokens: int | None) -> Generation:
         """The exchange cancels the generation when it ends, however it ends."""
         tally = Tally(self.metrics, exchange.arrived, sum(map(len, request.prompts)))
         exchange.generation = Generation(self.engine, request, tally)
+        if dropped_tokens is not None:
+            exchange.headers["x-dropped-prompt-tokens"] = str(dropped_tokens)
         return exchange.generation

@@ -27,6 +27,9 @@ class Settings(EngineOptions, frozen=True, kw_only=True):
     ] = ()
     log_level: Annotated[Literal["debug", "info", "warning", "error"], about("What is logged.")] = "info"
 
+    overflow: Annotated[
+        Literal["error", "truncate"], about("What happens to a conversation that outgrows the window.")
+    ] = "error"
     chat_template: Annotated[
         Text | None, about(f"A Jinja file, or one of {', '.join(BUILT_IN)}; by default, the model's own.")
     ] = None

@@ -8,6 +8,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from engine.disk.block_files import BlockFiles
+from engine.disk.tier import DiskTier
 from engine.errors import PromptTooLong, QueueFull, Unavailable
 from engine.generation.choice import Choice
 from engine.job import Job
@@ -20,6 +22,7 @@ from engine.scheduling.scheduler import Scheduler
 from engine.step import Runner, Span
 
 log = logging.getLogger("rushlight.engine")
+DISK_WAIT_SECONDS = 0.05
 Plan = list[tuple[Choice, Span]]
 
 
@@ -41,11 +44,15 @@ class Turn(NamedTuple):
 class Engine:
     """Runs between `with engine:` and its end. Its public members may be used from any thread."""
 
-    def __init__(self, model: Model, runner: Runner, blocks: int, options: EngineOptions) -> None:
+    def __init__(
+        self, model: Model, runner: Runner, blocks: int, options: EngineOptions, files: BlockFiles | None
+    ) -> None:
         self.model = model
         self._runner = runner
+        cache = BlockCache(blocks, runner.shares_blocks)
+        self._disk = disk = DiskTier(files, cache, runner) if files else None
         self._scheduler: Scheduler[Choice] = Scheduler(
-            BlockCache(blocks, runner.shares_blocks), options.max_batch
+            cache, options.max_batch, lambda each: not disk or disk.is_ready(each)
         )
         self._pacer = Pacer(runner.max_rows - options.max_batch)
         self._draft_tokens = options.draft_tokens
@@ -67,6 +74,8 @@ class Engine:
             self._closed = True
             self._changed.notify()
         self._thread.join()
+        if self._disk:
+            self._disk.close()
 
     @property
     def healthy(self) -> bool:
@@ -114,11 +123,14 @@ class Engine:
     def _await_work(self) -> list[Job] | None:
         """Sleep while there is nothing to do. Returns the new jobs, or None once closed."""
         with self._changed:
-            self._changed.wait_for(lambda: self._jobs or self._closed)
+            self._changed.wait_for(lambda: self._jobs or self._closed or (self._disk and self._disk.busy))
             arrivals, self._arrivals = self._arrivals, []
             return None if self._closed else arrivals
 
     def _step(self, arrivals: list[Job]) -> None:
+        if self._disk:
+            # With nothing to run meanwhile, wait for it rather than spin.
+            self._disk.settle(0 if self._scheduler.running or arrivals else DISK_WAIT_SECONDS)
         began = time.perf_counter()
         if not (plan := self._schedule(arrivals)):
             return
@@ -133,6 +145,9 @@ class Engine:
             # The blocks that this step published may never have been filled.
             self._scheduler.cache.forget()
             self._fail([choice for choice, _ in plan])
+        if self._disk:
+            for choice in self._scheduler.running:
+                self._disk.keep_new(choice)
         self._pacer.record(prompt_rows, time.perf_counter() - began)
 
     def _schedule(self, arrivals: list[Job]) -> Plan:
@@ -193,13 +208,16 @@ class Engine:
             self._fail([choice])
             return False
         output.accepted = turn.draft[:1] == [token]
-        goes_on = output.accepted and not output.finish_reason
+        goes_on = output.accepted and not output.finish_reason and not choice.fills_window
         output.rejected = 0 if goes_on else len(turn.draft) - output.accepted
         if goes_on:
             self._scheduler.confirm(choice)
         # Its place is freed first, so that a client that has its reply never finds it still taken.
         if output.finish_reason:
             self._retire(job, [choice])
+        elif choice.fills_window:
+            self._scheduler.set_aside(choice)
+            choice.drop_older_half()
         job.emit(output)
         return goes_on
 
@@ -211,6 +229,8 @@ class Engine:
 
     def _retire(self, job: Job, choices: list[Choice]) -> None:
         for choice in choices.copy():
+            if self._disk:
+                self._disk.keep_whole(choice)
             self._scheduler.remove(choice)
             job.unfinished.remove(choice)
             del self._job_of[choice]

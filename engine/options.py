@@ -58,3 +58,8 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=1)] | None,
         Meta(description="The KV cache's limit in MiB; by default, a share of the free memory."),
     ] = None
+    cache_dir: Annotated[
+        Annotated[str, Meta(min_length=1)] | None,
+        Meta(description="A folder in which the KV cache outlives eviction and restarts; by default, none."),
+    ] = None
+    cache_dir_mb: Annotated[int, Meta(ge=1, description="That folder's limit in MiB.")] = 4096

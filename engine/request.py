@@ -46,6 +46,9 @@ class Request(Struct, frozen=True, kw_only=True):
     spoken: frozenset[int] = frozenset()  # control tokens that are spelt out in the reply
     thinking: Thinking | None = None
     grammar: Grammar | None = None
+    cache_salt: str = ""  # blocks are shared only among requests with the same
+    # If set, a reply goes on past the window: this many first tokens stay, and the older half of the rest go.
+    keeps: int | None = None
 
 
 class Logprob(Struct, frozen=True):

@@ -60,6 +60,16 @@ class Runner(ABC):
     def draw(self, logits: Tensor, rows: Sequence[int], draws: Sequence[Draw]) -> list[int]:
         """Choose a token from each of the given rows."""
 
+    def prepare_blocks(self, blocks: Sequence[int]) -> None:  # noqa: B027
+        """Called between steps, with blocks that are about to be written from outside."""
+
+    def read_block(self, block: int) -> bytes:
+        """If it `shares_blocks`. Like `write_block`, it is called from another thread, while steps run."""
+        raise NotImplementedError
+
+    def write_block(self, block: int, content: memoryview) -> None:
+        raise NotImplementedError
+
     def frame(self, row: int) -> Tensor:
         """For a model that speaks in frames: the codes that go with a row of logits, or their logits."""
         raise NotImplementedError

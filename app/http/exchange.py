@@ -26,6 +26,7 @@ class Exchange:
     status: int = 500
     client_left: bool = False
     generation: Generation | None = None
+    headers: dict[str, str] = field(default_factory=dict)  # added to the response's
 
     @staticmethod
     def of(scope: Scope) -> "Exchange":
@@ -61,7 +62,11 @@ class Accounting:
         async def watched_send(message: Message) -> None:
             if message["type"] == "http.response.start":
                 exchange.status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", exchange.id.encode())]
+                added = exchange.headers | {"x-request-id": exchange.id}
+                message["headers"] = [
+                    *message["headers"],
+                    *((k.encode(), v.encode()) for k, v in added.items()),
+                ]
             await send(message)
 
         try:

@@ -76,9 +76,10 @@ class Prompter:
             raise ApiError("The messages make an empty prompt. Add some text.", param="messages")
         return ids
 
-    def raw(self, text: str) -> list[int]:
+    def raw(self, text: str, any_length: bool) -> list[int]:
         """A prompt that its sender has framed, so markers count. It gets a BOS if the model wants one."""
-        self._refuse_if_huge(text)
+        if not any_length:
+            self._refuse_if_huge(text)
         ids, start = self._tokenizer.encode(text or self._bos), self._tokenizer.start
         return ids if ids[: len(start)] == start else start + ids
 

@@ -27,7 +27,7 @@ async def create_chat_completion(
     request: HttpRequest[Any, Any, Any], service: NamedDependency[Service]
 ) -> ASGIApp:
     chat, work = await asyncio.to_thread(prepare, await request.body(), service)
-    generation = service.start(work.request, Exchange.of(request.scope))
+    generation = service.start(work.request, Exchange.of(request.scope), work.dropped_tokens)
     writer = ChatWriter(chat, work, service.served_name(chat.model), service.model, generation.tally)
     return reply(generation, writer, streamed=bool(chat.stream))
 
@@ -51,6 +51,8 @@ def prepare(body: bytes, service: Service) -> tuple[ChatRequest, Work]:
         continues=bool(chat.continue_final_message),
         choices=chat.n or 1,
         top_logprobs=(chat.top_logprobs or 0) if chat.logprobs else None,
+        cache_salt=chat.cache_salt or "",
+        truncates=service.truncates,
         prediction=text_of(chat.prediction.content, "prediction.content") if chat.prediction else "",
     )
     return chat, service.dialogue.work_for(question)

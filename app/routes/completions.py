@@ -13,6 +13,7 @@ from app import limits
 from app.errors import ApiError, unsupported
 from app.http.exchange import Exchange
 from app.http.reply import reply
+from app.prompt.truncation import reply_room
 from app.routes.completions_writer import CompletionWriter
 from app.service import Service
 from app.wire.completions import CompletionRequest
@@ -28,8 +29,8 @@ async def create_completion(
     request: HttpRequest[Any, Any, Any], service: NamedDependency[Service]
 ) -> ASGIApp:
     try:
-        body, work = await asyncio.to_thread(prepare, await request.body(), service)
-        generation = service.start(work, Exchange.of(request.scope))
+        body, work, dropped = await asyncio.to_thread(prepare, await request.body(), service)
+        generation = service.start(work, Exchange.of(request.scope), dropped)
     except PromptTooLong as error:
         raise ApiError.too_long(error, "prompt") from None
     name = service.served_name(body.model)
@@ -37,7 +38,7 @@ async def create_completion(
     return reply(generation, writer, streamed=bool(body.stream))
 
 
-def prepare(raw: bytes, service: Service) -> tuple[CompletionRequest, Request]:
+def prepare(raw: bytes, service: Service) -> tuple[CompletionRequest, Request, int | None]:
     """All the work that grows with the size of the request, kept off the event loop."""
     body = decode(raw, CompletionRequest)
     service.served_name(body.model)
@@ -52,13 +53,22 @@ def prepare(raw: bytes, service: Service) -> tuple[CompletionRequest, Request]:
     sampling = service.sampling(body)
     # With `echo`, a limit of 0 is how a text is scored.
     limit = 0 if body.echo and body.max_tokens == 0 else sampling.max_tokens or DEFAULT_MAX_TOKENS
-    return body, Request(
-        prompts=[tokens_of(prompt, service) for prompt in prompts],
+    # An echo would no longer be of what the model read.
+    truncates, keeps = service.truncates and not body.echo, len(service.model.tokenizer.start)
+    whole = kept = [tokens_of(prompt, service, truncates) for prompt in prompts]
+    if truncates:
+        room = max(service.model.context - reply_room(service.model.context, limit) - keeps, 1)
+        kept = [tokens[:keeps] + tokens[keeps:][-room:] for tokens in whole]
+    request = Request(
+        prompts=kept,
+        cache_salt=body.cache_salt or "",
+        keeps=keeps if truncates else None,
         sampling=replace(sampling, max_tokens=limit),
         choices=choices,
         top_logprobs=body.logprobs,
         scores_prompt=bool(body.echo) and body.logprobs is not None,
     )
+    return body, request, sum(map(len, whole)) - sum(map(len, kept)) if truncates else None
 
 
 def prompts_of(body: CompletionRequest) -> list[Prompt]:
@@ -71,13 +81,13 @@ def prompts_of(body: CompletionRequest) -> list[Prompt]:
     return batch or [[each for each in body.prompt if isinstance(each, int)]]
 
 
-def tokens_of(prompt: Prompt, service: Service) -> list[int]:
-    tokens = service.prompter.raw(prompt) if isinstance(prompt, str) else prompt
+def tokens_of(prompt: Prompt, service: Service, any_length: bool) -> list[int]:
+    tokens = service.prompter.raw(prompt, any_length) if isinstance(prompt, str) else prompt
     if not tokens:
         raise ApiError("'prompt' is empty. Give the model some text to go on from.", param="prompt")
     if min(tokens) < 0 or max(tokens) >= service.model.size:
         message = f"The token ids in 'prompt' must be from 0 to {service.model.size - 1}."
         raise ApiError(message, param="prompt", code="invalid_value")
-    if len(tokens) > service.model.context:
+    if len(tokens) > service.model.context and not any_length:
         raise PromptTooLong(len(tokens), service.model.context)
     return tokens

@@ -34,3 +34,4 @@ class GenerationRequest(Struct, kw_only=True):
     no_repeat_ngram_size: NgramSize | None = None
     logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] | None = None
     ignore_eos: bool | None = None
+    cache_salt: Annotated[str, Meta(max_length=1024)] | None = None

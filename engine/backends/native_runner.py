@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -42,6 +43,14 @@ class NativeRunner(Runner):
 
     def reserve(self, blocks: int) -> None:
         self._program.reserve_cache(*self._cache_shape, blocks)
+        self._blocks = self._program.blocks()
+
+    def read_block(self, block: int) -> bytes:
+        content: bytes = self._blocks[block].tobytes()
+        return content
+
+    def write_block(self, block: int, content: memoryview) -> None:
+        self._blocks[block] = numpy.frombuffer(content, numpy.uint16)
 
     def forward(self, spans: Sequence[Span]) -> Tensor:
         self._program.run(spans)

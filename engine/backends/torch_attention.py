@@ -1,5 +1,6 @@
 """Paged attention in torch: a fused call for each group of similar spans, with no host syncs."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -80,6 +81,7 @@ class PagedCache:
     def __init__(self, shape: Architecture, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
         self.max_blocks = 0
+        self._resizing = threading.Lock()  # blocks are read and written from other threads too
         self._slot_shape = (2, shape.kv_heads, shape.head_width)  # a key, then a value
         self._layers = [torch.empty(0, *self._slot_shape, device=device, dtype=dtype) for _ in shape.layers]
         self.block_bytes = len(shape.layers) * BLOCK_TOKENS * 2 * shape.qkv_widths[1] * dtype.itemsize
@@ -87,10 +89,24 @@ class PagedCache:
     def grow_to(self, blocks: int) -> None:
         """Take memory as blocks come into use, doubling, and a layer at a time to keep the peak low."""
         slots = min(1 << (blocks - 1).bit_length(), self.max_blocks) * BLOCK_TOKENS
-        for index, layer in enumerate(self._layers):
-            if len(layer) < slots:
-                self._layers[index] = layer.new_empty(slots, *self._slot_shape)
-                self._layers[index][: len(layer)] = layer
+        with self._resizing:
+            for index, layer in enumerate(self._layers):
+                if len(layer) < slots:
+                    self._layers[index] = layer.new_empty(slots, *self._slot_shape)
+                    self._layers[index][: len(layer)] = layer
+
+    def read(self, block: int) -> Tensor:
+        with self._resizing:
+            return torch.stack(
+                [layer.narrow(0, block * BLOCK_TOKENS, BLOCK_TOKENS) for layer in self._layers]
+            )
+
+    def write(self, block: int, values: Tensor) -> None:
+        with self._resizing:
+            for layer, own in zip(
+                self._layers, values.view(-1, BLOCK_TOKENS, *self._slot_shape), strict=True
+            ):
+                layer.narrow(0, block * BLOCK_TOKENS, BLOCK_TOKENS).copy_(own)
 
     def store(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
         self._layers[layer].index_copy_(

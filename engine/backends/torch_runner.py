@@ -24,6 +24,20 @@ class TorchRunner(Runner):
     def reserve(self, blocks: int) -> None:
         self._cache.max_blocks = blocks
 
+    def read_block(self, block: int) -> bytes:
+        with torch.inference_mode():
+            return self._cache.read(block).cpu().view(torch.uint8).numpy().tobytes()
+
+    def write_block(self, block: int, content: memoryview) -> None:
+        with torch.inference_mode():
+            self._cache.write(
+                block, torch.frombuffer(content, dtype=self._cache.dtype).to(self._cache.device)
+            )
+
+    def prepare_blocks(self, blocks: Sequence[int]) -> None:
+        with torch.inference_mode():
+            self._cache.grow_to(1 + max(blocks))
+
     def forward(self, spans: Sequence[Span]) -> Tensor:
         with torch.inference_mode():
             self._cache.grow_to(1 + max(max(span.blocks) for span in spans))

@@ -25,12 +25,15 @@ class Choice(Sequence):
     def __init__(self, request: Request, index: int, seed: int, model: Model) -> None:
         """`index` counts through the choices of all the request's prompts."""
         self.prompt, sampling = request.prompts[index // request.choices], request.sampling
-        super().__init__(self.prompt)
+        super().__init__(self.prompt, request.cache_salt)
+        self._whole = list(self.prompt)  # with what has been dropped from the window
         self.request, self.index = request, index
         self.leads = index % request.choices == 0  # it is the first to read its prompt
         self._seed, self._model = seed % 2**64, model
         limit = model.context if sampling.max_tokens is None else sampling.max_tokens
-        self._max_length = min(len(self.prompt) + limit, model.context)
+        self._max_length = len(self.prompt) + limit
+        if request.keeps is None:
+            self._max_length = min(self._max_length, model.context)
         self._ends = model.ends_for(sampling)
         self._penalties = Penalties(sampling, len(self.prompt)) if Penalties.needed(sampling) else None
         self._detokenizer = Detokenizer(model.tokenizer, request)
@@ -44,6 +47,14 @@ class Choice(Sequence):
     def first_sampled(self) -> int:
         return super().first_sampled if self._scores is None else len(self._scores)
 
+    @property
+    def fills_window(self) -> bool:
+        return len(self.tokens) >= self._model.context
+
+    def drop_older_half(self) -> None:
+        keeps = min(self.request.keeps or 0, 3 * len(self.tokens) // 4)
+        self.drop(keeps, -(-(len(self.tokens) - keeps) // 2))
+
     def score(self, logits: Tensor) -> None:
         """Take the rows that predict the prompt's next unscored tokens."""
         assert self._scores is not None
@@ -52,16 +63,17 @@ class Choice(Sequence):
 
     def draft(self, limit: int, least_chance: float) -> list[int]:
         # The reply's last token is never run.
-        limit = max(min(limit, self._max_length - len(self.tokens) - 1), 0)
+        room = min(self._max_length - len(self._whole), self._model.context - len(self.tokens))
+        limit = max(min(limit, room - 1), 0)
         certain = self._constraint.certain_tokens()[:limit] if self._constraint else []
-        return certain or self._drafter.draft(self.tokens, limit, least_chance)
+        return certain or self._drafter.draft(self._whole, limit, least_chance)
 
     def prepare(self, logits: Tensor, row: int) -> Draw:
         """Ready this choice's row of logits for drawing, and say how to draw."""
         if self.request.top_logprobs is not None:
             self._logprobs = logits[row].log_softmax(dim=0)
         if self._penalties:
-            self._penalties.apply(logits[row], self.tokens)
+            self._penalties.apply(logits[row], self._whole)
         if self._model.gaps:
             logits[row, self._model.gaps] = -math.inf
         if self._must_stop_thinking():
@@ -72,10 +84,11 @@ class Choice(Sequence):
 
     def accept(self, token: int, runner: Runner, row: int) -> Output:
         scores, self._scores = self._scores, None
-        if len(self.tokens) == self._max_length:
+        if len(self._whole) == self._max_length:
             return Output(self.index, time.perf_counter(), None, "", [], "length", prompt_logprobs=scores)
         codes = self._codes(token, runner, row)
         self.tokens.append(token)
+        self._whole.append(token)
         logprob = None if self._logprobs is None else self._logprob(self._logprobs, token)
         if ended := token in self._ends:
             released = Released()
@@ -83,7 +96,7 @@ class Choice(Sequence):
             released = self._detokenizer.interrupt() if codes else self._detokenizer.push(token, logprob)
             ended = self._follow(token)
         reason: FinishReason | None = None
-        if ended or self._detokenizer.stopped or len(self.tokens) >= self._max_length:
+        if ended or self._detokenizer.stopped or len(self._whole) >= self._max_length:
             released = released.then(self._detokenizer.finish())
             reason = "stop" if ended or self._detokenizer.stopped else "length"
         return Output(
@@ -126,7 +139,7 @@ class Choice(Sequence):
 
     def _how_to_draw(self, candidates: int, slot: int = 0) -> Draw:
         """The draw is a function of seed, choice and position alone, so scheduling cannot change a reply."""
-        key = struct.pack("<QQII", self._seed, self.index % self.request.choices, len(self.tokens), slot)
+        key = struct.pack("<QQII", self._seed, self.index % self.request.choices, len(self._whole), slot)
         uniform = (int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) >> 11) / 2**53
         sampling = self.request.sampling
         greedy = sampling.temperature < GREEDY_TEMPERATURE or sampling.top_k == 1 or sampling.top_p == 0

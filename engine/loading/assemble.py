@@ -6,13 +6,14 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
+from engine.disk.block_files import BlockFiles
 from engine.errors import LoadError, UnknownCharacter
 from engine.generation.codes import Codes
 from engine.loading.checkpoint import Checkpoint, Network
 from engine.loading.formats import open_checkpoint
 from engine.loading.hub import locate, locate_tokenizer
 from engine.loading.machine import free_memory
-from engine.loading.placement import CACHE_SHARE, choose_device, size_cache
+from engine.loading.placement import CACHE_SHARE, MIB, choose_device, size_cache
 from engine.loading.vocabulary import read_vocabulary
 from engine.loop import Engine
 from engine.model import Model
@@ -48,6 +49,12 @@ def load_engine(options: EngineOptions) -> Engine:
             f"The context is lowered from {network.window} to {context} tokens; --cache-mb raises it."
         )
 
+    files = None
+    if options.cache_dir and network.identity:
+        files = BlockFiles(Path(options.cache_dir).expanduser(), options.cache_dir_mb * MIB, network.identity)
+    elif options.cache_dir:
+        notices.append("--cache-dir has no effect on this path.")
+
     model = Model(
         name=model_name(options.model),
         parameters=network.parameters,
@@ -63,7 +70,7 @@ def load_engine(options: EngineOptions) -> Engine:
         runs_on=network.runs_on,
         notices=tuple(notices),
     )
-    return Engine(model, network.runner, blocks, options)
+    return Engine(model, network.runner, blocks, options, files)
 
 
 def load_network(checkpoint: Checkpoint) -> Network:

@@ -43,6 +43,7 @@ class Network:
     window: int
     precision: str
     runs_on: str
+    identity: str | None = None  # names all that its blocks' bits depend on, if it has blocks
     notices: tuple[str, ...] = ()
 
 

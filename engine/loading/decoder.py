@@ -17,12 +17,12 @@ def load_decoder(weights: Weights, options: EngineOptions) -> Network:
     device, precision, threads = placement
     runner: Runner
     if precision == "int8":
-        instruction_set = choose_instruction_set(options.instruction_set)
-        runner = NativeRunner(weights, instruction_set, threads, options.max_batch)
-        runs_on = f"native, {instruction_set}, {threads} thread{'s' * (threads > 1)}"
+        kernels = choose_instruction_set(options.instruction_set)
+        runner = NativeRunner(weights, kernels, threads, options.max_batch)
+        runs_on = f"native, {kernels}, {threads} thread{'s' * (threads > 1)}"
     else:
         runner = TorchRunner(weights, device, getattr(torch, precision), options.max_batch)
-        runs_on = f"torch, {device.type}"
+        runs_on, kernels = f"torch, {device.type}", f"{torch.__version__} {device.type}"
     return Network(
         runner=runner,
         parameters=weights.parameters,
@@ -30,4 +30,5 @@ def load_decoder(weights: Weights, options: EngineOptions) -> Network:
         window=shape.context,
         precision=precision,
         runs_on=runs_on,
+        identity=f"{weights.fingerprint} {precision} {kernels}",
     )

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from xxhash import xxh3_128
 
 from engine.errors import LoadError
 from engine.models.architecture import Architecture, Part
@@ -37,6 +38,8 @@ class Weights:
         self.architecture = architecture
         self.parameters = 0
         self._layout = layout
+        # Without the set, whose order differs from run to run. The biases themselves are hashed.
+        self._checksum = xxh3_128(repr((replace(architecture, biased=frozenset()), layout)).encode())
         self._tensors = tensors
         prefixed = any(name.startswith(layout.optional_prefix) for name in tensors)
         self._names = {
@@ -44,6 +47,11 @@ class Weights:
             for part, names in layout.names.items()
         }
         self._left = {name for name in tensors if not re.search(layout.ignored, name)}
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the architecture and all the weights that have been taken."""
+        return self._checksum.hexdigest()
 
     def take(
         self, part: Part, layer: int | None, outputs: tuple[int, ...], inputs: int | None = None
@@ -105,4 +113,5 @@ class Weights:
             raise LoadError(f"The tensor {name} holds NaN or infinity. Serve an earlier checkpoint.")
         self._left.discard(name)
         self.parameters += tensor.numel()
+        self._checksum.update(tensor.detach().contiguous().view(torch.uint8).numpy().data)
         return tensor

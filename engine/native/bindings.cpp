@@ -118,6 +118,14 @@ NB_MODULE(_native, module) {
                                                  nb::handle(), {int64_t(buffer.stride), 1});
           },
           nb::rv_policy::reference_internal)
+      .def(
+          "blocks",
+          [](Program& program) {
+            const PagedAttention& cache = program.cache();
+            return nb::ndarray<nb::numpy, Half>(cache.storage(),
+                                                {size_t(cache.blocks()), cache.shape().block_halves()});
+          },
+          nb::rv_policy::reference_internal)
       .def("embed", &Program::embed)
       .def("angles", &Program::angles)
       .def("norm", &Program::norm, "x"_a, "weight"_a, "bias"_a.none(), "epsilon"_a, "center"_a, "out"_a)

@@ -1,6 +1,6 @@
 """Hands out KV blocks, and remembers what the full ones hold so that later requests can share them."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 
 
@@ -16,6 +16,7 @@ class BlockCache:
         self._touched = 0  # blocks from here up have never been used, and so take no memory
         self._block_of: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
+        self.epochs: Counter[int] = Counter()  # how often each has been handed out to be filled
 
     @property
     def held(self) -> int:
@@ -38,6 +39,7 @@ class BlockCache:
             self._idle.pop(block, None)
             self._holders[block] = self._holders.get(block, 0) + 1
         new = [self._vacate() for _ in range(count)]
+        self.epochs.update(new)
         self._holders.update(dict.fromkeys(new, 1))
         return [*shared, *new]
 

@@ -1,6 +1,7 @@
 """Continuous batching: each step gives every live reply a token and reads a piece of the next prompt."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from engine.scheduling.blocks import BlockCache
@@ -17,7 +18,11 @@ class Scheduler(Generic[S]):
     requests that arrive together, and the choices of one request, compute their prefix once.
     """
 
-    def __init__(self, cache: BlockCache, max_batch: int) -> None:
+    def __init__(
+        self, cache: BlockCache, max_batch: int, is_ready: Callable[[S], bool] = lambda _: True
+    ) -> None:
+        """`is_ready` may hold back the next in line, while its blocks are fetched."""
+        self._is_ready = is_ready
         self.cache = cache
         self.max_batch = max_batch
         self.waiting: deque[S] = deque()
@@ -33,6 +38,11 @@ class Scheduler(Generic[S]):
             self._release(sequence)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
+
+    def set_aside(self, sequence: S) -> None:
+        """It gives up its blocks, and is the next to be computed again."""
+        self.remove(sequence)
+        self.waiting.appendleft(sequence)
 
     def schedule(self, prompt_rows: int) -> list[tuple[S, Span]]:
         """Plan a step: a row for each decoding sequence, and up to `prompt_rows` for prompts."""
@@ -65,7 +75,7 @@ class Scheduler(Generic[S]):
         self._publish(sequence)
 
     def _admit(self) -> bool:
-        if not self.waiting or len(self.running) >= self.max_batch:
+        if not self.waiting or len(self.running) >= self.max_batch or not self._is_ready(self.waiting[0]):
             return False
         sequence = self.waiting[0]
         shared = self.cache.find(map(sequence.digest, range(sequence.first_sampled // BLOCK_TOKENS)))
@@ -86,9 +96,7 @@ class Scheduler(Generic[S]):
         if blocks := self.cache.take(missing):
             sequence.blocks += blocks
             return True
-        newest = self.running.pop()
-        self._release(newest)
-        self.waiting.appendleft(newest)
+        self.set_aside(self.running[-1])
         self.preemptions += 1
         return False
 
@@ -107,4 +115,4 @@ class Scheduler(Generic[S]):
 
     def _release(self, sequence: S) -> None:
         self.cache.release(sequence.blocks)
-        sequence.blocks, sequence.computed, sequence.published = [], 0, 0
+        sequence.blocks, sequence.computed, sequence.published, sequence.kept = [], 0, 0, 0

@@ -112,7 +112,9 @@ def random_tokens(count, seed=0):
 class Reply:
     """Submits a request to an engine and gathers its events."""
 
-    def __init__(self, engine, prompt, choices=1, top_logprobs=None, prediction=(), **sampling):
+    def __init__(
+        self, engine, prompt, choices=1, top_logprobs=None, prediction=(), cache_salt="", **sampling
+    ):
         self._inbox, self._unfinished = queue.Queue(), choices
         self.events = []
         request = Request(
@@ -121,6 +123,7 @@ class Reply:
             choices=choices,
             top_logprobs=top_logprobs,
             prediction=prediction,
+            cache_salt=cache_salt,
         )
         self.job = engine.submit(request, self._inbox.put)
 

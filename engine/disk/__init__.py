@@ -1,0 +1,1 @@
+"""The prefix cache's second tier: KV blocks in files."""

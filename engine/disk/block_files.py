@@ -1,0 +1,136 @@
+"""A folder of KV blocks, one to a file, bounded in size. Nothing that it holds is trusted."""
+
+import errno
+import logging
+import os
+import re
+import tempfile
+import threading
+import time
+from collections import OrderedDict
+from contextlib import suppress
+from pathlib import Path
+
+from xxhash import xxh3_128
+
+from engine.errors import LoadError
+
+log = logging.getLogger("rushlight.disk")
+# Raise this when the files, the layout of a block or the arithmetic that fills it changes.
+FORMAT = 1
+MAGIC = b"RLKV%04d" % FORMAT
+HEADER_BYTES = len(MAGIC) + 16
+# Only files with such names are ever deleted.
+OURS = re.compile(r"[0-9a-f]{32}-[0-9a-f]{64}\.kv")
+UNFINISHED = ".kv-unfinished"
+WARNING_SECONDS = 60
+
+
+class BlockFiles:
+    """A file is MAGIC, a checksum of its name and its block, and the block. Any thread may call."""
+
+    def __init__(self, folder: Path, limit_bytes: int, identity: str) -> None:
+        """`identity` names all that a block's bits depend on, beside its tokens."""
+        self._folder, self.limit_bytes = folder, limit_bytes
+        self._prefix = xxh3_128(MAGIC + identity.encode()).hexdigest()
+        self._lock = threading.Lock()  # guards the two below, and is never held while the disk is used
+        self._sizes: OrderedDict[str, int] = OrderedDict()  # least recently used first
+        self._total = 0
+        self._quiet_until = 0.0
+        try:
+            self._take_stock()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise LoadError(
+                    f"Cannot keep a cache in {folder}: {error.strerror}. Check --cache-dir."
+                ) from None
+            self._warn(error)
+
+    def __contains__(self, digest: bytes) -> bool:
+        return self._name(digest) in self._sizes
+
+    def read(self, digest: bytes, size: int) -> memoryview | None:
+        name, content = self._name(digest), memoryview(bytearray(HEADER_BYTES + size + 1))
+        with suppress(OSError), (self._folder / name).open("rb") as file:
+            block = content[HEADER_BYTES : file.readinto(content)]
+            if len(block) == size and content[:HEADER_BYTES] == header(name, block):
+                return block
+        self._remove(name)
+        return None
+
+    def touch(self, digest: bytes) -> bool:
+        """Mark a block as just used. Returns whether it is there."""
+        name = self._name(digest)
+        with self._lock:
+            if name not in self._sizes:
+                return False
+            self._sizes.move_to_end(name)
+        try:
+            os.utime(self._folder / name, ns=(time.time_ns(),) * 2)
+        except OSError:
+            self._remove(name)
+        return name in self._sizes
+
+    def write(self, digest: bytes, block: bytes) -> None:
+        """Not synced: what a power cut leaves fails its checksum."""
+        name, size = self._name(digest), HEADER_BYTES + len(block)
+        self._make_room(size)
+        unfinished = None
+        try:
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it may have been erased meanwhile
+            descriptor, unfinished = tempfile.mkstemp(UNFINISHED, dir=self._folder)
+            with os.fdopen(descriptor, "wb") as file:
+                file.writelines([header(name, block), block])
+            Path(unfinished).replace(self._folder / name)
+            self._note(name, size)
+        except OSError as error:
+            self._warn(error)
+            with suppress(OSError):
+                Path(unfinished or self._folder / UNFINISHED).unlink()
+
+    def _name(self, digest: bytes) -> str:
+        return f"{self._prefix}-{digest.hex()}.kv"
+
+    def _take_stock(self) -> None:
+        """Other models' blocks count too, so that they age out."""
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        found = []
+        for path in self._folder.iterdir():
+            with suppress(FileNotFoundError):
+                if path.name.endswith(UNFINISHED):
+                    path.unlink()
+                elif OURS.fullmatch(path.name):
+                    found.append((path.stat(), path.name))
+        for status, name in sorted(found, key=lambda each: each[0].st_mtime_ns):
+            self._note(name, status.st_size)
+        self._make_room(0)
+
+    def _note(self, name: str, size: int) -> None:
+        with self._lock:
+            self._total += size - self._sizes.pop(name, 0)
+            self._sizes[name] = size
+
+    def _make_room(self, size: int) -> None:
+        while True:
+            with self._lock:
+                if not self._sizes or self._total + size <= self.limit_bytes:
+                    return
+                oldest = next(iter(self._sizes))
+            self._remove(oldest)
+
+    def _remove(self, name: str) -> None:
+        with self._lock:
+            self._total -= self._sizes.pop(name, 0)
+        with suppress(OSError):
+            (self._folder / name).unlink()
+
+    def _warn(self, error: OSError) -> None:
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + WARNING_SECONDS
+            log.warning("The cache in %s cannot be written to: %s", self._folder, error.strerror)
+
+
+def header(name: str, block: bytes | memoryview) -> bytes:
+    checksum = xxh3_128(name.encode())
+    checksum.update(block)
+    return MAGIC + checksum.digest()
