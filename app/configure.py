@@ -16,7 +16,7 @@ from app.errors import StartupError
 from app.settings import Settings
 
 PREFIX = "RUSHLIGHT_"
-PATHS = ("model", "tokenizer", "model_class", "chat_template")
+PATHS = ("model", "tokenizer", "model_class", "chat_template", "cache_dir", "data_dir")
 
 
 class Setting(NamedTuple):

@@ -32,6 +32,7 @@ class Question:
     sampling: Sampling
     toolbox: Toolbox = field(default_factory=Toolbox)
     schema: Schema | None = None
+    schema_param: str = "response_format"
     effort: Effort | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
     continues: bool = False
@@ -94,7 +95,7 @@ class Dialogue:
             thinking=None
             if question.continues and block != "open"
             else Thinking(block == "open", budget, self._closing),
-            grammar=self._grammars.grammar(Demands(toolbox, question.schema, block)),
+            grammar=self._grammars.grammar(Demands(toolbox, question.schema, question.schema_param, block)),
         )
         names = [tool.name for tool in toolbox.tools]
         parsers = [

@@ -47,6 +47,12 @@ def unsupported(param: str, message: str) -> ApiError:
     return ApiError(message, param=param, code="unsupported_parameter")
 
 
+def refuse_unsupported(asked: Mapping[str, object]) -> None:
+    for name, is_asked in asked.items():
+        if is_asked:
+            raise unsupported(name, f"This server does not support that value of '{name}'. Leave it out.")
+
+
 def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():

@@ -1,5 +1,8 @@
 """Builds the ASGI app from its settings and a running engine."""
 
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from litestar import Litestar, Request, Response
@@ -7,36 +10,71 @@ from litestar.di import Provide
 from litestar.types import ASGIApp
 
 from app import limits
-from app.errors import as_api_error
+from app.errors import ApiError, as_api_error
+from app.history.store import Store
 from app.http.access import Access
 from app.http.exchange import Accounting, Exchange
 from app.http.reply import CLIENT_LEFT
-from app.routes import chat, completions, models, operations
+from app.routes import chat, completions, conversations, models, operations, responses
 from app.service import Service
 from app.settings import Settings
 from app.wire.common import ErrorResponse
 from engine import Engine
 
+ROUTES = [
+    chat.create_chat_completion,
+    completions.create_completion,
+    responses.create_response,
+    responses.retrieve_response,
+    responses.delete_response,
+    conversations.create_conversation,
+    conversations.retrieve_conversation,
+    conversations.delete_conversation,
+    conversations.list_items,
+    conversations.create_items,
+    conversations.delete_item,
+    models.list_models,
+    models.retrieve_model,
+    operations.health,
+    operations.metrics,
+    operations.openapi,
+]
+EXPIRY_SECONDS = 3600
+
 
 def create_app(settings: Settings, engine: Engine) -> ASGIApp:
     service = Service(settings, engine)
+
+    def store(request: Request[Any, Any, Any]) -> Store:
+        return Store(service.database, Exchange.of(request.scope).owner)
+
+    @asynccontextmanager
+    async def expiring(_: Litestar) -> AsyncIterator[None]:
+        task = asyncio.create_task(expire_history(service))
+        yield
+        task.cancel()
+
     routes = Litestar(
-        [
-            chat.create_chat_completion,
-            completions.create_completion,
-            models.list_models,
-            models.retrieve_model,
-            operations.health,
-            operations.metrics,
-            operations.openapi,
-        ],
-        dependencies={"service": Provide(lambda: service, sync_to_thread=False)},
+        ROUTES,
+        dependencies={
+            "service": Provide(lambda: service, sync_to_thread=False),
+            "store": Provide(store, sync_to_thread=False),
+        },
         exception_handlers={Exception: error_response},
+        lifespan=[expiring],
         request_max_body_size=limits.BODY_BYTES,
         openapi_config=None,
         logging_config=None,
     )
     return Accounting(Access(routes, settings), service.metrics)
+
+
+async def expire_history(service: Service) -> None:
+    """For a server that nobody calls. Any use of the history does the same."""
+    while True:
+        await asyncio.sleep(EXPIRY_SECONDS)
+        with suppress(ApiError):  # it has been logged
+            await asyncio.to_thread(service.database.forget_expired)
 
 
 def error_response(request: Request[Any, Any, Any], error: Exception) -> Response[ErrorResponse | None]:

@@ -1,6 +1,7 @@
 """The OpenAPI document, made from the wire structs. Run this module to print it."""
 
 import json
+import re
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -9,7 +10,16 @@ import msgspec
 from app.wire.chat import ChatChunk, ChatCompletion, ChatRequest
 from app.wire.common import ErrorResponse, Status
 from app.wire.completions import Completion, CompletionRequest
+from app.wire.conversations import (
+    Conversation,
+    ConversationRequest,
+    DeletedConversation,
+    ItemList,
+    ItemsRequest,
+    Page,
+)
 from app.wire.models import ModelCard, ModelList
+from app.wire.responses import DeletedResponse, Response, ResponseEvent, ResponseRequest
 
 
 class Operation(NamedTuple):
@@ -20,8 +30,12 @@ class Operation(NamedTuple):
     response: Any
     request: Any = None
     chunk: Any = None
+    query: Any = None
 
 
+RESPONSE = "/v1/responses/{response_id}"
+CONVERSATION = "/v1/conversations/{conversation_id}"
+ITEMS = CONVERSATION + "/items"
 OPERATIONS = (
     Operation(
         "post", "/v1/chat/completions", "createChatCompletion", "Reply to a conversation.",
@@ -31,6 +45,21 @@ OPERATIONS = (
         "post", "/v1/completions", "createCompletion", "Continue or score a text.",
         Completion, CompletionRequest, Completion,
     ),
+    Operation(
+        "post", "/v1/responses", "createResponse", "Reply to items, and store the reply.",
+        Response, ResponseRequest, ResponseEvent,
+    ),
+    Operation("get", RESPONSE, "retrieveResponse", "Fetch a stored response.", Response),
+    Operation("delete", RESPONSE, "deleteResponse", "Erase a stored response.", DeletedResponse),
+    Operation(
+        "post", "/v1/conversations", "createConversation", "Start a conversation.",
+        Conversation, ConversationRequest,
+    ),
+    Operation("get", CONVERSATION, "retrieveConversation", "Describe a conversation.", Conversation),
+    Operation("delete", CONVERSATION, "deleteConversation", "Erase a conversation.", DeletedConversation),
+    Operation("get", ITEMS, "listItems", "List a conversation's items.", ItemList, query=Page),
+    Operation("post", ITEMS, "createItems", "Add items to a conversation.", ItemList, ItemsRequest),
+    Operation("delete", ITEMS + "/{item_id}", "deleteItem", "Erase an item.", Conversation),
     Operation("get", "/v1/models", "listModels", "List the names of the served model.", ModelList),
     Operation("get", "/v1/models/{model}", "retrieveModel", "Describe the served model.", ModelCard),
     Operation("get", "/health", "health", "Whether the engine is alive.", Status),
@@ -74,11 +103,14 @@ def describe(operation: Operation, schemas: dict[Any, Any]) -> dict[str, Any]:
     }
     if operation.path.startswith("/v1"):
         described["security"] = [{}, {"key": []}]
-    if "{" in operation.path:
-        name = operation.path.partition("{")[2].partition("}")[0]
-        described["parameters"] = [
-            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
-        ]
+    parameters = [
+        {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+        for name in re.findall(r"{(\w+)}", operation.path)
+    ]
+    for field in msgspec.structs.fields(operation.query) if operation.query else ():
+        parameters.append({"name": field.name, "in": "query", "schema": msgspec.json.schema(field.type)})
+    if parameters:
+        described["parameters"] = parameters
     if operation.request:
         described["requestBody"] = {"required": True, "content": body(operation.request)}
     if operation.chunk:

@@ -1,10 +1,10 @@
 """Reads one choice's outputs as thinking, content, codes and tool calls, for any endpoint's writer."""
 
-import uuid
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from app.tools.parser import Arguments, CallParser, CallStart, Piece, Text
+from app.wire.common import new_id
 from engine import Logprob, Output
 
 
@@ -52,7 +52,7 @@ class ReplyReader:
                 case Text(text) if not self._only_calls:
                     parts.append(Content(text, logprobs))
                 case CallStart(name):
-                    parts.append(Call(self._calls, f"call_{uuid.uuid4().hex[:24]}", name))
+                    parts.append(Call(self._calls, new_id("call"), name))
                     self._calls += 1
                 case Arguments(text):
                     parts.append(MoreArguments(self._calls - 1, text))

@@ -1,12 +1,15 @@
 """What the routes are handed: the engine, and what they need to talk to it."""
 
 import time
+from pathlib import Path
 
 from msgspec.structs import replace
+from platformdirs import user_data_path
 
 from app.dialogue import Dialogue
 from app.errors import ApiError, StartupError
 from app.generation import Generation
+from app.history.database import Database
 from app.http.exchange import Exchange
 from app.metrics import Metrics
 from app.prompt.formats import chat_format
@@ -30,6 +33,9 @@ class Service:
         )
         self.dialogue = Dialogue(self.model, self.prompter)
         self.metrics = Metrics(engine, self.names[0])
+        folder = Path(settings.data_dir).expanduser() if settings.data_dir else user_data_path("rushlight")
+        self.database = Database(folder, settings.retention_days)
+        self.database.check()
         self.truncates = settings.overflow == "truncate"
         if settings.system_prompt:
             self._read_system_prompt()

@@ -25,6 +25,13 @@ class Settings(EngineOptions, frozen=True, kw_only=True):
     cors_origin: Annotated[
         tuple[Text, ...], about("An origin whose pages may call, or *; by default, pages on localhost.")
     ] = ()
+    data_dir: Annotated[
+        Text | None,
+        about("Where responses and conversations are stored; by default, the user's data folder."),
+    ] = None
+    retention_days: Annotated[
+        float, Meta(ge=0, le=100_000), about("How long those are kept after their last use; 0 is for ever.")
+    ] = 30
     log_level: Annotated[Literal["debug", "info", "warning", "error"], about("What is logged.")] = "info"
 
     overflow: Annotated[

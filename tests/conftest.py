@@ -10,6 +10,16 @@ settings.load_profile("quick")
 transformers.logging.disable_progress_bar()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_data_folder(tmp_path_factory):
+    """So that no test stores anything in the user's."""
+    with pytest.MonkeyPatch.context() as patch:
+        folder = tmp_path_factory.mktemp("data")
+        patch.setenv("RUSHLIGHT_DATA_DIR", str(folder))
+        patch.setattr("app.service.user_data_path", lambda _: folder)
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a tiny random Llama."""

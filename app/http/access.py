@@ -11,6 +11,7 @@ from litestar.enums import ScopeType
 from litestar.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.errors import ApiError
+from app.http.exchange import Exchange
 from app.http.sending import send_whole
 from app.settings import Settings
 
@@ -49,7 +50,7 @@ class Access:
                     await send_whole(send, 204, b"", preflight_headers(headers))
                     return
             if self._keys and scope["path"] not in OPEN_PATHS:
-                self._check_key(headers.get("authorization", ""))
+                Exchange.of(scope).owner = self._owner_of(headers.get("authorization", ""))
         except ApiError as error:
             await send_whole(send, error.status, msgspec.json.encode(error.body), error.headers)
             return
@@ -63,7 +64,7 @@ class Access:
             message = f"Pages at {origin[:200]} may not call this server. Allow them with --cors-origin."
             raise ApiError(message, status=403, code="origin_not_allowed")
 
-    def _check_key(self, authorization: str) -> None:
+    def _owner_of(self, authorization: str) -> str:
         scheme, _, key = authorization.partition(" ")
         given = fingerprint(key.strip().encode("latin-1"))
         matches = sum(hmac.compare_digest(given, known) for known in self._keys)
@@ -72,6 +73,7 @@ class Access:
             raise ApiError(
                 message, status=401, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"}
             )
+        return given.hex()
 
 
 def allowing(origin: str, send: Send) -> Send:

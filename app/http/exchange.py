@@ -15,7 +15,7 @@ from app.generation import Generation
 from app.metrics import Metrics
 
 log = logging.getLogger("rushlight.requests")
-GENERATING_PATHS = ("/v1/chat/completions", "/v1/completions")
+GENERATING_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 POLLED_PATHS = ("/health", "/ready", "/metrics")
 
 
@@ -23,6 +23,7 @@ POLLED_PATHS = ("/health", "/ready", "/metrics")
 class Exchange:
     id: str
     arrived: float = field(default_factory=time.perf_counter)
+    owner: str = ""  # stands for the API key, if one was needed
     status: int = 500
     client_left: bool = False
     generation: Generation | None = None

@@ -1,14 +1,16 @@
 """Sends a generation to its client, streamed or whole, and cancels it if the client leaves."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Protocol
+from functools import partial
+from typing import Any
 
 import msgspec
 from litestar.types import ASGIApp, Receive, Scope, Send
 from msgspec import Struct
 
-from app.errors import as_api_error
+from app.errors import ApiError, as_api_error
 from app.generation import Generation
 from app.http.sending import send_body, send_head, send_whole
 from engine import Output
@@ -24,14 +26,25 @@ LINE_BREAKS = {c.encode(): b"\\u%04x" % ord(c) for c in "\u2028\u2029\u0085"}
 CLIENT_LEFT = 499  # nginx's code; only the log ever sees it
 
 
-class Writer(Protocol):
+class Writer(ABC):
     """Puts a generation's outputs into one endpoint's words."""
 
+    names_events = False  # each chunk's `type` is its event's name, and no [DONE] follows
+
+    def first_chunks(self) -> Iterable[Struct]:
+        return ()
+
+    @abstractmethod
     def chunks(self, output: Output) -> Iterable[Struct]: ...
 
-    def last_chunks(self) -> Iterable[Struct]: ...
+    @abstractmethod
+    async def last_chunks(self) -> Iterable[Struct]: ...
 
-    def whole(self, outputs: list[Output]) -> Struct: ...
+    def failure(self, error: ApiError) -> Iterable[Struct]:
+        return [error.body]
+
+    @abstractmethod
+    async def whole(self, outputs: list[Output]) -> Struct: ...
 
 
 def reply(generation: Generation, writer: Writer, streamed: bool) -> ASGIApp:
@@ -57,13 +70,14 @@ async def cancel_on_disconnect(generation: Generation, receive: Receive) -> None
 async def collect(generation: Generation, writer: Writer, send: Send) -> None:
     outputs = [event async for batch in generation.events() for event in batch if isinstance(event, Output)]
     if generation.outcome == "completed":
-        await send_whole(send, 200, msgspec.json.encode(writer.whole(outputs)))
+        await send_whole(send, 200, msgspec.json.encode(await writer.whole(outputs)))
     else:
         await send_whole(send, CLIENT_LEFT, b"")
 
 
 async def stream(generation: Generation, writer: Writer, send: Send) -> None:
     await send_head(send, 200, STREAM_HEADERS)
+    frames = partial(encode_frames, named=writer.names_events)
     silent = True
 
     async def keep_alive() -> None:
@@ -76,25 +90,33 @@ async def stream(generation: Generation, writer: Writer, send: Send) -> None:
 
     heartbeat = asyncio.create_task(keep_alive())
     try:
+        if opening := frames(writer.first_chunks()):
+            await send_body(send, opening, more=True)
         async for batch in generation.events():
             lines = (frames(writer.chunks(e)) if isinstance(e, Output) else b": queued\n\n" for e in batch)
             if body := b"".join(lines):
                 silent = silent and not body.endswith(b"}\n\n")
                 await send_body(send, body, more=True)
-        ending = (
-            frames(writer.last_chunks()) + b"data: [DONE]\n\n" if generation.outcome == "completed" else b""
-        )
+        ending = b""
+        if generation.outcome == "completed":
+            ending = frames(await writer.last_chunks()) + (
+                b"" if writer.names_events else b"data: [DONE]\n\n"
+            )
     except Exception as error:
         # The status has been sent, and clients take a silent end for success.
         generation.fail()
-        ending = frames([as_api_error(error).body])
+        ending = frames(writer.failure(as_api_error(error)))
     finally:
         heartbeat.cancel()
     await send_body(send, ending)
 
 
-def frames(chunks: Iterable[Struct]) -> bytes:
-    data = b"".join([b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks])
+def encode_frames(chunks: Iterable[Any], named: bool) -> bytes:
+    lines = []
+    for chunk in chunks:
+        lines += [f"event: {chunk.type}\n".encode()] if named else []
+        lines += [b"data: ", msgspec.json.encode(chunk), b"\n\n"]
+    data = b"".join(lines)
     if not data.isascii():
         for raw, escaped in LINE_BREAKS.items():
             data = data.replace(raw, escaped)

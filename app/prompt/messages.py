@@ -7,10 +7,12 @@ import msgspec
 
 from app.errors import ApiError
 from app.prompt.template import Message
-from app.wire.chat import ChatMessage, ContentPart
+from app.wire.chat import ChatMessage
+from app.wire.common import ContentPart
 from app.wire.decode import check_nesting
 from app.wire.tools import EarlierCall
 
+TEXT_PARTS = ("text", "refusal", "input_text", "output_text", "reasoning_text", "summary_text")
 ROLES = {"developer": "system", "function": "tool"}
 
 
@@ -54,18 +56,22 @@ def plain_call(call_id: str | None, name: str, arguments: str | dict[str, Any] |
 
 
 def text_of(content: str | list[ContentPart], param: str) -> str:
+    return "\n".join(texts_of(content, param))
+
+
+def texts_of(content: str | list[ContentPart], param: str) -> list[str]:
     if isinstance(content, str):
-        return content
+        return [content]
     texts = []
     for index, part in enumerate(content):
         where = f"{param}[{index}]"
-        if part.type not in ("text", "refusal"):
+        if part.type not in TEXT_PARTS:
             message = (
                 f"This model reads only text, not images, audio or files. Remove the {part.type[:40]!r} part."
             )
             raise ApiError(message, param=where, code="unsupported_content")
-        text = part.text if part.type == "text" else part.refusal
-        if text is None:
-            raise ApiError(f"'{where}.{part.type}' is required.", param=f"{where}.{part.type}")
+        field = "refusal" if part.type == "refusal" else "text"
+        if (text := getattr(part, field)) is None:
+            raise ApiError(f"'{where}.{field}' is required.", param=f"{where}.{field}")
         texts.append(text)
-    return "\n".join(texts)
+    return texts

@@ -84,7 +84,7 @@ class Truncation:
         starts, stride = [0.0, *accumulate(sizes)], max(self._free // 3, 1)
         # A cut that leaves several windows' worth is not worth rendering.
         marks = range(max(int(starts[-1] - 3 * self._free) // stride, 1) * stride, int(starts[-1]), stride)
-        places = {bisect_left(allowed, mark, key=lambda cut: starts[cut]) for mark in marks}
+        places = {bisect_left(allowed, float(mark), key=lambda cut: starts[cut]) for mark in marks}
         return sorted({allowed[place] for place in places if place < len(allowed)} | {allowed[-1]})
 
     def _trimmed(self, messages: list[Message]) -> list[int]:

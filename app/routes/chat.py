@@ -9,7 +9,7 @@ from litestar.di import NamedDependency
 from litestar.types import ASGIApp
 
 from app.dialogue import Question, Work
-from app.errors import ApiError, unsupported
+from app.errors import ApiError, refuse_unsupported, unsupported
 from app.http.exchange import Exchange
 from app.http.reply import reply
 from app.prompt.messages import plain_messages, text_of
@@ -36,7 +36,7 @@ def prepare(body: bytes, service: Service) -> tuple[ChatRequest, Work]:
     """All the work that grows with the size of the request, kept off the event loop."""
     chat = decode(body, ChatRequest)
     service.served_name(chat.model)
-    refuse_unsupported(chat)
+    check_supported(chat)
     if chat.top_logprobs and not chat.logprobs:
         raise ApiError("'top_logprobs' needs 'logprobs' to be true.", param="top_logprobs")
     if chat.max_completion_tokens and chat.max_completion_tokens > 0:
@@ -84,7 +84,7 @@ def schema_of(wanted: ResponseFormat | None) -> Schema | None:
     return wanted.json_schema.schema or {"type": "object"}
 
 
-def refuse_unsupported(chat: ChatRequest) -> None:
+def check_supported(chat: ChatRequest) -> None:
     if chat.functions:
         raise unsupported("functions", "'functions' has been replaced. Send them as 'tools'.")
     asked = {
@@ -94,6 +94,4 @@ def refuse_unsupported(chat: ChatRequest) -> None:
         "moderation": chat.moderation is not None,
         "verbosity": chat.verbosity not in (None, "medium"),
     }
-    for name, is_asked in asked.items():
-        if is_asked:
-            raise unsupported(name, f"This server does not support that value of '{name}'. Leave it out.")
+    refuse_unsupported(asked)

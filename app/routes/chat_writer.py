@@ -6,7 +6,9 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from app.dialogue import Work
+from app.http.reply import Writer
 from app.reading import Call, Content, Frame, MoreArguments, Part, Reasoning
+from app.routes.logprobs import spelt_out
 from app.tally import Tally
 from app.wire.chat import (
     ChatChunk,
@@ -19,14 +21,12 @@ from app.wire.chat import (
     Logprobs,
     ReplyMessage,
     TextPart,
-    TokenLogprob,
-    TopLogprob,
 )
 from app.wire.tools import Function, FunctionDelta, ToolCall, ToolCallDelta
 from engine import Logprob, Model, Output
 
 
-class ChatWriter:
+class ChatWriter(Writer):
     def __init__(self, request: ChatRequest, work: Work, name: str, model: Model, tally: Tally) -> None:
         self._request, self._model, self._tally = request, model, tally
         self._head = (f"chatcmpl-{uuid.uuid4().hex}", int(time.time()), name)
@@ -47,11 +47,11 @@ class ChatWriter:
                 chunk.timings = self._tally.timings()
             yield chunk
 
-    def last_chunks(self) -> Iterator[ChatChunk]:
-        if self._request.stream_options and self._request.stream_options.include_usage:
-            yield ChatChunk(*self._head, [], self._tally.usage())
+    async def last_chunks(self) -> list[ChatChunk]:
+        options = self._request.stream_options
+        return [ChatChunk(*self._head, [], self._tally.usage())] if options and options.include_usage else []
 
-    def whole(self, outputs: list[Output]) -> ChatCompletion:
+    async def whole(self, outputs: list[Output]) -> ChatCompletion:
         by_choice: list[list[Part]] = [[] for _ in self._readers]
         for output in outputs:
             by_choice[output.choice] += self._readers[output.choice].read(output)
@@ -67,20 +67,7 @@ class ChatWriter:
         return ChatCompletion(*self._head, choices, self._tally.usage(), self._tally.timings())
 
     def _logprobs(self, logprobs: Sequence[Logprob]) -> Logprobs | None:
-        if not self._request.logprobs:
-            return None
-        return Logprobs(
-            [
-                TokenLogprob(
-                    *self._spell(each.token, each.value), [TopLogprob(*self._spell(*t)) for t in each.top]
-                )
-                for each in logprobs
-            ]
-        )
-
-    def _spell(self, token: int, logprob: float) -> tuple[str, float, list[int]]:
-        spelt = self._model.tokenizer.token_bytes(token)
-        return spelt.decode(errors="backslashreplace"), logprob, list(spelt)
+        return Logprobs(spelt_out(logprobs, self._model.tokenizer)) if self._request.logprobs else None
 
 
 def delta_of(part: Part) -> Delta:

@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 
+from app.http.reply import Writer
 from app.tally import Tally
 from app.wire.completions import Completion, CompletionChoice, CompletionLogprobs, CompletionRequest
 from engine import Logprob, Output, Request, Tokenizer
@@ -25,7 +26,7 @@ class Speller:
         return text
 
 
-class CompletionWriter:
+class CompletionWriter(Writer):
     def __init__(
         self,
         body: CompletionRequest,
@@ -56,11 +57,11 @@ class CompletionWriter:
                 chunk.timings = self._tally.timings()
             yield chunk
 
-    def last_chunks(self) -> Iterator[Completion]:
-        if self._body.stream_options and self._body.stream_options.include_usage:
-            yield Completion(*self._head, [], self._tally.usage())
+    async def last_chunks(self) -> list[Completion]:
+        options = self._body.stream_options
+        return [Completion(*self._head, [], self._tally.usage())] if options and options.include_usage else []
 
-    def whole(self, outputs: list[Output]) -> Completion:
+    async def whole(self, outputs: list[Output]) -> Completion:
         choices = [self._new_choice(index) for index in range(self._unfinished)]
         for output in outputs:
             self._extend(choices[output.choice], output)

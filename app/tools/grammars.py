@@ -23,6 +23,7 @@ class Demands(Struct, frozen=True):
 
     toolbox: Toolbox
     schema: Schema | None
+    schema_param: str  # where the request has it
     thinking: Literal["none", "may_open", "open"]
 
 
@@ -42,14 +43,14 @@ class Grammars:
             return None
         if len(key := msgspec.json.encode(demands)) > limits.SCHEMA_BYTES:
             message = f"The tools and schemas are larger than {limits.SCHEMA_BYTES >> 10} KiB. Send fewer."
-            raise ApiError(message, param="tools" if demands.toolbox.tools else "response_format")
+            raise ApiError(message, param="tools" if demands.toolbox.tools else demands.schema_param)
         return self._cached(key)
 
     def _compile(self, key: bytes) -> Grammar:
         demands = msgspec.json.decode(key, type=Demands)
         toolbox, schema = demands.toolbox, None if demands.toolbox.required else demands.schema
         free = schema is None and not toolbox.required
-        rules = value_rules(toolbox, schema) | (
+        rules = value_rules(toolbox, schema, demands.schema_param) | (
             call_rules(self._syntax, toolbox, free) if toolbox.tools else {}
         )
         answers = ["calls"] * bool(toolbox.tools) + ["TEXT"] * free + ["answer"] * (schema is not None)
@@ -66,7 +67,7 @@ class Grammars:
             return self._compiler.compile("\n".join(f"{name}: {body}" for name, body in rules.items()))
         except BadGrammar as error:
             raise refusal(
-                "the request", "tools" if toolbox.tools else "response_format", str(error)
+                "the request", "tools" if toolbox.tools else demands.schema_param, str(error)
             ) from None
 
 
@@ -87,7 +88,7 @@ def call_rules(syntax: CallSyntax, toolbox: Toolbox, free: bool) -> dict[str, st
     return rules | {"calls": f"first {more}" + (f" /{pattern(syntax.end)}/" if syntax.end else "")}
 
 
-def value_rules(toolbox: Toolbox, schema: Schema | None) -> dict[str, str]:
+def value_rules(toolbox: Toolbox, schema: Schema | None, param: str) -> dict[str, str]:
     """A rule for each tool's arguments, and one for the answer."""
     wanted = {
         f"arguments{number}": Value(
@@ -96,7 +97,7 @@ def value_rules(toolbox: Toolbox, schema: Schema | None) -> dict[str, str]:
         for number, tool in enumerate(toolbox.tools)
     }
     if schema is not None:
-        wanted["answer"] = Value("'response_format'", "response_format", list(candidates(schema, exact=True)))
+        wanted["answer"] = Value(repr(param), param, list(candidates(schema, exact=True)))
     bodies = [[f"%json {json.dumps(each)}" for each in value.schemas] for value in wanted.values()]
     verdicts = first_that_compile([[f"start: {body}" for body in own] for own in bodies])
     rules = {}

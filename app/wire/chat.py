@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from app import limits
-from app.wire.common import Effort, StreamOptions, Timings, Usage
+from app.wire.common import ContentPart, Effort, StreamOptions, Timings, TokenLogprob, Usage
 from app.wire.sampling import GenerationRequest, TopLogprobs
 from app.wire.tools import (
     ChatTool,
@@ -18,12 +18,6 @@ from app.wire.tools import (
 )
 
 FinishReason = Literal["stop", "length", "tool_calls"]
-
-
-class ContentPart(Struct):
-    type: str = "text"
-    text: str | None = None
-    refusal: str | None = None
 
 
 class ChatMessage(Struct):
@@ -65,16 +59,6 @@ class ChatRequest(GenerationRequest, kw_only=True):
     web_search_options: Any = None
     moderation: Any = None
     verbosity: Literal["low", "medium", "high"] | None = None
-
-
-class TopLogprob(Struct):
-    token: str
-    logprob: float
-    bytes: list[int]
-
-
-class TokenLogprob(TopLogprob):
-    top_logprobs: list[TopLogprob]
 
 
 class Logprobs(Struct):

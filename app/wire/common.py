@@ -1,11 +1,17 @@
 """Structs that several endpoints share. A field that is UNSET is left out of the JSON."""
 
-from typing import Literal
+import secrets
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 FinishReason = Literal["stop", "length"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Metadata = Annotated[dict[str, Annotated[str, Meta(max_length=512)]], Meta(max_length=16)]
+
+
+def new_id(kind: str) -> str:
+    return f"{kind}_{secrets.token_hex(16)}"
 
 
 class ErrorDetail(Struct):
@@ -25,6 +31,22 @@ class Status(Struct):
 
 class StreamOptions(Struct):
     include_usage: bool | None = None
+
+
+class ContentPart(Struct):
+    type: str = "text"
+    text: str | None = None
+    refusal: str | None = None
+
+
+class TopLogprob(Struct):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
 
 
 class PromptTokensDetails(Struct):

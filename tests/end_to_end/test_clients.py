@@ -1,13 +1,15 @@
 """Real clients against a real model, with their defaults. docs/clients.md shows the same lines."""
 
+import asyncio
 from typing import Literal
 
+import agents
 import openai
 import pytest
 from langchain_openai import ChatOpenAI
 from pydantic import BaseModel
 from pydantic_ai import Agent
-from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 from tests.support.models import REAL_MODEL
@@ -74,6 +76,44 @@ def test_langchains_structured_output(access, options):
     assert model.with_structured_output(Trip, **options).invoke(QUESTION) == EXPECTED
 
 
-def test_a_pydantic_ai_agent_with_a_typed_result(access):
-    agent = Agent(OpenAIChatModel(REAL_MODEL, provider=OpenAIProvider(**access)), output_type=Trip)
+@pytest.mark.parametrize("kind", [OpenAIChatModel, OpenAIResponsesModel])
+def test_a_pydantic_ai_agent_with_a_typed_result(access, kind):
+    agent = Agent(kind(REAL_MODEL, provider=OpenAIProvider(**access)), output_type=Trip)
     assert agent.run_sync(QUESTION, model_settings=GREEDY).output == EXPECTED
+
+
+def test_the_sdk_through_responses(access):
+    request = {"model": REAL_MODEL, "temperature": 0, "max_output_tokens": 200}
+    with openai.OpenAI(**access, _strict_response_validation=True) as sdk:
+        first = sdk.responses.parse(**request, input=QUESTION, text_format=Trip)
+        assert first.output_parsed == EXPECTED
+        with sdk.responses.stream(
+            **request, input="Which city was that?", previous_response_id=first.id
+        ) as stream:
+            assert "Oslo" in stream.get_final_response().output_text
+
+
+def test_an_openai_agents_agent_with_a_tool_and_a_typed_result(access):
+    asked = []
+
+    @agents.function_tool
+    def weather(city: str) -> str:
+        """Weather for a city."""
+        asked.append(city)
+        return "fog, 17 degrees"
+
+    async def run():
+        agents.set_tracing_disabled(True)
+        async with openai.AsyncOpenAI(**access) as client:
+            config = agents.RunConfig(model=agents.OpenAIResponsesModel(REAL_MODEL, client))
+            greedy, calling = (
+                agents.ModelSettings(**GREEDY, tool_choice=choice) for choice in (None, "required")
+            )
+            planner = agents.Agent("planner", output_type=Trip, model_settings=greedy)
+            assert (await agents.Runner.run(planner, QUESTION, run_config=config)).final_output == EXPECTED
+            forecaster = agents.Agent("forecaster", tools=[weather], model_settings=calling)
+            result = agents.Runner.run_streamed(forecaster, "What is the weather in Lima?", run_config=config)
+            assert [event async for event in result.stream_events()]
+            return result.final_output
+
+    assert ("17" in asyncio.run(run()), asked) == (True, ["Lima"])

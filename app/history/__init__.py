@@ -1,0 +1,1 @@
+"""Responses and conversations that the server holds for its clients."""
