@@ -11,7 +11,7 @@ from app.bench.command import bench
 from app.configure import SETTINGS, Setting, configure
 from app.errors import StartupError
 from app.server import serve
-from engine import LoadError
+from engine import LoadError, locate
 
 
 def as_option(setting: Setting) -> click.Option:
@@ -43,6 +43,13 @@ def serve_command(name: str | None, config: str | None, **flags: Any) -> None:
     Each option can also be set as RUSHLIGHT_<NAME>, or in the --config file.
     """
     serve(configure(flags | ({"model": name} if name else {}), os.environ, config))
+
+
+@rushlight.command()
+@click.argument("model")
+def download(model: str) -> None:
+    """Fetch MODEL from the hub, so that it can be served with no network."""
+    click.echo(locate(model))
 
 
 rushlight.add_command(bench)

@@ -54,9 +54,11 @@ SETTINGS = {field.name: describe(field) for field in msgspec.structs.fields(Sett
 def configure(flags: Mapping[str, Any], environment: Mapping[str, str], file: str | None = None) -> Settings:
     values = {}
     if file := file or environment.get(PREFIX + "CONFIG"):
-        path = Path(file).expanduser()
+        path = Path(expanded(file, "--config"))
         for key, value in read_file(path).items():
             setting = find(key.replace("-", "_"), f"{key} in {file}", SETTINGS)
+            if setting.name in values:
+                raise StartupError(f"{setting.name} is set twice in {file}. Keep one spelling.")
             values[setting.name] = convert(setting, value, f"{key} in {file}")
             if setting.name in PATHS:
                 values[setting.name] = beside(path, values[setting.name])
@@ -66,8 +68,20 @@ def configure(flags: Mapping[str, Any], environment: Mapping[str, str], file: st
             values[setting.name] = convert(setting, split(text) if setting.repeatable else text, key)
     for name, value in flags.items():
         if value is not None and value != ():
-            values[name] = convert(SETTINGS[name], value, SETTINGS[name].flag)
+            setting = find(name.replace("-", "_"), name, SETTINGS)
+            values[setting.name] = convert(setting, value, setting.flag)
+    for name in values.keys() & PATHS:
+        expanded(values[name], SETTINGS[name].flag)
     return Settings(**values)
+
+
+def expanded(path: str, source: str) -> str:
+    try:
+        if "\0" not in path:
+            return str(Path(path).expanduser())
+    except RuntimeError:
+        pass
+    raise StartupError(f"Bad value for {source}. It is not a path, or its ~ names no user.")
 
 
 def read_file(path: Path) -> dict[str, Any]:

@@ -66,7 +66,9 @@ def as_api_error(error: Exception) -> ApiError:
             message = "The server's queue is full. Try again shortly."
             return ApiError(message, status=429, code="queue_full", headers={"Retry-After": "1"})
         case Unavailable():
-            return ApiError("The server is shutting down.", status=503, code="unavailable")
+            return ApiError(
+                "The server is shutting down, or its engine has stopped.", status=503, code="unavailable"
+            )
         case HTTPException(status_code=404):
             message = "There is no such route. The API is under /v1, and /openapi.json describes it."
             return ApiError(message, status=404, code="unknown_url")

@@ -1,4 +1,4 @@
-"""Builds the ASGI app from its settings and a running engine."""
+"""Builds the ASGI app around a service, which holds the settings and the engine."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -13,13 +13,11 @@ from app import limits
 from app.errors import ApiError, as_api_error
 from app.history.store import Store
 from app.http.access import Access
-from app.http.exchange import Accounting, Exchange
+from app.http.exchange import POLLED_PATHS, Accounting, Exchange
 from app.http.reply import CLIENT_LEFT
 from app.routes import chat, completions, conversations, models, operations, responses
 from app.service import Service
-from app.settings import Settings
 from app.wire.common import ErrorResponse
-from engine import Engine
 
 ROUTES = [
     chat.create_chat_completion,
@@ -36,15 +34,14 @@ ROUTES = [
     models.list_models,
     models.retrieve_model,
     operations.health,
+    operations.ready,
     operations.metrics,
     operations.openapi,
 ]
 EXPIRY_SECONDS = 3600
 
 
-def create_app(settings: Settings, engine: Engine) -> ASGIApp:
-    service = Service(settings, engine)
-
+def create_app(service: Service) -> ASGIApp:
     def store(request: Request[Any, Any, Any]) -> Store:
         return Store(service.database, Exchange.of(request.scope).owner)
 
@@ -66,7 +63,7 @@ def create_app(settings: Settings, engine: Engine) -> ASGIApp:
         openapi_config=None,
         logging_config=None,
     )
-    return Accounting(Access(routes, settings), service.metrics)
+    return Accounting(Access(routes, service.settings, POLLED_PATHS), service.metrics)
 
 
 async def expire_history(service: Service) -> None:

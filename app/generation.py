@@ -7,13 +7,17 @@ from app.errors import ApiError
 from app.tally import Tally
 from engine import Engine, Event, Failed, Output, Queued, Request, Started
 
+# Tokens that may wait for a client, beyond what the socket's buffers hold.
+MOST_UNREAD = 4096
+TOO_SLOW = "The reply was read too slowly, so it was ended."
+
 
 class Generation:
     def __init__(self, engine: Engine, request: Request, tally: Tally) -> None:
         self.tally = tally
         self.outcome: str | None = None  # set by whatever ends it first
         self._unfinished = len(request.prompts) * request.choices
-        self._failure: str | None = None
+        self.failure: ApiError | None = None
         self._unread: list[Output | Queued] = []
         self._news = asyncio.Event()
         loop = asyncio.get_running_loop()
@@ -24,8 +28,9 @@ class Generation:
 
     def fail(self) -> None:
         """The reply could not be delivered, however the engine fared."""
-        self._end("failed")
-        self.outcome = "failed"
+        if not self.failure:
+            self._end("failed")
+            self.outcome = "failed"
 
     async def events(self) -> AsyncIterator[list[Output | Queued]]:
         """All that has come since the last batch, so that a slow reader gets fewer, larger writes."""
@@ -36,26 +41,33 @@ class Generation:
             else:
                 self._news.clear()
                 await self._news.wait()
-        if self._failure:
-            raise ApiError(self._failure, status=500, code="generation_failed")
+        if self.failure:
+            raise self.failure
 
     def _receive(self, event: Event) -> None:
         if isinstance(event, Started):
             self.tally.start(event)
             return
         if isinstance(event, Failed):
-            self._end("failed", event.message)
+            status, code = (503, "unavailable") if event.engine_stopped else (500, "generation_failed")
+            self._end("failed", ApiError(event.message, status=status, code=code))
+            return
+        if isinstance(event, Output):
+            self.tally.count(event)
+        if self.outcome:
             return
         self._unread.append(event)
         self._news.set()
         if isinstance(event, Output):
-            self.tally.count(event)
             self._unfinished -= event.finish_reason is not None
             if not self._unfinished:
                 self._end("completed")
+            elif len(self._unread) > MOST_UNREAD:
+                self._unread.clear()
+                self._end("cancelled", ApiError(TOO_SLOW, status=408, code="slow_reader"))
 
-    def _end(self, outcome: str, failure: str | None = None) -> None:
+    def _end(self, outcome: str, failure: ApiError | None = None) -> None:
         if not self.outcome:
-            self.outcome, self._failure = outcome, failure
+            self.outcome, self.failure = outcome, failure
             self._job.cancel()
             self._news.set()

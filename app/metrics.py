@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
+from prometheus_client.samples import Sample
 
 from engine import Engine
 
@@ -45,6 +46,10 @@ class Metrics:
             registry=registry,
         )  # fmt: skip
         self.requests = {outcome: requests.labels(model, outcome) for outcome in OUTCOMES}
+
+    def samples(self) -> list[Sample]:
+        families = (family for family in self._registry.collect() if family.name.startswith("rushlight_"))
+        return [each for family in families for each in family.samples if not each.name.endswith("_created")]
 
     def exposition(self) -> bytes:
         return generate_latest(self._registry)

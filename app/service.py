@@ -1,7 +1,11 @@
 """What the routes are handed: the engine, and what they need to talk to it."""
 
+import asyncio
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar, TypeVarTuple
 
 from msgspec.structs import replace
 from platformdirs import user_data_path
@@ -18,12 +22,17 @@ from app.sampling import overlay, sampling_for
 from app.settings import Settings
 from app.tally import Tally
 from app.wire.sampling import GenerationRequest
-from engine import Engine, PromptTooLong, Request, Sampling, UnknownCharacter
+from engine import Engine, PromptTooLong, QueueFull, Request, Sampling, UnknownCharacter
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+# Enough that a few slow schemas hold nobody up. They are apart from the threads that finish replies.
+PREPARERS = 16
 
 
 class Service:
     def __init__(self, settings: Settings, engine: Engine) -> None:
-        self.engine = engine
+        self.settings, self.engine = settings, engine
         self.model = engine.model
         self.names = settings.served_name or (self.model.name,)
         self.created = int(time.time())
@@ -36,6 +45,8 @@ class Service:
         folder = Path(settings.data_dir).expanduser() if settings.data_dir else user_data_path("rushlight")
         self.database = Database(folder, settings.retention_days)
         self.database.check()
+        self._preparers = ThreadPoolExecutor(PREPARERS, "prepare")
+        self._preparing, self._most_preparing = 0, settings.max_batch + settings.max_queue
         self.truncates = settings.overflow == "truncate"
         if settings.system_prompt:
             self._read_system_prompt()
@@ -49,6 +60,17 @@ class Service:
             raise StartupError(
                 f"The system prompt cannot be used: {error}. Change --system-prompt."
             ) from None
+
+    async def prepare(self, work: Callable[[*Ts], T], *arguments: *Ts) -> T:
+        """Do the work that grows with a request's size on a thread, unless it would be refused anyway."""
+        self.engine.check_room()
+        if self._preparing >= self._most_preparing:
+            raise QueueFull
+        self._preparing += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._preparers, work, *arguments)
+        finally:
+            self._preparing -= 1
 
     def served_name(self, asked: str | None) -> str:
         if asked and asked not in self.names:

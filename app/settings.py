@@ -33,6 +33,10 @@ class Settings(EngineOptions, frozen=True, kw_only=True):
         float, Meta(ge=0, le=100_000), about("How long those are kept after their last use; 0 is for ever.")
     ] = 30
     log_level: Annotated[Literal["debug", "info", "warning", "error"], about("What is logged.")] = "info"
+    log_format: Annotated[Literal["text", "json"], about("How it is written.")] = "text"
+    drain_seconds: Annotated[
+        float, Meta(ge=0, le=1e6), about("How long open requests may go on after SIGTERM.")
+    ] = 25
 
     overflow: Annotated[
         Literal["error", "truncate"], about("What happens to a conversation that outgrows the window.")

@@ -5,10 +5,11 @@ from engine.generation.grammar import Grammar, GrammarCompiler
 from engine.generation.grammar_trial import first_that_compile
 from engine.job import Job
 from engine.loading.assemble import load_engine
-from engine.loop import Engine
+from engine.loading.hub import locate
 from engine.model import Model
 from engine.options import EngineOptions
 from engine.request import Event, Failed, Logprob, Output, Queued, Request, Sampling, Started, Thinking
+from engine.supervisor import Engine
 from engine.text.thinking import THINK_CLOSE, THINK_OPEN
 from engine.text.tokenizer import Tokenizer, any_of
 
@@ -40,4 +41,5 @@ __all__ = [
     "any_of",
     "first_that_compile",
     "load_engine",
+    "locate",
 ]

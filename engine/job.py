@@ -2,6 +2,8 @@
 
 import logging
 import random
+from collections.abc import Callable
+from itertools import islice
 
 from engine.generation.choice import Choice
 from engine.model import Model
@@ -11,25 +13,26 @@ log = logging.getLogger("rushlight.engine")
 
 
 class Job:
-    """Only `cancel` may be called from outside the engine's thread."""
+    """Only `cancel` may be called from outside the engine."""
 
-    def __init__(self, request: Request, listener: Listener) -> None:
-        self.request = request
+    def __init__(self, request: Request, listener: Listener, on_end: Callable[["Job"], None]) -> None:
+        self.request, self.on_end = request, on_end
         self.cancelled = False
         self.started: set[int] = set()  # the choices whose prompts have been announced
-        self.unfinished: list[Choice] = []
+        self.active: list[Choice] = []
+        self._unbegun = iter(range(len(request.prompts) * request.choices))
+        self._seed = random.getrandbits(64) if request.sampling.seed is None else request.sampling.seed
         self._listener = listener
 
     def cancel(self) -> None:
         """Free the request's place at the next step. Harmless once it is over."""
         self.cancelled = True
 
-    def create_choices(self, model: Model) -> list[Choice]:
-        seed = self.request.sampling.seed
-        seed = random.getrandbits(64) if seed is None else seed
-        count = len(self.request.prompts) * self.request.choices
-        self.unfinished = [Choice(self.request, index, seed, model) for index in range(count)]
-        return self.unfinished
+    def begin_choices(self, model: Model, most_active: int) -> list[Choice]:
+        indices = islice(self._unbegun, most_active - len(self.active))
+        new = [Choice(self.request, index, self._seed, model) for index in indices]
+        self.active += new
+        return new
 
     def emit(self, event: Event) -> None:
         try:

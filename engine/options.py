@@ -54,6 +54,9 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
         int, Meta(ge=0, le=32, description="The most tokens guessed ahead of a reply at int8; 0 is off.")
     ] = 7
     max_queue: Annotated[int, Meta(ge=0, description="Requests that may wait beyond the batch.")] = 128
+    stall_seconds: Annotated[
+        float, Meta(gt=0, le=1e6, description="How long one step may take before the engine is given up.")
+    ] = 60
     cache_mb: Annotated[
         Annotated[int, Meta(ge=1)] | None,
         Meta(description="The KV cache's limit in MiB; by default, a share of the free memory."),

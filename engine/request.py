@@ -97,6 +97,7 @@ class Failed(Struct, frozen=True):
     """The request is over, and no further event follows."""
 
     message: str
+    engine_stopped: bool = False
 
 
 Event = Queued | Started | Output | Failed

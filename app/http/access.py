@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import ipaddress
 import re
+from collections.abc import Iterable
 
 import msgspec
 from litestar.datastructures import Headers
@@ -15,7 +16,6 @@ from app.http.exchange import Exchange
 from app.http.sending import send_whole
 from app.settings import Settings
 
-OPEN_PATHS = ("/health", "/ready", "/metrics")
 LOCAL_ORIGIN = re.compile(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
 
 
@@ -31,8 +31,8 @@ def fingerprint(key: bytes) -> bytes:
 
 
 class Access:
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, settings: Settings, open_paths: Iterable[str]) -> None:
+        self._app, self._open_paths = app, frozenset(open_paths)
         self._keys = [fingerprint(key.encode()) for key in settings.api_key]
         self._origins = {origin.rstrip("/").lower() for origin in settings.cors_origin}
         self._public = not is_loopback(settings.host)
@@ -49,7 +49,7 @@ class Access:
                 if scope.get("method") == "OPTIONS" and "access-control-request-method" in headers:
                     await send_whole(send, 204, b"", preflight_headers(headers))
                     return
-            if self._keys and scope["path"] not in OPEN_PATHS:
+            if self._keys and scope["path"] not in self._open_paths:
                 Exchange.of(scope).owner = self._owner_of(headers.get("authorization", ""))
         except ApiError as error:
             await send_whole(send, error.status, msgspec.json.encode(error.body), error.headers)

@@ -1,11 +1,13 @@
 """Follows each request from arrival to its end, where it is counted and logged exactly once."""
 
+import asyncio
 import logging
 import re
 import time
 import uuid
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import quote
 
 from litestar.datastructures import Headers
 from litestar.enums import ScopeType
@@ -72,12 +74,19 @@ class Accounting:
 
         try:
             await self._app(scope, watched_receive, watched_send)
+        except asyncio.CancelledError:  # how Ray Serve says so
+            exchange.client_left = True
+            raise
         finally:
             self._close(exchange, scope)
 
     def _close(self, exchange: Exchange, scope: HTTPScope) -> None:
         seconds = time.perf_counter() - exchange.arrived
-        facts: dict[str, object] = {"status": exchange.status, "ms": round(seconds * 1000, 1)}
+        facts: dict[str, object] = {
+            "id": exchange.id,
+            "status": exchange.status,
+            "ms": round(seconds * 1000, 1),
+        }
         if scope["method"] == "POST" and scope["path"].rstrip("/") in GENERATING_PATHS:
             facts["outcome"] = exchange.outcome
             self._metrics.requests[exchange.outcome].inc()
@@ -86,13 +95,24 @@ class Accounting:
             self._metrics.request.observe(seconds)
             tally = exchange.generation.tally
             facts |= {
-                "prompt": tally.prompt_tokens,
-                "cached": tally.cached_tokens,
-                "generated": tally.generated_tokens,
+                "prompt_tokens": tally.prompt_tokens,
+                "cached_tokens": tally.cached_tokens,
+                "generated_tokens": tally.generated_tokens,
             }
+            if tally.generated_tokens:
+                timings = tally.timings()
+                facts |= {
+                    "first_token_ms": timings.time_to_first_token_ms,
+                    "tokens_per_second": timings.predicted_per_second,
+                }
         level = logging.DEBUG if scope["path"] in POLLED_PATHS else logging.INFO
-        details = " ".join(f"{name}={value}" for name, value in facts.items())
-        log.log(level, "%s %a %s id=%s", scope["method"], scope["path"][:200], details, exchange.id)
+        log.log(
+            level,
+            "%s %s",
+            scope["method"],
+            quote(scope["path"][:200], errors="replace"),
+            extra={"facts": facts},
+        )
 
 
 def request_id(scope: Scope) -> str:

@@ -38,13 +38,14 @@ class Writer(ABC):
     def chunks(self, output: Output) -> Iterable[Struct]: ...
 
     @abstractmethod
-    async def last_chunks(self) -> Iterable[Struct]: ...
+    def last_chunks(self) -> Iterable[Struct]:
+        """Like `whole`, it is called off the event loop, and may take its time."""
 
     def failure(self, error: ApiError) -> Iterable[Struct]:
         return [error.body]
 
     @abstractmethod
-    async def whole(self, outputs: list[Output]) -> Struct: ...
+    def whole(self, outputs: list[Output]) -> Struct: ...
 
 
 def reply(generation: Generation, writer: Writer, streamed: bool) -> ASGIApp:
@@ -70,7 +71,7 @@ async def cancel_on_disconnect(generation: Generation, receive: Receive) -> None
 async def collect(generation: Generation, writer: Writer, send: Send) -> None:
     outputs = [event async for batch in generation.events() for event in batch if isinstance(event, Output)]
     if generation.outcome == "completed":
-        await send_whole(send, 200, msgspec.json.encode(await writer.whole(outputs)))
+        await send_whole(send, 200, msgspec.json.encode(await asyncio.to_thread(writer.whole, outputs)))
     else:
         await send_whole(send, CLIENT_LEFT, b"")
 
@@ -99,7 +100,7 @@ async def stream(generation: Generation, writer: Writer, send: Send) -> None:
                 await send_body(send, body, more=True)
         ending = b""
         if generation.outcome == "completed":
-            ending = frames(await writer.last_chunks()) + (
+            ending = frames(await asyncio.to_thread(writer.last_chunks)) + (
                 b"" if writer.names_events else b"data: [DONE]\n\n"
             )
     except Exception as error:

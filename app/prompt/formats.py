@@ -14,6 +14,7 @@ class ChatFormat:
     template: str = ""
     stops: tuple[str, ...] = ()  # what ends a turn, and what starts another's
     pads_reply: bool = False  # a space parts the reply from the prompt
+    reversed_words: bool = False
     tool_template: str | None = None  # some models keep another for requests with tools
     notices: tuple[str, ...] = ()
 
@@ -22,7 +23,9 @@ BUILT_IN = {
     "chatml": ChatFormat(stops=("<|im_end|>", "<|im_start|>")),
     "llama2": ChatFormat(stops=("[INST]",), pads_reply=True),
     "end-of-turn": ChatFormat(stops=("<|endofturn|>", "<|endoftext|>", "<|user|>")),
-    "reversed-words": ChatFormat(stops=(" Instruction:", "Instruction:"), pads_reply=True),
+    "reversed-words": ChatFormat(
+        stops=(" Instruction:", "Instruction:"), pads_reply=True, reversed_words=True
+    ),
     "transcript": ChatFormat(
         stops=("\n\nUser:", "\nUser:", "\n\nAssistant:", "\nAssistant:"), pads_reply=True
     ),

@@ -1,6 +1,6 @@
 """Renders a conversation and tokenises it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from app.errors import ApiError
@@ -16,7 +16,7 @@ from engine import THINK_CLOSE, THINK_OPEN, Model, PromptTooLong
 # Marks where a continued message ends. Like the guard, no request can hold it.
 CUT = "\udc01"
 # Longer texts are counted in slices first, so that a huge one is refused without reading it all.
-SLICE = 1 << 17
+SLICE = 1 << 16
 LONG_TOKEN = 8  # characters; no ordinary text averages more
 NO_TOOLS = Toolbox()
 
@@ -58,20 +58,20 @@ class Prompter:
             messages = [{"role": "system", "content": self._system_prompt}, *messages]
         if self.thinks:
             messages = [*map(with_thinking_apart, messages[:-1]), messages[-1]]
-        messages, variables = self._markers.guard(messages), self._markers.guard(variables or {})
-        tools = self._markers.guard([tool.described() for tool in toolbox.tools])
+        given = [messages, dict(variables or {}), [tool.described() for tool in toolbox.tools]]
+        self._refuse_if_huge(" ".join(texts_in(given)))
+        messages, guarded, tools = self._markers.guard(given)
         try:
             if self.knows_tools and (tools or self._tool_template is self._template):
-                with_tools = {**variables, "tools": tools or None}
+                with_tools = {**guarded, "tools": tools or None}
                 text = render(self._tool_template, own_forms(messages, self.syntax), with_tools, continues)
             else:
                 plain = taught(messages, tools, toolbox.required)
-                text = render(self._template, [plain], variables, continues)
+                text = render(self._template, [plain], guarded, continues)
         except Refused as error:
             raise ApiError(
                 f"The model's chat template refuses the messages: {error}", param="messages"
             ) from None
-        self._refuse_if_huge(text)
         if not (ids := self._markers.encode(text)):
             raise ApiError("The messages make an empty prompt. Add some text.", param="messages")
         return ids
@@ -107,6 +107,14 @@ def render(
     marked = messages[-1] | {"content": f"{messages[-1]['content']}{CUT} "}
     text, _, rest = template.render([*messages[:-1], marked], variables, False).partition(CUT)
     return text if rest.startswith(" ") else text.rstrip()
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from texts_in(item)
+    else:
+        yield str(value)
 
 
 def with_thinking_apart(message: Message) -> Message:

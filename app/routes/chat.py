@@ -1,6 +1,5 @@
 """`POST /v1/chat/completions`: from the wire to an engine request."""
 
-import asyncio
 from typing import Any
 
 from litestar import Request as HttpRequest
@@ -26,7 +25,7 @@ from app.wire.tools import NamedTool, ResponseFormat, SomeTools
 async def create_chat_completion(
     request: HttpRequest[Any, Any, Any], service: NamedDependency[Service]
 ) -> ASGIApp:
-    chat, work = await asyncio.to_thread(prepare, await request.body(), service)
+    chat, work = await service.prepare(prepare, await request.body(), service)
     generation = service.start(work.request, Exchange.of(request.scope), work.dropped_tokens)
     writer = ChatWriter(chat, work, service.served_name(chat.model), service.model, generation.tally)
     return reply(generation, writer, streamed=bool(chat.stream))

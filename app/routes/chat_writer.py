@@ -47,11 +47,11 @@ class ChatWriter(Writer):
                 chunk.timings = self._tally.timings()
             yield chunk
 
-    async def last_chunks(self) -> list[ChatChunk]:
+    def last_chunks(self) -> list[ChatChunk]:
         options = self._request.stream_options
         return [ChatChunk(*self._head, [], self._tally.usage())] if options and options.include_usage else []
 
-    async def whole(self, outputs: list[Output]) -> ChatCompletion:
+    def whole(self, outputs: list[Output]) -> ChatCompletion:
         by_choice: list[list[Part]] = [[] for _ in self._readers]
         for output in outputs:
             by_choice[output.choice] += self._readers[output.choice].read(output)

@@ -1,6 +1,5 @@
 """`POST /v1/completions`: from the wire to an engine request."""
 
-import asyncio
 from typing import Any
 
 from litestar import Request as HttpRequest
@@ -29,7 +28,7 @@ async def create_completion(
     request: HttpRequest[Any, Any, Any], service: NamedDependency[Service]
 ) -> ASGIApp:
     try:
-        body, work, dropped = await asyncio.to_thread(prepare, await request.body(), service)
+        body, work, dropped = await service.prepare(prepare, await request.body(), service)
         generation = service.start(work, Exchange.of(request.scope), dropped)
     except PromptTooLong as error:
         raise ApiError.too_long(error, "prompt") from None

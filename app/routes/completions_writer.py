@@ -57,11 +57,11 @@ class CompletionWriter(Writer):
                 chunk.timings = self._tally.timings()
             yield chunk
 
-    async def last_chunks(self) -> list[Completion]:
+    def last_chunks(self) -> list[Completion]:
         options = self._body.stream_options
         return [Completion(*self._head, [], self._tally.usage())] if options and options.include_usage else []
 
-    async def whole(self, outputs: list[Output]) -> Completion:
+    def whole(self, outputs: list[Output]) -> Completion:
         choices = [self._new_choice(index) for index in range(self._unfinished)]
         for output in outputs:
             self._extend(choices[output.choice], output)

@@ -23,5 +23,13 @@ def card(service: Service, name: str) -> ModelCard:
     model = service.model
     defaults = msgspec.convert(service.defaults, DefaultSampling, from_attributes=True)
     return ModelCard(
-        name, service.created, "rushlight", model.context, model.parameters, model.precision, defaults
+        name,
+        service.created,
+        "rushlight",
+        model.context,
+        model.parameters,
+        model.precision,
+        defaults,
+        service.settings.system_prompt,
+        service.prompter.format.reversed_words,
     )

@@ -9,12 +9,20 @@ from app.errors import ApiError
 from app.openapi import specification
 from app.service import Service
 from app.wire.common import Status
+from engine import Unavailable
 
 
-@get(["/health", "/ready"])
+@get("/health")
 async def health(service: NamedDependency[Service]) -> Status:
     if not service.engine.healthy:
         raise ApiError("The engine has stopped. Restart the server.", status=503, code="unavailable")
+    return Status("ok")
+
+
+@get("/ready")
+async def ready(service: NamedDependency[Service]) -> Status:
+    if not service.engine.admitting:
+        raise Unavailable
     return Status("ok")
 
 

@@ -1,6 +1,5 @@
 """`/v1/responses`: from the wire to an engine request."""
 
-import asyncio
 import time
 from collections.abc import Callable
 from functools import partial
@@ -44,7 +43,7 @@ async def create_response(
     request: HttpRequest[Any, Any, Any], service: NamedDependency[Service], store: NamedDependency[Store]
 ) -> ASGIApp:
     try:
-        body, response, work, save = await asyncio.to_thread(prepare, await request.body(), service, store)
+        body, response, work, save = await service.prepare(prepare, await request.body(), service, store)
         generation = service.start(work.request, Exchange.of(request.scope), work.dropped_tokens)
     except PromptTooLong as error:
         raise ApiError.too_long(error, "input") from None

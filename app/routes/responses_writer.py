@@ -1,6 +1,5 @@
 """`/v1/responses`: from the engine's outputs to the wire."""
 
-import asyncio
 from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 from typing import Any
@@ -71,15 +70,15 @@ class ResponseWriter(Writer):
                 yield from self._begin(MessageItem(new_id("msg"), "assistant", []))
             yield from self._end("incomplete" if self._reader.finish_reason == "length" else "completed")
 
-    async def last_chunks(self) -> Iterable[ResponseEvent]:
-        await self._conclude()
+    def last_chunks(self) -> Iterable[ResponseEvent]:
+        self._conclude()
         return [self._event(self._response.status, response=self._response)]
 
-    async def whole(self, outputs: list[Output]) -> Response:
+    def whole(self, outputs: list[Output]) -> Response:
         for output in outputs:
             for _ in self.chunks(output):
                 pass
-        await self._conclude()
+        self._conclude()
         return self._response
 
     def failure(self, error: ApiError) -> Events:
@@ -96,7 +95,7 @@ class ResponseWriter(Writer):
             error=detail,
         )
 
-    async def _conclude(self) -> None:
+    def _conclude(self) -> None:
         """The client hears that the response is over only when it is on the disk."""
         response, usage = self._response, self._tally.usage()
         response.status, response.timings = "completed", self._tally.timings()
@@ -113,7 +112,7 @@ class ResponseWriter(Writer):
             OutputTokensDetails(usage.completion_tokens_details.reasoning_tokens),
         )
         if self._save:
-            await asyncio.to_thread(self._save)
+            self._save()
 
     def _write(self, part: Content | Reasoning) -> Events:
         if isinstance(part, Content) and not isinstance(self._open, MessageItem):

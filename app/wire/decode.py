@@ -19,6 +19,13 @@ TOO_DEEP = f"The body is nested more than {limits.NESTING} levels deep. Flatten 
 
 
 def decode(body: bytes, kind: type[T]) -> T:
+    # Asked first, because parsing holds the GIL, and so every stream, for as long as it takes.
+    if len(body) > limits.VALUES and sum(map(body.count, b",[{")) > limits.VALUES:
+        raise ApiError(
+            f"The body holds more than {limits.VALUES:,} values. Send less.",
+            status=413,
+            code="request_too_large",
+        )
     fields = parse(body.removeprefix(codecs.BOM_UTF8))
     if not isinstance(fields, dict):
         raise ApiError("The body must be a JSON object.")

@@ -25,6 +25,8 @@ class ModelCard(Struct, tag_field="object", tag="model"):
     parameters: int
     precision: str
     default_sampling: DefaultSampling
+    default_system_prompt: str | None
+    reversed_words: bool  # replies come last word first
 
 
 class ModelList(Struct, tag_field="object", tag="list"):

@@ -48,13 +48,17 @@ class TransformersRunner(Runner):
 
     def forward(self, spans: Sequence[Span]) -> Tensor:
         # Every running sequence is in every step, so the others are over.
-        self._progress = {s.history: self._progress[s.history] if s.start else Progress() for s in spans}
+        self._progress = {span.history: self._resumed(span) for span in spans}
         with torch.inference_mode():
             rows = [self._advance(span, self._progress[span.history]) for span in spans]
             return torch.cat([each for each in rows if len(each)] or rows)
 
     def draw(self, logits: Tensor, rows: Sequence[int], draws: Sequence[Draw]) -> list[int]:
         return torch_draw.draw(logits, rows, draws)
+
+    def _resumed(self, span: Span) -> Progress:
+        progress = self._progress.get(span.history)
+        return progress if progress and 0 < progress.tokens <= span.start else Progress()
 
     def _advance(self, span: Span, progress: Progress) -> Tensor:
         end = span.start + len(span.tokens)

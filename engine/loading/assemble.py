@@ -15,9 +15,10 @@ from engine.loading.hub import locate, locate_tokenizer
 from engine.loading.machine import free_memory
 from engine.loading.placement import CACHE_SHARE, MIB, choose_device, size_cache
 from engine.loading.vocabulary import read_vocabulary
-from engine.loop import Engine
+from engine.loop import Loop
 from engine.model import Model
 from engine.options import EngineOptions
+from engine.supervisor import Engine
 from engine.text.tokenizer import Tokenizer
 
 
@@ -70,7 +71,7 @@ def load_engine(options: EngineOptions) -> Engine:
         runs_on=network.runs_on,
         notices=tuple(notices),
     )
-    return Engine(model, network.runner, blocks, options, files)
+    return Engine(Loop(model, network.runner, blocks, options, files), options)
 
 
 def load_network(checkpoint: Checkpoint) -> Network:

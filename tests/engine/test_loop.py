@@ -50,9 +50,9 @@ def test_a_reply_ends_at_the_window_and_a_prompt_must_leave_room(tiny):
 def test_cancelling_frees_running_and_waiting_places_at_the_next_step(tiny):
     engine = engine_for(tiny, max_batch=2)
     gate = Gate(engine)
-    replies = [Reply(engine, [5], choices=2, ignore_eos=True) for _ in range(2)]
+    replies = [Reply(engine, [5], choices=2, ignore_eos=True) for _ in range(3)]
     with engine:
-        eventually(lambda: engine.load()[:2] == (1, 1))
+        eventually(lambda: engine.load()[:2] == (2, 1))
         for reply in replies:
             reply.job.cancel()
         gate.let(1)
@@ -72,20 +72,43 @@ def test_a_fault_in_one_request_fails_it_alone(tiny, monkeypatch):
         assert engine.load()[:3] == (0, 0, 0)
 
 
+def test_a_prompt_that_breaks_the_model_fails_alone(tiny):
+    prompts = [random_tokens(40, seed) for seed in range(3)]
+    with engine_for(tiny) as engine:
+        expected = [Reply(engine, prompt, seed=1, max_tokens=9).tokens() for prompt in prompts]
+    engine = engine_for(tiny)
+    forward = engine._loop.runner.forward
+    engine._loop.runner.forward = lambda spans: (
+        1 / 0 if any(s.history.prompt == prompts[1] for s in spans) else forward(spans)
+    )
+    first, faulty, last = (Reply(engine, prompt, seed=1, max_tokens=9) for prompt in prompts)
+    with engine:
+        assert [first.tokens(), last.tokens()] == expected[::2]
+        assert isinstance(faulty.wait().events[-1], Failed)
+
+
+def test_many_choices_starve_nobody(tiny):
+    engine = engine_for(tiny, max_batch=4)
+    greedy = [Reply(engine, [5], choices=100, max_tokens=10, ignore_eos=True) for _ in range(2)]
+    modest = Reply(engine, [6], max_tokens=10, ignore_eos=True)
+    with engine:
+        assert modest.outputs()[-1].time < min(reply.outputs(choice=6)[-1].time for reply in greedy)
+
+
 def test_a_failed_step_leaves_nothing_in_the_cache(tiny):
     prompt = random_tokens(40)
     with engine_for(tiny) as engine:
         expected = Reply(engine, prompt, temperature=0, max_tokens=9).tokens()
     with engine_for(tiny) as engine:
-        forward, engine._runner.forward = engine._runner.forward, lambda _: 1 / 0
+        forward, engine._loop.runner.forward = engine._loop.runner.forward, lambda _: 1 / 0
         assert isinstance(Reply(engine, prompt).wait().events[-1], Failed)
-        engine._runner.forward = forward
+        engine._loop.runner.forward = forward
         assert Reply(engine, prompt, temperature=0, max_tokens=9).tokens() == expected
 
 
 def test_an_engine_that_dies_tells_its_requests(tiny):
     with engine_for(tiny) as engine:
-        engine._scheduler.schedule = None
+        engine._loop.scheduler.schedule = None
         assert isinstance(Reply(engine, [5]).wait().events[-1], Failed)
         assert not engine.healthy
         with pytest.raises(Unavailable):

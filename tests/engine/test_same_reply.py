@@ -49,7 +49,7 @@ def test_cached(tiny, alone):
 
 def test_preempted(tiny, alone):
     engine = engine_for(tiny)
-    engine._scheduler.cache.size = 40
+    engine._loop.scheduler.cache.size = 40
     replies = [ask(engine, prompt) for prompt in PROMPTS]
     with engine:
         assert [reply.bits() for reply in replies] == alone
@@ -69,7 +69,7 @@ def test_drafted(tiny, fields):
         expected = [ask(engine, prompt, **fields) for prompt in PROMPTS]
         predictions = [[7 if at % 19 == 18 else t for at, t in enumerate(e.tokens())] for e in expected]
     engine = engine_for(tiny, max_batch=2)
-    engine._scheduler.cache.size = 40
+    engine._loop.scheduler.cache.size = 40
     replies = [
         ask(engine, p, prediction=guess, **fields) for p, guess in zip(PROMPTS, predictions, strict=True)
     ]
@@ -84,7 +84,7 @@ def test_the_torch_path_batches_caches_and_preempts_to_the_same_tokens(tiny):
     with engine_for(tiny, precision="float32") as engine:
         expected = [ask(engine, prompt, temperature=0).tokens() for prompt in PROMPTS]
     engine = engine_for(tiny, precision="float32")
-    engine._scheduler.cache.size = 40
+    engine._loop.scheduler.cache.size = 40
     replies = [ask(engine, prompt, temperature=0) for prompt in PROMPTS * 2]
     with engine:
         assert [reply.tokens() for reply in replies] == expected * 2

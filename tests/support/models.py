@@ -96,7 +96,7 @@ def all_logits(engine, tokens, chunk=200):
     blocks, history = list(range(len(tokens) // 16 + 1)), History(tokens)
     pieces = [(start, tokens[start : start + chunk]) for start in range(0, len(tokens), chunk)]
     return torch.cat(
-        [engine._runner.forward([Span(p, at, blocks, len(p), history)]).clone() for at, p in pieces]
+        [engine._loop.runner.forward([Span(p, at, blocks, len(p), history)]).clone() for at, p in pieces]
     )
 
 

@@ -8,7 +8,7 @@ class Gate:
     """Holds each step back until it is let through."""
 
     def __init__(self, engine):
-        self._forward, engine._runner.forward = engine._runner.forward, self._wait_and_forward
+        self._forward, engine._loop.runner.forward = engine._loop.runner.forward, self._wait_and_forward
         self._passes = threading.Semaphore(0)
 
     def let(self, steps=100_000):
@@ -20,15 +20,15 @@ class Gate:
 
 
 def record_steps(engine):
-    steps, forward = [], engine._runner.forward
-    engine._runner.forward = lambda spans: steps.append(spans) or forward(spans)
+    steps, forward = [], engine._loop.runner.forward
+    engine._loop.runner.forward = lambda spans: steps.append(spans) or forward(spans)
     return steps
 
 
 def script(engine, text):
     """Make the model lean hard towards this reply, and then towards its end token."""
     tokens = engine.model.tokenizer.encode(text)
-    forward = partial(type(engine._runner).forward, engine._runner)
+    forward = partial(type(engine._loop.runner).forward, engine._loop.runner)
 
     def leaning(spans):
         logits = forward(spans)
@@ -39,5 +39,5 @@ def script(engine, text):
                 next(rows)[tokens[at] if at < len(tokens) else min(engine.model.end_tokens)] += 50
         return logits
 
-    engine._runner.forward = leaning
+    engine._loop.runner.forward = leaning
     return engine

@@ -14,6 +14,7 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from app.factory import create_app
+from app.service import Service
 from app.settings import Settings
 
 CHAT = "/v1/chat/completions"
@@ -80,7 +81,7 @@ class Client(httpx.Client):
 
 @contextmanager
 def serving(engine, settings=None, **changes):
-    app = create_app(settings or Settings(**changes), engine)
+    app = create_app(Service(settings or Settings(**changes), engine))
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", timeout_graceful_shutdown=1))
     with engine, socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"

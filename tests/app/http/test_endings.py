@@ -1,5 +1,7 @@
 """Every way that a request can end reaches the client, is counted once, and leaves nothing behind."""
 
+import sys
+
 import pytest
 
 from app.http import reply
@@ -75,7 +77,7 @@ def test_a_waiting_stream_gets_comments(gated, monkeypatch):
 
 
 def test_a_failure_is_a_500_or_an_error_event(gated):
-    gated.engine._runner.forward = None
+    gated.engine._loop.runner.forward = None
     assert gated.chat().status_code == 500
     assert events_in(gated.chat(stream=True).text)[-1]["error"]["type"] == "server_error"
     assert settles_at(gated, failed=2)
@@ -94,3 +96,34 @@ def test_tokens_are_counted_as_they_come(gated):
         gated.gate.let(3)
         eventually(lambda: gated.metric("generated_tokens_total") >= 2)
         assert gated.metric("kv_cache_usage_ratio") > 0
+
+
+@pytest.mark.parametrize("fault", ["death", "stall"])
+def test_an_engine_that_dies_or_stalls_ends_its_requests_and_fails_the_probes(tiny, fault):
+    engine = engine_for(tiny, stall_seconds=0.3)
+    gate = Gate(engine)
+    if fault == "death":
+        engine._loop.runner.forward = lambda _: sys.exit()
+    with serving(engine) as client:
+        assert [client.get(path).status_code for path in ("/health", "/ready")] == [200, 200]
+        assert events_in(client.chat(stream=True).text)[-1]["error"]["code"] == "unavailable"
+        assert [client.get(path).status_code for path in ("/health", "/ready")] == [503, 503]
+        assert client.chat().status_code == 503
+        gate.let()
+
+
+def test_a_client_that_stops_reading_is_cut_off_and_told(tiny, monkeypatch):
+    monkeypatch.setattr("app.generation.MOST_UNREAD", 300)
+    fields = {
+        "stream": True,
+        "n": 128,
+        "max_tokens": 900,
+        "ignore_eos": True,
+        "logprobs": True,
+        "top_logprobs": 20,
+    }
+    with serving(engine_for(tiny)) as client, client.open_socket(**fields) as link:
+        eventually(lambda: client.metric("generated_tokens_total") and not client.metric("requests_running"))
+        assert client.metric("generated_tokens_total") < 128 * 900 / 4
+        assert b"[DONE]" not in read_until(link, b"slow_reader")
+        assert settles_at(client, cancelled=1)

@@ -89,6 +89,13 @@ def test_a_bad_body_is_a_400(client, body):
     assert "body" in error_of(client.post(CHAT, content=body))["message"]
 
 
+@pytest.mark.parametrize(
+    "body", [b" " * (17 << 20), b'{"a":[%b0]}' % (b"0," * 2_000_000)], ids=["bytes", "values"]
+)
+def test_a_body_past_the_limits_is_a_413(client, body):
+    assert error_of(client.post(CHAT, content=body), 413)["code"] == "request_too_large"
+
+
 def test_a_byte_order_mark_and_lone_surrogates_are_forgiven(client):
     body = b"\xef\xbb\xbf" + json.dumps(client.body("\\ud83d \ud83d 🦊 \udc00")).encode()
     reply = client.post(CHAT, content=body, headers={"content-type": "text/plain"}).json()

@@ -95,7 +95,7 @@ def test_history_is_one_prompt_whether_it_is_sent_referred_to_or_held(served):
 
 def test_a_failure_in_mid_stream_is_raised_and_not_stored(served):
     engine, client, sdk = served
-    engine._runner.forward = lambda _: 1 / 0
+    engine._loop.runner.forward = lambda _: 1 / 0
     with pytest.raises(openai.APIError, match="Generation failed"):
         list(sdk.responses.create(model="m", input="Hi", stream=True))
     text = client.post("/v1/responses", json={"input": "Hi", "stream": True}).text

@@ -46,7 +46,7 @@ def test_the_torch_path_resumes_too(tiny, tmp_path, precision):
 
 def test_an_evicted_conversation_resumes(tiny, tmp_path, cold):
     engine = engine_for(tiny, cache_dir=str(tmp_path))
-    engine._scheduler.cache.size = 24
+    engine._loop.scheduler.cache.size = 24
     with engine:
         ask(engine)
         eventually(lambda: len(list(tmp_path.glob("*.kv"))) == 21)

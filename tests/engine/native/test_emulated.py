@@ -1,7 +1,6 @@
-"""The kernels that this CPU may not have, under emulation."""
+"""The kernels that this CPU may not have, under emulation, and its own under sanitizers."""
 
 import platform
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,14 +8,10 @@ from pathlib import Path
 import pytest
 
 from engine.backends import _native
+from tests.support.programs import need
 
 HERE = Path(__file__).parent
 NATIVE = HERE.parents[2] / "engine/native"
-
-
-def need(*programs):
-    if missing := [name for name in programs if not shutil.which(name)]:
-        pytest.skip(f"needs {', '.join(missing)}")
 
 
 def compare_with_portable(folder, compiler, vector_flags, flags=(), emulator=()):
@@ -72,3 +67,10 @@ def test_an_older_cpu_is_offered_only_what_it_can_run(cpu, expected):
     ]
     ended = subprocess.run(line, cwd=Path(_native.__file__).parent, capture_output=True, text=True)
     assert ended.stdout.strip() == expected
+
+
+@pytest.mark.skipif("avx2" not in _native.instruction_sets(), reason="needs AVX2")
+def test_sanitizers_find_nothing(tmp_path):
+    need("g++")
+    flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    compare_with_portable(tmp_path, "g++", ["-DVECTOR_AVX2", "-mavx2", "-mfma", "-mf16c"], flags)

@@ -1,0 +1,71 @@
+"""Replicas of the app behind one address, with Ray Serve. config/ray-serve.yaml points here."""
+
+import asyncio
+import os
+from typing import Any
+
+import ray
+from litestar.types import ASGIApp
+from msgspec.structs import replace
+from ray import serve
+from ray.serve.metrics import Gauge
+
+from app.configure import configure
+from app.factory import create_app
+from app.metrics import Metrics
+from app.server import set_up_process
+from app.service import Service
+from app.settings import Settings
+from engine import load_engine
+
+ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
+# Beyond the batch and the queue, so that probes get through and a full replica answers 429 itself.
+SPARE_REQUESTS = 16
+EXPORT_SECONDS = 2
+
+
+def build(arguments: dict[str, Any]) -> serve.Application:
+    """`arguments` are settings, and `config` may name a file of more."""
+    flags = {name: value for name, value in arguments.items() if name != "config"}
+    settings = configure(flags, os.environ, arguments.get("config"))
+    deployment = serve.deployment(
+        serve.ingress()(Replica),
+        name="rushlight",
+        max_ongoing_requests=settings.max_batch + settings.max_queue + SPARE_REQUESTS,
+        request_router_config={"request_router_class": ROUTER},
+        graceful_shutdown_timeout_s=settings.drain_seconds,
+    )
+    application: serve.Application = deployment.bind(settings)
+    return application
+
+
+class Replica:
+    def __init__(self, settings: Settings) -> None:
+        set_up_process(settings)
+        # Replicas on one machine would each count all its cores as their own.
+        cores = int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1))
+        settings = replace(settings, threads=settings.threads or max(cores, 1))
+        self._service = Service(settings, load_engine(settings).__enter__())
+        self._exporter = asyncio.create_task(export(self._service.metrics))
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return create_app(self._service)
+
+    def check_health(self) -> None:
+        if not self._service.engine.healthy:
+            raise RuntimeError("The engine has stopped.")
+
+    def __del__(self) -> None:
+        if hasattr(self, "_service"):
+            self._service.engine.__exit__()
+
+
+async def export(metrics: Metrics) -> None:
+    """A scrape of the one address reaches one replica, so each copies its samples into Ray's own metrics."""
+    gauges: dict[str, Gauge] = {}
+    while True:
+        for sample in metrics.samples():
+            if sample.name not in gauges:
+                gauges[sample.name] = Gauge(sample.name, tag_keys=tuple(sample.labels))  # type: ignore[arg-type]
+            gauges[sample.name].set(sample.value, sample.labels)
+        await asyncio.sleep(EXPORT_SECONDS)

@@ -1,0 +1,90 @@
+"""config/ray-serve.yaml's application, on a local cluster of two replicas."""
+
+import os
+import re
+import secrets
+from pathlib import Path
+
+import httpx
+import pytest
+import ray
+import yaml
+from ray import serve
+
+from app.ray_serve import build
+from tests.app.http.test_endings import read_until
+from tests.support.programs import free_port
+from tests.support.serving import Client, eventually, user
+
+ROOT = Path(__file__).parents[2]
+TOKEN = secrets.token_hex()
+ENDLESS = {"stream": True, "max_tokens": 10**7, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def cluster(tiny):
+    [application] = yaml.safe_load((ROOT / "config/ray-serve.yaml").read_text())["applications"]
+    assert application["import_path"] == f"{build.__module__}:{build.__name__}"
+    port, metrics_port = free_port(), free_port()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("RAY_AUTH_MODE", "token")
+        patch.setenv("RAY_AUTH_TOKEN", TOKEN)
+        patch.setenv("RAY_metrics_report_interval_ms", "500")
+        patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+        ray.init(
+            "local", num_cpus=2, object_store_memory=80 << 20, include_dashboard=False, log_to_driver=False,
+            _node_ip_address="127.0.0.1", _metrics_export_port=metrics_port,
+        )  # fmt: skip
+        try:
+            serve.start(http_options={"host": "127.0.0.1", "port": port})
+            built = build(application["args"] | {"model": str(tiny), "device": "cpu", "overflow": "truncate"})
+            # What `serve run` does with the file's `deployments`.
+            built._bound_deployment = built._bound_deployment.options(**application["deployments"][0])
+            serve.run(built, name="rushlight")
+            with Client(f"http://127.0.0.1:{port}") as client:
+                client.metrics_url = f"http://127.0.0.1:{metrics_port}/metrics"
+                yield client
+        finally:
+            serve.shutdown()
+            ray.shutdown()
+
+
+def by_replica(cluster, name):
+    lines = httpx.get(
+        cluster.metrics_url, headers={"authorization": f"Bearer {TOKEN}"}, trust_env=False
+    ).text.splitlines()
+    own = [line for line in lines if line.startswith(f"ray_rushlight_{name}{{")]
+    return {re.search(r'replica="(\w+)"', line)[1]: float(line.split()[-1]) for line in own}
+
+
+def test_a_second_turn_finds_its_replicas_cache_and_each_replica_has_metrics(cluster):
+    for session in range(12):
+        cluster.headers["x-session-id"] = f"session-{session}"
+        first = user(f"{session} " + "the value of " * 20)
+        asked = cluster.reply(first)["usage"]["prompt_tokens"]
+        second = cluster.chunks([*first, {"role": "assistant", "content": "Yes"}, *user("And?")])
+        assert second[-1]["timings"]["cache_n"] > asked - 16
+    del cluster.headers["x-session-id"]
+    eventually(lambda: sum(map(bool, by_replica(cluster, "cached_prompt_tokens_total").values())) == 2)
+
+
+def test_more_streams_run_than_rays_default_allows_and_leaving_cancels_them(cluster):
+    links = [cluster.open_socket(**ENDLESS) for _ in range(14)]
+    for link in links:
+        read_until(link, b'"content"')
+    for link in links:
+        link.close()
+    eventually(lambda: not any(cluster.metric("requests_running") for _ in range(10)))
+    assert cluster.metric("requests_total", outcome="failed") == 0
+
+
+def test_service_goes_on_when_a_replica_is_killed(cluster):
+    actors = [each for each in ray.util.list_named_actors(all_namespaces=True) if "REPLICA" in each["name"]]
+    assert len(actors) == 2
+    ray.kill(ray.get_actor(**actors[0]))
+    statuses = []
+    for session in range(12):
+        cluster.headers["x-session-id"] = f"session-{session}"
+        statuses.append(cluster.chat().status_code)
+    assert statuses == [200] * 12
