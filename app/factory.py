@@ -15,7 +15,7 @@ from app.history.store import Store
 from app.http.access import Access
 from app.http.exchange import POLLED_PATHS, Accounting, Exchange
 from app.http.reply import CLIENT_LEFT
-from app.routes import chat, completions, conversations, models, operations, responses
+from app.routes import chat, completions, conversations, models, operations, page, responses
 from app.service import Service
 from app.wire.common import ErrorResponse
 
@@ -52,7 +52,7 @@ def create_app(service: Service) -> ASGIApp:
         task.cancel()
 
     routes = Litestar(
-        ROUTES,
+        [*ROUTES, *map(page.file_route, page.FILES)],
         dependencies={
             "service": Provide(lambda: service, sync_to_thread=False),
             "store": Provide(store, sync_to_thread=False),
@@ -63,7 +63,7 @@ def create_app(service: Service) -> ASGIApp:
         openapi_config=None,
         logging_config=None,
     )
-    return Accounting(Access(routes, service.settings, POLLED_PATHS), service.metrics)
+    return Accounting(Access(routes, service.settings, [*POLLED_PATHS, *page.FILES]), service.metrics)
 
 
 async def expire_history(service: Service) -> None:
