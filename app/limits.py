@@ -2,7 +2,7 @@
 
 BODY_BYTES = 16 << 20
 NESTING = 64
-VALUES = 1_500_000  # counted roughly, by the commas and brackets in the body
+VALUES = 500_000  # counted roughly, by the commas and brackets in the body
 MESSAGES = 10_000
 CHOICES = 128
 BATCH_CHOICES = 1024  # over all the prompts of one completion
