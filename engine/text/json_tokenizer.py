@@ -23,7 +23,10 @@ BYTE_OF = byte_alphabet()
 
 
 def spell_bytes(piece: str) -> bytes:
-    return bytes(BYTE_OF[c] for c in piece) if all(c in BYTE_OF for c in piece) else piece.encode()
+    try:
+        return bytes(map(BYTE_OF.__getitem__, piece))
+    except KeyError:  # an added token, which is written as it is
+        return piece.encode()
 
 
 def spell_sentencepiece(piece: str) -> bytes:
