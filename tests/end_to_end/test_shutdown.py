@@ -17,7 +17,7 @@ def test_sigterm_lets_requests_finish_ends_the_rest_with_an_error_and_exits(tiny
     with (
         command(tiny, "--overflow", "truncate", "--drain-seconds", 600 if second else 4) as client,
         client.open_socket(**ENDLESS) as endless,
-        client.open_socket(**ENDLESS | {"max_tokens": 1500}) as short,
+        client.open_socket(**ENDLESS | {"max_tokens": 600}) as short,
     ):
         eventually(lambda: client.metric("prompt_tokens_total") > 25)
         client.process.terminate()
