@@ -43,6 +43,10 @@ class ApiError(Exception):
         )
 
 
+def required(param: str) -> ApiError:
+    return ApiError(f"'{param}' is required.", param=param, code="missing_required_parameter")
+
+
 def unsupported(param: str, message: str) -> ApiError:
     return ApiError(message, param=param, code="unsupported_parameter")
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from app.errors import ApiError, unsupported
-from app.prompt.messages import ROLES, plain_call, texts_of
+from app.errors import required, unsupported
+from app.prompt.messages import ROLES, plain_call, text_of, texts_of
 from app.prompt.template import Message
 from app.wire.common import new_id
 from app.wire.items import (
@@ -25,15 +25,10 @@ def items_of(given: Sequence[InputItem], param: str, look_up: Callable[[str], It
 
 
 def item_of(given: InputItem, param: str, look_up: Callable[[str], Item]) -> Item:
-    def required(name: str) -> ApiError:
-        return ApiError(
-            f"'{param}.{name}' is required.", param=f"{param}.{name}", code="missing_required_parameter"
-        )
-
     match given.type or ("item_reference" if given.id and not given.role else "message"):
         case "message":
             if not given.role or given.content is None:
-                raise required("content" if given.role else "role")
+                raise required(f"{param}.content" if given.role else f"{param}.role")
             kind = OutputText if given.role == "assistant" else InputText
             return MessageItem(
                 new_id("msg"),
@@ -42,13 +37,13 @@ def item_of(given: InputItem, param: str, look_up: Callable[[str], Item]) -> Ite
             )
         case "function_call":
             if not given.name or not given.call_id:
-                raise required("call_id" if given.name else "name")
+                raise required(f"{param}.call_id" if given.name else f"{param}.name")
             return FunctionCall(new_id("fc"), given.call_id, given.name, given.arguments or "")
         case "function_call_output":
             if not given.call_id:
-                raise required("call_id")
+                raise required(f"{param}.call_id")
             return FunctionOutput(
-                new_id("fco"), given.call_id, "\n".join(texts_of(given.output or "", f"{param}.output"))
+                new_id("fco"), given.call_id, text_of(given.output or "", f"{param}.output")
             )
         case "reasoning":
             texts = texts_of(given.content or given.summary or [], f"{param}.content")

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import re
 import time
-import uuid
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
@@ -15,6 +14,7 @@ from litestar.types import ASGIApp, HTTPScope, Message, Receive, Scope, Send
 
 from app.generation import Generation
 from app.metrics import Metrics
+from app.wire.common import new_id
 
 log = logging.getLogger("rushlight.requests")
 GENERATING_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
@@ -117,4 +117,4 @@ class Accounting:
 
 def request_id(scope: Scope) -> str:
     given = Headers.from_scope(scope).get("x-request-id", "")
-    return given if re.fullmatch(r"[\w.:-]{1,128}", given, re.ASCII) else f"req_{uuid.uuid4().hex}"
+    return given if re.fullmatch(r"[\w.:-]{1,128}", given, re.ASCII) else new_id("req")

@@ -12,7 +12,7 @@ from litestar.params import FromPath
 from litestar.types import ASGIApp
 
 from app.dialogue import Question, Work
-from app.errors import ApiError, refuse_unsupported, unsupported
+from app.errors import ApiError, refuse_unsupported, required, unsupported
 from app.history.items import items_of, messages_of
 from app.history.store import Past, Store
 from app.http.exchange import Exchange
@@ -88,7 +88,7 @@ def prepare(
     past, inputs = past_of(body, store), items_of(given, "input", store.item)
     instructions = [{"role": "system", "content": body.instructions}] if body.instructions else []
     if not (messages := instructions + messages_of(past.items + inputs)):
-        raise ApiError("'input' is required.", param="input", code="missing_required_parameter")
+        raise required("input")
 
     wants_logprobs = body.top_logprobs or "message.output_text.logprobs" in (body.include or ())
     question = Question(

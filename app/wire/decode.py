@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from app import limits
-from app.errors import ApiError
+from app.errors import ApiError, required
 
 T = TypeVar("T")
 
@@ -65,7 +65,6 @@ def name_field(message: str) -> ApiError:
     cause, _, path = message.rpartition(" - at `$") if " - at `$" in message else (message, "", "")
     path = path.rstrip("`").removesuffix("[...]")
     if missing := re.fullmatch(r"Object missing required field `(\w+)`", cause):
-        param = f"{path}.{missing[1]}".lstrip(".")
-        return ApiError(f"'{param}' is required.", param=param, code="missing_required_parameter")
+        return required(f"{path}.{missing[1]}".lstrip("."))
     param = path.lstrip(".")
     return ApiError(f"'{param}' is not valid: {cause[:200]}.", param=param, code="invalid_value")
