@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from app.errors import ApiError
+from app.errors import ApiError, required
 from app.prompt.template import Message
 from app.wire.chat import ChatMessage
 from app.wire.common import ContentPart
@@ -23,7 +23,7 @@ def plain_messages(messages: Sequence[ChatMessage]) -> list[Message]:
 def plain_message(message: ChatMessage, param: str) -> Message:
     role = ROLES.get(message.role, message.role)
     if message.content is None and role not in ("assistant", "tool"):
-        raise ApiError(f"'{param}.content' is required.", param=f"{param}.content")
+        raise required(f"{param}.content")
     plain: Message = {
         "role": role,
         "content": text_of(message.content or message.refusal or "", f"{param}.content"),
@@ -72,6 +72,6 @@ def texts_of(content: str | list[ContentPart], param: str) -> list[str]:
             raise ApiError(message, param=where, code="unsupported_content")
         field = "refusal" if part.type == "refusal" else "text"
         if (text := getattr(part, field)) is None:
-            raise ApiError(f"'{where}.{field}' is required.", param=f"{where}.{field}")
+            raise required(f"{where}.{field}")
         texts.append(text)
     return texts

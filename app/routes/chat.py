@@ -8,7 +8,7 @@ from litestar.di import NamedDependency
 from litestar.types import ASGIApp
 
 from app.dialogue import Question, Work
-from app.errors import ApiError, refuse_unsupported, unsupported
+from app.errors import ApiError, refuse_unsupported, required, unsupported
 from app.http.exchange import Exchange
 from app.http.reply import reply
 from app.prompt.messages import plain_messages, text_of
@@ -61,7 +61,7 @@ def toolbox_of(chat: ChatRequest) -> Toolbox:
     tools = []
     for index, tool in enumerate(chat.tools or ()):
         if not (function := tool.function):
-            raise ApiError(f"'tools[{index}].function' is required.", param=f"tools[{index}].function")
+            raise required(f"tools[{index}].function")
         tools.append(Tool(function.name, function.description, function.parameters, bool(function.strict)))
     parallel = chat.parallel_tool_calls is not False
     match chat.tool_choice:
@@ -79,7 +79,7 @@ def schema_of(wanted: ResponseFormat | None) -> Schema | None:
     if wanted.type == "json_object":
         return {"type": "object"}
     if not wanted.json_schema:
-        raise ApiError("'response_format.json_schema' is required.", param="response_format.json_schema")
+        raise required("response_format.json_schema")
     return wanted.json_schema.schema or {"type": "object"}
 
 

@@ -128,7 +128,7 @@ def toolbox_of(body: ResponseRequest) -> Toolbox:
             message = f"Hosted tools such as {tool.type[:40]!r} are not supported. Send function tools only."
             raise unsupported(f"tools[{index}].type", message)
         if not tool.name:
-            raise ApiError(f"'tools[{index}].name' is required.", param=f"tools[{index}].name")
+            raise required(f"tools[{index}].name")
         tools.append(Tool(tool.name, tool.description, tool.parameters, bool(tool.strict)))
     parallel = body.parallel_tool_calls is not False
     match body.tool_choice:

@@ -69,8 +69,6 @@ def test_repeat_penalty_is_repetition_penalty(client):
         ({"logit_bias": {"5": 101}}, "logit_bias"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"content": "Hi"}]}, "messages[0].role"),
-        ({"messages": [{"role": "user"}]}, "messages[0].content"),
         ({"messages": user([{"type": "input_audio"}])}, "messages[0].content[0]"),
         ({"modalities": ["audio"]}, "modalities"),
         ({"web_search_options": {}}, "web_search_options"),
@@ -80,6 +78,21 @@ def test_repeat_penalty_is_repetition_penalty(client):
 def test_a_bad_field_is_named_before_a_stream_starts(client, fields, param):
     error = error_of(client.chat(stream=True, **fields))
     assert error["param"] == param or param is None
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"messages": [{"content": "Hi"}]}, "messages[0].role"),
+        ({"messages": [{"role": "user"}]}, "messages[0].content"),
+        ({"messages": user([{"type": "text"}])}, "messages[0].content[0].text"),
+        ({"tools": [{"type": "function"}]}, "tools[0].function"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+    ],
+)
+def test_a_missing_field_has_a_code_of_its_own(client, fields, param):
+    error = error_of(client.chat(**fields))
+    assert (error["param"], error["code"]) == (param, "missing_required_parameter")
 
 
 @pytest.mark.parametrize(
