@@ -19,7 +19,7 @@ def as_option(setting: Setting) -> click.Option:
     description = setting.description
     if setting.default not in (None, ()):
         description += f" [default: {setting.default}]"
-    kinds = {inspect.IntType: "N", inspect.FloatType: "X", inspect.BoolType: "true|false"}
+    kinds = {inspect.IntType: "N", inspect.FloatType: "X"}
     return click.Option(
         [setting.flag],
         multiple=setting.repeatable,

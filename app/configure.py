@@ -6,6 +6,7 @@ import os
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,7 +55,8 @@ SETTINGS = {field.name: describe(field) for field in msgspec.structs.fields(Sett
 def configure(flags: Mapping[str, Any], environment: Mapping[str, str], file: str | None = None) -> Settings:
     values = {}
     if file := file or environment.get(PREFIX + "CONFIG"):
-        path = Path(expanded(file, "--config"))
+        check_path(file, "--config")
+        path = Path(file).expanduser()
         for key, value in read_file(path).items():
             setting = find(key.replace("-", "_"), f"{key} in {file}", SETTINGS)
             if setting.name in values:
@@ -71,16 +73,14 @@ def configure(flags: Mapping[str, Any], environment: Mapping[str, str], file: st
             setting = find(name.replace("-", "_"), name, SETTINGS)
             values[setting.name] = convert(setting, value, setting.flag)
     for name in values.keys() & PATHS:
-        expanded(values[name], SETTINGS[name].flag)
+        check_path(values[name], SETTINGS[name].flag)
     return Settings(**values)
 
 
-def expanded(path: str, source: str) -> str:
-    try:
-        if "\0" not in path:
-            return str(Path(path).expanduser())
-    except RuntimeError:
-        pass
+def check_path(path: str, source: str) -> None:
+    with suppress(RuntimeError):
+        if "\0" not in str(Path(path).expanduser()):
+            return
     raise StartupError(f"Bad value for {source}. It is not a path, or its ~ names no user.")
 
 

@@ -45,26 +45,29 @@ class Generation:
             raise self.failure
 
     def _receive(self, event: Event) -> None:
-        if isinstance(event, Started):
-            self.tally.start(event)
-            return
-        if isinstance(event, Failed):
-            status, code = (503, "unavailable") if event.engine_stopped else (500, "generation_failed")
-            self._end("failed", ApiError(event.message, status=status, code=code))
-            return
-        if isinstance(event, Output):
-            self.tally.count(event)
+        match event:
+            case Started():
+                self.tally.start(event)
+            case Failed():
+                status, code = (503, "unavailable") if event.engine_stopped else (500, "generation_failed")
+                self._end("failed", ApiError(event.message, status=status, code=code))
+            case Queued():
+                self._deliver(event)
+            case Output():
+                self.tally.count(event)
+                self._unfinished -= event.finish_reason is not None
+                self._deliver(event)
+
+    def _deliver(self, event: Output | Queued) -> None:
         if self.outcome:
             return
         self._unread.append(event)
         self._news.set()
-        if isinstance(event, Output):
-            self._unfinished -= event.finish_reason is not None
-            if not self._unfinished:
-                self._end("completed")
-            elif len(self._unread) > MOST_UNREAD:
-                self._unread.clear()
-                self._end("cancelled", ApiError(TOO_SLOW, status=408, code="slow_reader"))
+        if not self._unfinished:
+            self._end("completed")
+        elif len(self._unread) > MOST_UNREAD:
+            self._unread.clear()
+            self._end("cancelled", ApiError(TOO_SLOW, status=408, code="slow_reader"))
 
     def _end(self, outcome: str, failure: ApiError | None = None) -> None:
         if not self.outcome:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 from app.prompt.template import Message, Refused, Template
@@ -66,18 +67,19 @@ def taught(messages: list[Message], tools: list[dict[str, Any]], required: bool)
 def as_text(messages: list[Message], syntax: CallSyntax) -> list[Message]:
     """With calls written into the assistant's text, and results into the user's."""
     plain: list[Message] = []
-    for index, message in enumerate(messages):
-        if message["role"] == "tool":
-            result = [{"role": "user", "content": RESULT % message["content"]}]
-            plain += (
-                merged([plain.pop(), *result]) if index and messages[index - 1]["role"] == "tool" else result
-            )
-            continue
-        functions = [call["function"] for call in message.get("tool_calls", ())]
-        if calls := [syntax.write(each["name"], arguments_text(each["arguments"])) for each in functions]:
-            message = {"role": "assistant", "content": "\n".join(filter(None, [message["content"], *calls]))}
-        plain.append(message)
+    for are_results, run in groupby(messages, key=lambda message: message["role"] == "tool"):
+        if are_results:
+            plain += merged([{"role": "user", "content": RESULT % result["content"]} for result in run])
+        else:
+            plain += [with_calls_written(message, syntax) for message in run]
     return plain
+
+
+def with_calls_written(message: Message, syntax: CallSyntax) -> Message:
+    functions = [call["function"] for call in message.get("tool_calls", ())]
+    if not (calls := [syntax.write(each["name"], arguments_text(each["arguments"])) for each in functions]):
+        return message
+    return {"role": "assistant", "content": "\n".join(filter(None, [message["content"], *calls]))}
 
 
 def arguments_text(arguments: Any) -> str:

@@ -41,7 +41,7 @@ class Truncation:
     def fit(self) -> Fitted:
         tokens, whole = self._measure(self._whole)
         if whole > self._budget:
-            tokens = self._shortened()
+            tokens = self._shortened(tokens, whole)
         shared = takewhile(lambda pair: pair[0] == pair[1], zip(tokens, self._opening, strict=False))
         return Fitted(tokens, max(whole - len(tokens), 0), len(list(shared)))
 
@@ -58,7 +58,7 @@ class Truncation:
         except PromptTooLong as error:
             return [], error.tokens
 
-    def _shortened(self) -> list[int]:
+    def _shortened(self, tokens: list[int], count: int) -> list[int]:
         kept = self._whole
         for cut in self._cuts():
             # Where the cut falls within one turn's calls, what the user asked for stays.
@@ -67,7 +67,7 @@ class Truncation:
             tokens, count = self._measure(kept)
             if count <= self._budget:
                 return tokens
-        return self._trimmed(kept.copy())
+        return self._trimmed(kept.copy(), tokens, count)
 
     def _cuts(self) -> list[int]:
         """Where to try to start, a stride apart. Strides count from the beginning, so they never move."""
@@ -87,18 +87,16 @@ class Truncation:
         places = {bisect_left(allowed, float(mark), key=lambda cut: starts[cut]) for mark in marks}
         return sorted({allowed[place] for place in places if place < len(allowed)} | {allowed[-1]})
 
-    def _trimmed(self, messages: list[Message]) -> list[int]:
+    def _trimmed(self, messages: list[Message], tokens: list[int], count: int) -> list[int]:
         """The last resort: the longest texts lose their middles."""
         places = [at for at, each in enumerate(messages) if self._trims_system or each["role"] != "system"]
-        tokens, count = self._measure(messages)
         for _ in range(TRIMS if places else 0):
             longest = max(len(messages[at]["content"]) for at in places)
             if count <= self._budget or longest <= 2 * len(ELLIPSIS):
                 break
             room = self._budget - (0 if self._trims_system else len(self._opening))
-            ends = int(
-                longest * 0.47 * room / (count - self._budget + room)
-            )  # a little under half at each end
+            # A little under half at each end.
+            ends = int(longest * 0.47 * room / (count - self._budget + room))
             for at in places:
                 if len(text := messages[at]["content"]) > 2 * ends + len(ELLIPSIS):
                     messages[at] = messages[at] | {

@@ -28,16 +28,16 @@ async def create_completion(
     request: HttpRequest[Any, Any, Any], service: NamedDependency[Service]
 ) -> ASGIApp:
     try:
-        body, work, dropped = await service.prepare(prepare, await request.body(), service)
+        body, prompts, work, dropped = await service.prepare(prepare, await request.body(), service)
         generation = service.start(work, Exchange.of(request.scope), dropped)
     except PromptTooLong as error:
         raise ApiError.too_long(error, "prompt") from None
     name = service.served_name(body.model)
-    writer = CompletionWriter(body, prompts_of(body), work, name, service.model.tokenizer, generation.tally)
+    writer = CompletionWriter(body, prompts, work, name, service.model.tokenizer, generation.tally)
     return reply(generation, writer, streamed=bool(body.stream))
 
 
-def prepare(raw: bytes, service: Service) -> tuple[CompletionRequest, Request, int | None]:
+def prepare(raw: bytes, service: Service) -> tuple[CompletionRequest, list[Prompt], Request, int | None]:
     """All the work that grows with the size of the request, kept off the event loop."""
     body = decode(raw, CompletionRequest)
     service.served_name(body.model)
@@ -67,7 +67,7 @@ def prepare(raw: bytes, service: Service) -> tuple[CompletionRequest, Request, i
         top_logprobs=body.logprobs,
         scores_prompt=bool(body.echo) and body.logprobs is not None,
     )
-    return body, request, sum(map(len, whole)) - sum(map(len, kept)) if truncates else None
+    return body, prompts, request, sum(map(len, whole)) - sum(map(len, kept)) if truncates else None
 
 
 def prompts_of(body: CompletionRequest) -> list[Prompt]:

@@ -39,8 +39,8 @@ class TorchRunner(Runner):
             self._cache.grow_to(1 + max(blocks))
 
     def forward(self, spans: Sequence[Span]) -> Tensor:
+        self.prepare_blocks([max(span.blocks) for span in spans])
         with torch.inference_mode():
-            self._cache.grow_to(1 + max(max(span.blocks) for span in spans))
             self._ops.step = StepLayout(spans, self._cache.device, self._cache.dtype)
             return self._decoder().float()
 

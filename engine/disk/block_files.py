@@ -85,8 +85,9 @@ class BlockFiles:
             self._note(name, size)
         except OSError as error:
             self._warn(error)
-            with suppress(OSError):
-                Path(unfinished or self._folder / UNFINISHED).unlink()
+            if unfinished:
+                with suppress(OSError):
+                    Path(unfinished).unlink()
 
     def _name(self, digest: bytes) -> str:
         return f"{self._prefix}-{digest.hex()}.kv"
