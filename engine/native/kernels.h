@@ -39,6 +39,7 @@ struct Matrix {
 struct Quantized {
   int16_t* values;  // [tiles][groups][tile][GROUP]
   float* scales;    // [rows]
+  int height;       // the rows in use of each tile
 };
 
 // out = activation(in × matrix + bias + offsets) + residual
@@ -99,7 +100,7 @@ struct Kernels {
   void (*pack)(const Matrix&, int panel, const float* weights, int count);
   void (*unpack)(const Matrix&, int output, float scale, float* out);
   void (*quantize)(const float* in, int width, const Quantized&, int row);
-  // `first_row` is a multiple of `tile`.
+  // `first_row` is a multiple of the input's `height`.
   void (*multiply)(const Linear&, int panel, int first_row, int rows);
 
   void (*norm)(const float* in, int width, const float* weight, const float* bias, float epsilon, bool center,

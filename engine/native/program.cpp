@@ -150,7 +150,7 @@ void Program::linear(Buffer in, const Matrix& matrix, Activation activation, boo
 void Program::multiply(const Linear& op) {
   const int rows = batch_.live, panels = op.matrix.panels;
   const int bands = int(size_t(rows) * op.matrix.groups * GROUP * sizeof(int16_t) / ACTIVATION_BYTES) + 1;
-  const int band = round_up(ceil_div(rows, bands), kernels_.tile);
+  const int band = round_up(ceil_div(rows, bands), op.in.height);
   pool_.run(ceil_div(rows, band) * panels, [&](int task, int) {
     const int first_row = task / panels * band;
     kernels_.multiply(op, task % panels, first_row, std::min(band, rows - first_row));
@@ -195,6 +195,8 @@ void Program::run(std::vector<Span> spans) {
   lay_out(std::move(spans));
   for (const Stage& stage : stages_) {
     if (batch_.live == 0) return;
+    // Tiles are of one height, since a last one of a row or two would wait for memory.
+    quantized_.height = ceil_div(batch_.live, ceil_div(batch_.live, kernels_.tile));
     pool_.run(stage.per_row.empty() ? 0 : ceil_div(batch_.live, ROWS_PER_TASK), [&](int task, int) {
       for (int row = task * ROWS_PER_TASK; row < std::min((task + 1) * ROWS_PER_TASK, batch_.live); row++) {
         for (const RowOp& op : stage.per_row) op(row);

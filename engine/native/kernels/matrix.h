@@ -9,6 +9,8 @@ namespace {
 constexpr int STEP_BYTES = 2 * PANEL;               // one pair of inputs, for a whole panel
 constexpr int RUN_BYTES = GROUP * PANEL / STREAMS;  // what one stream holds of one group
 constexpr int PREFETCH_BYTES = 1024;                // covers the memory's latency, per stream
+constexpr int NEAR_PREFETCH_BYTES = 256;            // covers the second-level cache's
+constexpr int LINE_BYTES = 64;
 
 INLINE size_t stream_bytes(const Matrix& m) { return size_t(m.panels) * m.groups * RUN_BYTES; }
 
@@ -60,7 +62,7 @@ void unpack(const Matrix& m, int output, float scale, float* out) {
 }
 
 INLINE int16_t* row_values(const Quantized& q, int groups, int row) {
-  return q.values + (size_t(row / TILE) * groups * TILE + row % TILE) * GROUP;
+  return q.values + (size_t(row / q.height) * groups * TILE + row % q.height) * GROUP;
 }
 
 void quantize(const float* in, int width, const Quantized& q, int row) {
@@ -82,6 +84,11 @@ void quantize(const float* in, int width, const Quantized& q, int row) {
 // Sums ROWS rows against one panel, and meanwhile prefetches from `ahead`, `pace` bytes a step.
 template <int ROWS>
 void sum_tile(const Matrix& m, int panel, const int16_t* x, const int8_t* ahead, int pace, Floats* totals) {
+  // A tall tile's operands outgrow the first-level cache. Narrower vectors lose more to the extra
+  // instructions than they gain by fetching them back early.
+  constexpr bool FETCHES_NEAR = STEP_BYTES == LINE_BYTES && ROWS > 4;
+  constexpr int STEPS = RUN_BYTES / STEP_BYTES;
+  constexpr int LINES_A_STEP = ceil_div(ROWS * GROUP * sizeof *x / LINE_BYTES, STEPS);
   const size_t stream = stream_bytes(m);
   const int8_t* w = pair_weights(m, panel, 0, 0);
   const uint16_t* scales = group_scales(m, panel, 0);
@@ -89,10 +96,15 @@ void sum_tile(const Matrix& m, int panel, const int16_t* x, const int8_t* ahead,
 
   for (int group = 0; group < m.groups; group++, x += (TILE - 1) * GROUP, scales += PANEL) {
     Ints sums[ROWS][2] = {};
+    const char* next_x = reinterpret_cast<const char*>(x + TILE * GROUP);
     __builtin_prefetch(scales + PREFETCH_BYTES / 2);
-    _Pragma("GCC unroll 1") for (int step = 0; step < RUN_BYTES / STEP_BYTES; step++) {
+    _Pragma("GCC unroll 1") for (int step = 0; step < STEPS; step++) {
       UNROLL for (int s = 0; s < STREAMS; s++) {
         __builtin_prefetch(ahead + s * stream);
+        if constexpr (FETCHES_NEAR) {
+          if (s < LINES_A_STEP) __builtin_prefetch(next_x + s * LINE_BYTES);
+          __builtin_prefetch(w + s * stream + NEAR_PREFETCH_BYTES);
+        }
         const Weights low = widen(w + s * stream), high = widen(w + s * stream + PANEL);
         UNROLL for (int row = 0; row < ROWS; row++) {
           const Pair pair = repeat(x + row * GROUP + 2 * s);
@@ -100,7 +112,7 @@ void sum_tile(const Matrix& m, int panel, const int16_t* x, const int8_t* ahead,
           sums[row][1] = dot(sums[row][1], high, pair);
         }
       }
-      w += STEP_BYTES, x += 2 * STREAMS, ahead += pace;
+      w += STEP_BYTES, x += 2 * STREAMS, ahead += pace, next_x += LINES_A_STEP * LINE_BYTES;
     }
     UNROLL for (int half = 0; half < 2; half++) {
       const Floats scale = from_bfloats(scales + half * LANES);
@@ -130,12 +142,12 @@ INLINE void finish_row(const Linear& op, int panel, int row, const Floats* total
 void multiply(const Linear& op, int panel, int first_row, int rows) {
   const Matrix& m = op.matrix;
   // The tiles share the fetching of the next panel evenly, so memory and arithmetic overlap.
-  const int tiles = ceil_div(rows, TILE), share = m.groups * RUN_BYTES / tiles;
+  const int height = op.in.height, tiles = ceil_div(rows, height), share = m.groups * RUN_BYTES / tiles;
   const int8_t* ahead = pair_weights(m, panel, 0, 0) + PREFETCH_BYTES + (tiles - 1) * share;
 
-  for (int row = first_row; row < first_row + rows; row += TILE, ahead += share) {
+  for (int row = first_row; row < first_row + rows; row += height, ahead += share) {
     Floats totals[2 * TILE];
-    const int count = min(TILE, first_row + rows - row);
+    const int count = min(height, first_row + rows - row);
     with_constant(count, [&]<int ROWS>() {
       sum_tile<ROWS>(m, panel, row_values(op.in, m.groups, row), ahead, ceil_div(STEP_BYTES, tiles), totals);
     });
