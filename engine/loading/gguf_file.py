@@ -41,11 +41,19 @@ NOT_IMPLEMENTED = (
 )
 
 
+class Reader(gguf.GGUFReader):
+    """The library slices a memmap several times for each token, which takes most of a model's start."""
+
+    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+        ordered = numpy.dtype(dtype).newbyteorder(override_order or self.byte_order)
+        return numpy.frombuffer(self.data, ordered, int(count), int(offset))
+
+
 def open_gguf(path: Path, options: EngineOptions) -> Checkpoint:
     if options.model_class:
         raise LoadError("--model-class cannot load a GGUF file. Leave it out.")
     try:
-        reader = gguf.GGUFReader(path)
+        reader = Reader(path)
         fields = {name: field.contents() for name, field in reader.fields.items()}
     except Exception as error:  # the library raises whatever numpy does
         raise LoadError(f"{path} is cut off or damaged ({error}). Download it again.") from None
