@@ -1,5 +1,6 @@
 """The `rushlight` command."""
 
+import gc
 import os
 import sys
 from typing import Any
@@ -10,8 +11,7 @@ from msgspec import inspect
 from app.bench.command import bench
 from app.configure import SETTINGS, Setting, configure
 from app.errors import StartupError
-from app.server import serve
-from engine import LoadError, locate
+from engine import LoadError
 
 
 def as_option(setting: Setting) -> click.Option:
@@ -42,13 +42,22 @@ def serve_command(name: str | None, config: str | None, **flags: Any) -> None:
 
     Each option can also be set as RUSHLIGHT_<NAME>, or in the --config file.
     """
-    serve(configure(flags | ({"model": name} if name else {}), os.environ, config))
+    settings = configure(flags | ({"model": name} if name else {}), os.environ, config)
+    # Importing torch makes much to keep and little to collect, so the collector waits.
+    gc.disable()
+    from app.server import serve
+
+    gc.freeze()
+    gc.enable()
+    serve(settings)
 
 
 @rushlight.command()
 @click.argument("model")
 def download(model: str) -> None:
     """Fetch MODEL from the hub, so that it can be served with no network."""
+    from engine import locate
+
     click.echo(locate(model))
 
 

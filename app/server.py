@@ -55,6 +55,7 @@ def serve(settings: Settings) -> None:
             timeout_graceful_shutdown=SHUTDOWN_SECONDS,
         )
         # A full collection of everything that start-up made would pause every stream.
+        gc.collect()
         gc.freeze()
         with port_errors(settings):
             listener.listen(config.backlog)

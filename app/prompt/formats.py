@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from app.errors import StartupError
-from engine import Model
+
+if TYPE_CHECKING:
+    from engine import Model
 
 TEMPLATES = Path(__file__).parent / "templates"
 
@@ -33,7 +36,7 @@ BUILT_IN = {
 NO_TEMPLATE = "The model has no chat template, so chats are a plain transcript; --chat-template sets one."
 
 
-def chat_format(asked: str | None, model: Model) -> ChatFormat:
+def chat_format(asked: str | None, model: "Model") -> ChatFormat:
     if asked:
         return named_format(asked)
     if model.chat_template:

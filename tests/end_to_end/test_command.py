@@ -36,7 +36,7 @@ def test_the_banners_curl_line_works(real):
     assert b"chat.completion" in subprocess.run(line, shell=True, capture_output=True).stdout
 
 
-def test_a_downloaded_model_starts_without_the_hub_or_transformers(real):
+def test_a_downloaded_model_starts_without_the_hub(real):
     with socket.create_server(("127.0.0.1", 0)) as hub:
         environment = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}"}
         with command(REAL_MODEL, env=environment) as client:
@@ -44,5 +44,9 @@ def test_a_downloaded_model_starts_without_the_hub_or_transformers(real):
         hub.setblocking(False)
         with pytest.raises(BlockingIOError):
             hub.accept()
-    check = "import sys, app.cli; sys.exit('transformers' in sys.modules)"
+
+
+@pytest.mark.parametrize(("module", "slow"), [("app.cli", "torch"), ("app.server", "transformers")])
+def test_what_is_slow_to_import_waits_until_it_is_needed(module, slow):
+    check = f"import sys, {module}; sys.exit({slow!r} in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0

@@ -26,7 +26,8 @@ INLINE uint16_t* group_scales(const Matrix& m, int panel, int group) {
 
 INLINE Shorts round_to_shorts(Floats x) { return __builtin_convertvector((Bits)(x + ROUNDER), Shorts); }
 
-void pack(const Matrix& m, int panel, const float* weights, int count) {
+void pack(const Matrix& matrix, int panel, const float* weights, int count) {
+  const Matrix m = matrix;  // or every byte that is written would make the compiler read it again
   for (int group = 0; group < m.groups; group++) {
     for (int output = 0; output < count; output++) {
       const float* in = weights + size_t(output) * m.inputs + group * GROUP;
@@ -44,7 +45,7 @@ void pack(const Matrix& m, int panel, const float* weights, int count) {
       int16_t rounded[GROUP];
       const float inverse = 1 / read<float>(&scale);
       for (int i = 0; i < GROUP / LANES; i++) write(rounded + i * LANES, round_to_shorts(x[i] * inverse));
-      for (int pair = 0; pair < GROUP / 2; pair++) {
+      _Pragma("GCC unroll 32") for (int pair = 0; pair < GROUP / 2; pair++) {
         int8_t* out = pair_weights(m, panel, group, pair) + 2 * output;
         out[0] = int8_t(rounded[2 * pair]);
         out[1] = int8_t(rounded[2 * pair + 1]);
