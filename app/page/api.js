@@ -15,8 +15,10 @@ function askForKey() {
   document.getElementById("key-refused").hidden = !key;
   field.value = "";
   dialog.showModal();
+  // Escape closes the dialog unchecked, and a key that no header can hold would fail every later call.
+  const typed = () => (field.checkValidity() ? field.value.trim() : "");
   return new Promise((resolve) =>
-    dialog.addEventListener("close", () => resolve(field.value.trim()), { once: true }),
+    dialog.addEventListener("close", () => resolve(typed()), { once: true }),
   );
 }
 

@@ -157,6 +157,10 @@ def test_a_key_is_asked_for_errors_are_plain_and_reversed_words_read_forwards(br
         serving(engine, api_key=("right",), chat_template="reversed-words") as client,
         page_of(browser, client) as page,
     ):
+        page.get_by_label("API key").fill("ключ")
+        page.keyboard.press("Escape")
+        expect(page.get_by_role("alert")).to_contain_text("needs an API key")
+        click(page, "Try again")
         for key in ("wrong", "right"):
             expect(page.get_by_text("That key was not accepted")).to_be_visible(visible=key == "right")
             page.get_by_label("API key").fill(key)
