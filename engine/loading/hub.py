@@ -65,7 +65,7 @@ def download(name: str, patterns: list[str]) -> Path:
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise LoadError(f"{name} is neither a path nor a model on the hub. Check its spelling.") from None
     except Exception as error:  # the hub's client raises its transport's errors as they come
-        cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+        cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".").removesuffix(": None")
         raise LoadError(
             f"{name} is not a path, and the hub did not provide it ({cause}). Check the name and network."
         ) from None
