@@ -67,7 +67,8 @@ class Dialogue:
         sampling = question.sampling
         if toolbox.tools and not self._prompter.knows_tools:
             # Where only a call may follow a call, a model that was never trained to end its turn does not.
-            toolbox = replace(toolbox, parallel=toolbox.parallel and not bound)
+            # Left free, it often drops the markers, of which it has only been told.
+            toolbox = replace(toolbox, parallel=toolbox.parallel and not bound, bare=not bound)
             sampling = sampling if bound else replace(sampling, stop=(*sampling.stop, *INVENTED_RESULTS))
         variables = {"enable_thinking": question.effort != "none"} if question.effort else {}
         variables |= question.variables
@@ -98,9 +99,8 @@ class Dialogue:
             grammar=self._grammars.grammar(Demands(toolbox, question.schema, question.schema_param, block)),
         )
         names = [tool.name for tool in toolbox.tools]
-        parsers = [
-            CallParser(self._prompter.syntax, names) if names else None for _ in range(question.choices)
-        ]
+        new_parser = partial(CallParser, self._prompter.syntax, names, toolbox.bare)
+        parsers = [new_parser() if names else None for _ in range(question.choices)]
         return Work(request, [ReplyReader(parser, toolbox.required, bound) for parser in parsers], dropped)
 
     def _thinking_block(

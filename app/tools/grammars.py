@@ -10,7 +10,7 @@ from msgspec import Struct
 from app import limits
 from app.errors import ApiError
 from app.tools.schemas import Schema, candidates
-from app.tools.syntax import GAP, CallSyntax, lexemes, pattern
+from app.tools.syntax import CALL, CALL_END, GAP, CallSyntax, lexemes, pattern
 from app.tools.toolbox import Tool, Toolbox
 from engine import BadGrammar, Grammar, GrammarCompiler, first_that_compile
 
@@ -54,6 +54,9 @@ class Grammars:
             call_rules(self._syntax, toolbox, free) if toolbox.tools else {}
         )
         answers = ["calls"] * bool(toolbox.tools) + ["TEXT"] * free + ["answer"] * (schema is not None)
+        if toolbox.bare:
+            rules |= bare_call_rules(toolbox)
+            answers.append("bare")
 
         opening = f"{GAP}<think>" if demands.thinking == "may_open" else ""
         rules["thought[lazy]"] = rf"/{opening}{ANYTHING}<\x2fthink>/"
@@ -86,6 +89,15 @@ def call_rules(syntax: CallSyntax, toolbox: Toolbox, free: bool) -> dict[str, st
     separate = free and syntax.amid_text and not syntax.end
     more = "" if not toolbox.parallel else "first* TEXT" if separate else "later*"
     return rules | {"calls": f"first {more}" + (f" /{pattern(syntax.end)}/" if syntax.end else "")}
+
+
+def bare_call_rules(toolbox: Toolbox) -> dict[str, str]:
+    rules = {
+        f"bare{number}[lazy]": rf"/\s*{pattern(CALL, [tool.name])}/"
+        for number, tool in enumerate(toolbox.tools)
+    }
+    calls = (f"bare{number} /{GAP}/ arguments{number}" for number in range(len(toolbox.tools)))
+    return rules | {"bare": f"({' | '.join(calls)}) /{pattern(CALL_END)}/"}
 
 
 def value_rules(toolbox: Toolbox, schema: Schema | None, param: str) -> dict[str, str]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import regex
 
-from app.tools.syntax import CallSyntax, pattern
+from app.tools.syntax import CALL, CALL_END, CallSyntax, pattern
 
 
 class Text(NamedTuple):
@@ -30,7 +30,7 @@ def compiled(syntax: CallSyntax, names: tuple[str, ...]) -> list[regex.Pattern[s
     """With `regex`, since `re` cannot tell that a text may yet become a match."""
     return [
         regex.compile(pattern(shape, names))
-        for shape in (syntax.first, syntax.later, syntax.tail, syntax.end)
+        for shape in (syntax.first, syntax.later, syntax.tail, syntax.end, CALL, CALL_END)
     ]
 
 
@@ -62,18 +62,20 @@ class CallParser:
     Anything less is text. Whitespace next to a call is dropped.
     """
 
-    def __init__(self, syntax: CallSyntax, names: Sequence[str]) -> None:
+    def __init__(self, syntax: CallSyntax, names: Sequence[str], bare: bool = False) -> None:
+        """With `bare`, a call that starts the answer needs no markers."""
         self._amid_text = syntax.amid_text
-        self._first, self._later, self._tail, self._end = compiled(syntax, tuple(names))
+        patterns = compiled(syntax, tuple(names))
+        self._first, self._later, self._tail, self._end, self._bare, self._bare_tail = patterns
         # Each state takes what it can from the unread text, and says whether the next may find more.
-        self._state: Callable[[], bool] = self._text
+        self._state: Callable[[], bool] = self._opening if bare else self._text
         self._unread, self._pieces = "", list[Piece]()
         self._scanner = ObjectScanner()
         self._has_text = self._after_call = False
 
     @property
     def in_call(self) -> bool:
-        return self._state != self._text
+        return self._state not in (self._opening, self._text)
 
     @property
     def in_arguments(self) -> bool:
@@ -88,7 +90,17 @@ class CallParser:
 
     def finish(self) -> list[Piece]:
         """What might have become a call is text after all."""
-        return [Text(self._unread)] if self._unread and self._state == self._text else []
+        return [Text(self._unread)] if self._unread and not self.in_call else []
+
+    def _opening(self) -> bool:
+        text = self._unread.lstrip()
+        if not (found := self._bare.match(text, partial=True)):
+            self._state = self._text
+            return True
+        if found.partial:
+            return False
+        self._tail = self._bare_tail
+        return self._begin(found[1], text[found.end() :])
 
     def _text(self) -> bool:
         if self._after_call:

@@ -41,6 +41,7 @@ def lexemes(shape: str, name: str) -> str:
 
 
 CALL = r'\{ "name" : NAME , "arguments" :'
+CALL_END = r" \}"
 LLAMA_CALL = r'\{ [[ "type" : "function" , ]] "name" : NAME , "(?:parameters|arguments)" :'
 
 # Qwen's too, and the one that a model with none of its own is taught in the prompt.
@@ -63,7 +64,7 @@ MISTRAL = CallSyntax(
 LLAMA3 = CallSyntax(
     first=rf"[[ <\|python_tag\|> ]] {LLAMA_CALL}",
     later=f" ; {LLAMA_CALL}",
-    tail=r" \}",
+    tail=CALL_END,
     written='{"name": %s, "parameters": %s}',
     markers=("<|python_tag|>",),
     amid_text=False,

@@ -25,6 +25,7 @@ class Toolbox(Struct, frozen=True):
     tools: list[Tool] = []  # those that may be called
     required: bool = False
     parallel: bool = True
+    bare: bool = False  # the whole answer may be one call without its markers
 
 
 def toolbox(tools: list[Tool], mode: str, only: list[str] | None, parallel: bool) -> Toolbox:

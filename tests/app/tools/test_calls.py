@@ -101,6 +101,19 @@ def test_a_model_that_knows_nothing_is_made_to_call(folder):
                 assert (call["function"]["name"], each["finish_reason"]) == ("weather", "tool_calls")
 
 
+def test_only_a_taught_model_may_drop_the_markers_of_a_call_that_starts_its_answer(ask, kind):
+    bare = f'{{"name": "weather", "arguments": {OSLO}}}'
+    said = ask(bare)
+    is_call = kind in ("taught", "llama")  # Llama's own syntax has no markers
+    assert (said["content"], said["calls"]) == (("", BOTH[:1]) if is_call else (bare, []))
+    for text in (f"Like so: {bare}", '{"name": "weather"}', bare.replace("weather", "storm")):
+        assert ask(text)["content"] == text
+    if kind == "taught":
+        assert ask(bare, response_format={"type": "json_object"})["content"] == bare
+        [(_, arguments)] = ask(bare.replace('"city"', "oops"))["calls"]
+        validate(json.loads(arguments), CITY)
+
+
 def test_an_invented_result_is_not_passed_on(tmp_path):
     with scripted(tool_model(tmp_path, "taught")) as ask:
         said = ask(f"{HERMES}\n<tool_response>sunny</tool_response>", tools=TOOLS)

@@ -20,8 +20,8 @@ values = st.recursive(
 )
 
 
-def parse(syntax, pieces):
-    parser, text, calls = CallParser(syntax, NAMES), "", []
+def parse(syntax, pieces, bare=False):
+    parser, text, calls = CallParser(syntax, NAMES, bare), "", []
     for piece in [found for each in pieces for found in parser.push(each)] + parser.finish():
         if isinstance(piece, CallStart):
             calls.append([piece.name, ""])
@@ -34,16 +34,16 @@ def parse(syntax, pieces):
 
 @SYNTAXES
 @settings(max_examples=400)
-@given(data=st.data())
-def test_one_result_however_the_text_is_cut(syntax, data):
+@given(data=st.data(), bare=st.booleans())
+def test_one_result_however_the_text_is_cut(syntax, data, bare):
     whole_calls = st.sampled_from([syntax.write(name, '{"k": "}"}') for name in NAMES])
     text = "".join(
         data.draw(st.lists(st.sampled_from(SCRAPS) | whole_calls | whole_calls.map(lambda call: call[:-1])))
     )
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)))))
-    whole = parse(syntax, [text])
-    assert parse(syntax, [text[a:b] for a, b in pairwise([0, *cuts, len(text)])]) == whole
-    assert parse(syntax, text) == whole
+    whole = parse(syntax, [text], bare)
+    assert parse(syntax, [text[a:b] for a, b in pairwise([0, *cuts, len(text)])], bare) == whole
+    assert parse(syntax, text, bare) == whole
     assert whole[1] or whole[0] == text
 
 
