@@ -24,7 +24,7 @@ class Placement(NamedTuple):
 
 
 def place(options: EngineOptions, has_kernels: bool) -> Placement:
-    """Only the decoder has kernels for int8. This also sizes torch's own pool of threads."""
+    """Only the decoder has kernels for int8. This also sets torch up to suit."""
     if options.precision == "int8" and not has_kernels:
         raise LoadError("int8 runs the built-in architectures only. Leave out --precision.")
     device, threads = choose_device(options), options.threads or usable_cores()
@@ -32,6 +32,8 @@ def place(options: EngineOptions, has_kernels: bool) -> Placement:
     precision = "float32" if precision == "int8" and not has_kernels else precision
     # On the native path torch only touches single rows, and its pool must not spin beside ours.
     torch.set_num_threads(1 if precision == "int8" else threads)
+    # cuDNN's attention builds a plan for each new shape, and a batch's shape changes all the time.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return Placement(device, precision, threads)
 
 
