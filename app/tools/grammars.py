@@ -10,7 +10,7 @@ from msgspec import Struct
 from app import limits
 from app.errors import ApiError
 from app.tools.schemas import Schema, candidates
-from app.tools.syntax import CALL, CALL_END, GAP, CallSyntax, lexemes, pattern
+from app.tools.syntax import CALL, CALL_END, GAP, CallSyntax, from_name, lexemes, pattern, up_to_name
 from app.tools.toolbox import Tool, Toolbox
 from engine import BadGrammar, Grammar, GrammarCompiler, first_that_compile
 
@@ -53,10 +53,7 @@ class Grammars:
         rules = value_rules(toolbox, schema, demands.schema_param) | (
             call_rules(self._syntax, toolbox, free) if toolbox.tools else {}
         )
-        answers = ["calls"] * bool(toolbox.tools) + ["TEXT"] * free + ["answer"] * (schema is not None)
-        if toolbox.bare:
-            rules |= bare_call_rules(toolbox)
-            answers.append("bare")
+        answers = [name for name in ("calls", "bare", "text", "answer") if name in rules]
 
         opening = f"{GAP}<think>" if demands.thinking == "may_open" else ""
         rules["thought[lazy]"] = rf"/{opening}{ANYTHING}<\x2fthink>/"
@@ -75,29 +72,27 @@ class Grammars:
 
 
 def call_rules(syntax: CallSyntax, toolbox: Toolbox, free: bool) -> dict[str, str]:
-    """In free text nothing is enforced until a call has got as far as its arguments."""
-    rules = {}
-    before = "TEXT" if syntax.amid_text else r"/\s*/"
-    for number, tool in enumerate(toolbox.tools):
-        rules[f"head{number}[lazy]"] = f"{before} /{pattern(syntax.first, [tool.name])}/"
-        rules[f"first{number}"] = f"head{number} /{GAP}/" if free else lexemes(syntax.first, tool.name)
-        rules[f"later{number}"] = f"/{pattern(syntax.later, [tool.name])}{GAP}/"
-    for kind in ("first", "later"):
-        calls = (f"{kind}{number} arguments{number}" for number in range(len(toolbox.tools)))
-        rules[kind] = f"({' | '.join(calls)}) /{pattern(syntax.tail)}/"
+    """All that comes before a name is one lexeme. With one for each tool, a hundred would stall the lexer."""
+    tools, tail = list(enumerate(toolbox.tools)), f"/{pattern(syntax.tail)}/"
+    rules = {f"name{number}[lazy]": f"/{from_name(syntax.first, tool.name)}/" for number, tool in tools}
+    rules["call"] = " | ".join(f"name{number} /{GAP}/ arguments{number}" for number, _ in tools)
+    rules["later"] = f"/{up_to_name(syntax.later)}/ call {tail}"
+    if free:
+        # Nothing is enforced until a call has got as far as its arguments, so a head may turn out to be text.
+        before, again = ("TEXT", "+") if syntax.amid_text else (r"/\s*/", "")
+        rules["head[lazy]"] = f"{before} /{up_to_name(syntax.first)}/"
+        rules["first"], rules["text"] = f"head{again} call {tail}", f"(head{again})? TEXT"
+    else:
+        shared, _, rest = syntax.first.partition("NAME")
+        calls = (f"{lexemes(f'NAME{rest}', tool.name)} arguments{number}" for number, tool in tools)
+        rules["first"] = f"{lexemes(shared)} ({' | '.join(calls)}) {tail}"
+    if toolbox.bare:
+        rules["bare_head[lazy]"] = rf"/\s*{up_to_name(CALL)}/"
+        rules["bare"] = f"bare_head (call /{pattern(CALL_END)}/ | calls | text)"
     # Where each call stands by itself, text may come between calls and after them.
     separate = free and syntax.amid_text and not syntax.end
-    more = "" if not toolbox.parallel else "first* TEXT" if separate else "later*"
+    more = "" if not toolbox.parallel else "first* text" if separate else "later*"
     return rules | {"calls": f"first {more}" + (f" /{pattern(syntax.end)}/" if syntax.end else "")}
-
-
-def bare_call_rules(toolbox: Toolbox) -> dict[str, str]:
-    rules = {
-        f"bare{number}[lazy]": rf"/\s*{pattern(CALL, [tool.name])}/"
-        for number, tool in enumerate(toolbox.tools)
-    }
-    calls = (f"bare{number} /{GAP}/ arguments{number}" for number in range(len(toolbox.tools)))
-    return rules | {"bare": f"({' | '.join(calls)}) /{pattern(CALL_END)}/"}
 
 
 def value_rules(toolbox: Toolbox, schema: Schema | None, param: str) -> dict[str, str]:

@@ -27,14 +27,24 @@ class CallSyntax:
 def pattern(shape: str, names: Iterable[str] = ()) -> str:
     """Written so that Python and llguidance read it alike. The name is its only group that captures."""
     plain = shape.replace("[[ ", "(?:").replace("]] ", ")?").replace(" ", GAP)
-    quoted = (json.dumps(name, ensure_ascii=False) for name in names)
-    escaped = (
-        "".join(c if c.isalnum() or not c.isascii() else rf"\x{ord(c):02x}" for c in each) for each in quoted
-    )
-    return plain.replace("NAME", f"({'|'.join(escaped)})")
+    quoted = (escaped(json.dumps(name, ensure_ascii=False)) for name in names)
+    return plain.replace("NAME", f"({'|'.join(quoted)})")
 
 
-def lexemes(shape: str, name: str) -> str:
+def up_to_name(shape: str) -> str:
+    """The part of a pattern that is the same for every tool. It ends with the quote that opens the name."""
+    return pattern(shape.partition("NAME")[0]) + '"'
+
+
+def from_name(shape: str, name: str) -> str:
+    return escaped(json.dumps(name, ensure_ascii=False)[1:]) + pattern(shape.partition("NAME")[2])
+
+
+def escaped(text: str) -> str:
+    return "".join(c if c.isalnum() or not c.isascii() else rf"\x{ord(c):02x}" for c in text)
+
+
+def lexemes(shape: str, name: str = "") -> str:
     """In Lark, word by word. Its lexer never backs up, so only then can a JSON answer start the same way."""
     brackets = {"[[": "(", "]]": ")?"}
     return " ".join(brackets.get(word) or f"/{pattern(word, [name])}/ /{GAP}/" for word in shape.split())
