@@ -10,6 +10,12 @@ from engine import Engine, Event, Failed, Output, Queued, Request, Started
 # Tokens that may wait for a client, beyond what the socket's buffers hold.
 MOST_UNREAD = 4096
 TOO_SLOW = "The reply was read too slowly, so it was ended."
+# For each cause, the outcome that is counted, the status and the code.
+FAILURES = {
+    "fault": ("failed", 500, "generation_failed"),
+    "grammar": ("rejected", 400, "invalid_json_schema"),
+    "engine_stopped": ("failed", 503, "unavailable"),
+}
 
 
 class Generation:
@@ -49,8 +55,8 @@ class Generation:
             case Started():
                 self.tally.start(event)
             case Failed():
-                status, code = (503, "unavailable") if event.engine_stopped else (500, "generation_failed")
-                self._end("failed", ApiError(event.message, status=status, code=code))
+                outcome, status, code = FAILURES[event.cause]
+                self._end(outcome, ApiError(event.message, status=status, code=code))
             case Queued():
                 self._deliver(event)
             case Output():

@@ -1,6 +1,7 @@
 """The loop's step: schedule, run, record."""
 
 import logging
+import sys
 import time
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from engine.disk.block_files import BlockFiles
 from engine.disk.tier import DiskTier
+from engine.errors import BadGrammar
 from engine.generation.choice import Choice
 from engine.job import Job
 from engine.model import Model
@@ -169,9 +171,8 @@ class Loop:
 
     def _fail(self, choice: Choice) -> None:
         if job := self._job_of.get(choice):
-            log.exception("Generation failed")
             self._abandon(job)
-            job.emit(Failed("Generation failed. The server's log has the cause."))
+            job.emit(failure_from(sys.exception()))
 
     def _feed(self, job: Job) -> None:
         for choice in job.begin_choices(self.model, self._choices_at_once):
@@ -190,6 +191,13 @@ class Loop:
             self._disk.keep_whole(choice)
         self.scheduler.remove(choice)
         self._job_of.pop(choice).active.remove(choice)
+
+
+def failure_from(error: BaseException | None) -> Failed:
+    if isinstance(error, BadGrammar):  # some reach their bound on work only in mid-reply
+        return Failed(f"The schema proved too complex to enforce ({error}). Simplify it.", "grammar")
+    log.error("Generation failed", exc_info=error)
+    return Failed("Generation failed. The server's log has the cause.")
 
 
 def first_turns(plan: Plan, logits: Tensor) -> list[Turn]:

@@ -97,7 +97,7 @@ class Failed(Struct, frozen=True):
     """The request is over, and no further event follows."""
 
     message: str
-    engine_stopped: bool = False
+    cause: Literal["fault", "grammar", "engine_stopped"] = "fault"
 
 
 Event = Queued | Started | Output | Failed

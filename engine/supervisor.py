@@ -104,7 +104,7 @@ class Engine:
             left, self._jobs = self._jobs, set()
             self._changed.notify_all()
         for job in left:
-            job.emit(Failed(reason, engine_stopped=True))
+            job.emit(Failed(reason, "engine_stopped"))
 
     def _forget(self, job: Job) -> None:
         with self._changed:

@@ -18,6 +18,8 @@ WALL_SECONDS = 30
 MEMORY_BYTES = 2 << 30
 # Less than the server's threads have, so that what passes here is safe there.
 STACK_BYTES = 4 << 20
+# Ways in which a reply may go on at one point. An object has four for each optional key.
+MOST_BRANCHES = 20_000
 
 
 def first_that_compile(alternatives: list[list[str]]) -> list[int | str]:
@@ -36,8 +38,8 @@ def first_that_compile(alternatives: list[list[str]]) -> list[int | str]:
 
 
 def new_matcher(tokenizer: LLTokenizer, lark: str) -> LLMatcher:
-    # The library's own bounds on work and size apply. Its long errors would quote the user's text.
-    limits = LLParserLimits(verbose_errors=False)
+    # The library's other bounds on work and size apply. Its long errors would quote the user's text.
+    limits = LLParserLimits(max_items_in_row=MOST_BRANCHES, verbose_errors=False)
     return LLMatcher(tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
 
 
