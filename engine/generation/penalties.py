@@ -1,8 +1,9 @@
 """Changes to a row of logits that depend on the request and on what it has generated."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -12,6 +13,12 @@ from engine.request import Sampling
 BAN = -1e6
 
 
+def as_tensors(shifts: Mapping[int, float], logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Through numpy, which reads Python's numbers several times as fast."""
+    ids, values = numpy.fromiter(shifts, numpy.int64), numpy.fromiter(shifts.values(), numpy.float32)
+    return torch.from_numpy(ids).to(logits.device), torch.from_numpy(values).to(logits)
+
+
 class Penalties:
     def __init__(self, sampling: Sampling, prompt_length: int) -> None:
         self._sampling = sampling
@@ -19,6 +26,7 @@ class Penalties:
         self._seen = prompt_length  # tokens before this one are counted
         self._counts: Counter[int] = Counter()
         self._followers: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
+        self._bias: tuple[Tensor, Tensor] | None = None
 
     @staticmethod
     def needed(sampling: Sampling) -> bool:
@@ -39,16 +47,19 @@ class Penalties:
             scores, penalty = logits[ids], sampling.repetition_penalty
             logits[ids] = torch.where(scores > 0, scores / penalty, scores * penalty)
 
-        shifts = defaultdict(float, sampling.logit_bias)
+        if sampling.logit_bias:
+            # Made once, since it may name the whole vocabulary.
+            self._bias = self._bias or as_tensors(sampling.logit_bias, logits)
+            logits.index_add_(0, *self._bias)
+
+        shifts = defaultdict[int, float](float)
         if sampling.frequency_penalty or sampling.presence_penalty:
             for token, count in self._counts.items():
                 shifts[token] -= count * sampling.frequency_penalty + sampling.presence_penalty
         for token in self._followers.get(self._ngram_start(tokens, len(tokens)), ()):
             shifts[token] = BAN
         if shifts:
-            logits[torch.tensor(list(shifts), device=logits.device)] += logits.new_tensor(
-                list(shifts.values())
-            )
+            logits.index_add_(0, *as_tensors(shifts, logits))
 
     def _catch_up(self, tokens: Sequence[int]) -> None:
         size = self._sampling.no_repeat_ngram_size
