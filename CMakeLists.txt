@@ -16,8 +16,9 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-add_subdirectory(engine/native/kernels)
+set(native engine/backends/cpu/native)
+add_subdirectory(${native}/kernels)
 nanobind_add_module(_native NOMINSIZE
-  engine/native/bindings.cpp engine/native/paged_attention.cpp engine/native/pool.cpp engine/native/program.cpp)
+  ${native}/bindings.cpp ${native}/paged_attention.cpp ${native}/pool.cpp ${native}/program.cpp)
 target_link_libraries(_native PRIVATE kernels Threads::Threads)
-install(TARGETS _native LIBRARY DESTINATION engine/backends)
+install(TARGETS _native LIBRARY DESTINATION engine/backends/cpu)

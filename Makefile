@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint config/constraints.txt
-BUILD_INPUTS := pyproject.toml config/constraints.txt CMakeLists.txt $(shell find engine/native -type f)
+BUILD_INPUTS := pyproject.toml config/constraints.txt CMakeLists.txt $(shell find engine/backends/cpu/native -type f)
 
 .PHONY: serve test lint format openapi clean
 

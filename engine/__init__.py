@@ -10,18 +10,18 @@ from engine.text.tokenizer import Tokenizer, any_of
 
 # The rest is imported on first use. Torch takes seconds, and `--help` or a mistyped setting should not.
 if TYPE_CHECKING:
-    from engine.generation.grammar import Grammar, GrammarCompiler
-    from engine.generation.grammar_trial import first_that_compile
-    from engine.job import Job
+    from engine.core.engine import Engine
+    from engine.core.job import Job
     from engine.loading.assemble import load_engine
     from engine.loading.hub import locate
     from engine.model import Model
     from engine.request import Event, Failed, Logprob, Output, Queued, Request, Sampling, Started, Thinking
-    from engine.supervisor import Engine
+    from engine.sampling.grammar import Grammar, GrammarCompiler
+    from engine.sampling.grammar_trial import first_that_compile
 else:
     HOMES = (
-        "generation.grammar", "generation.grammar_trial", "job", "loading.assemble", "loading.hub", "model",
-        "request", "supervisor",
+        "sampling.grammar", "sampling.grammar_trial", "core.job", "loading.assemble", "loading.hub", "model",
+        "request", "core.engine",
     )  # fmt: skip
 
     def __getattr__(name: str) -> object:

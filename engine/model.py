@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from engine.generation.codes import Codes
+from engine.audio import Codes
 from engine.request import Sampling
 from engine.text.tokenizer import Tokenizer
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from engine.generation.grammar import Grammar
+from engine.sampling.grammar import Grammar
 
 
 class Sampling(Struct, frozen=True, kw_only=True):

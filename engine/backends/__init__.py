@@ -1,1 +1,1 @@
-"""The implementations of the operations: plain torch, and the tuned CPU path."""
+"""The runners, each of which takes a batch through a model on one kind of back end."""

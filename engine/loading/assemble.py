@@ -6,19 +6,19 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
-from engine.disk.block_files import BlockFiles
+from engine.audio import Codes
+from engine.cache.block_files import BlockFiles
+from engine.core.engine import Engine
+from engine.core.loop import Loop
 from engine.errors import LoadError, UnknownCharacter
-from engine.generation.codes import Codes
 from engine.loading.checkpoint import Checkpoint, Network
-from engine.loading.formats import open_checkpoint
+from engine.loading.formats.detect import open_checkpoint
 from engine.loading.hub import locate, locate_tokenizer
 from engine.loading.machine import free_memory
 from engine.loading.placement import CACHE_SHARE, MIB, choose_device, size_cache
-from engine.loading.vocabulary import read_vocabulary
-from engine.loop import Loop
+from engine.loading.tokenizers.files import read_vocabulary
 from engine.model import Model
 from engine.options import EngineOptions
-from engine.supervisor import Engine
 from engine.text.tokenizer import Tokenizer
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from engine.backends.runner import Runner
 from engine.request import Sampling
-from engine.step import Runner
 from engine.text.tokenizer import Tokenizer
 
 

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import torch
 
+from engine.backends.runner import BLOCK_TOKENS
 from engine.errors import LoadError
 from engine.loading.machine import free_memory, usable_cores
 from engine.options import EngineOptions
-from engine.scheduling.sequence import blocks_for
-from engine.step import BLOCK_TOKENS
+from engine.sequence import blocks_for
 
 MIB = 1 << 20
 # A CPU's memory is shared with everything else on the machine. A GPU's is ours, less the activations.

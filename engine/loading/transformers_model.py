@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from engine.backends.transformers_runner import TransformersRunner
+from engine.backends.fallback.transformers import TransformersRunner
 from engine.errors import LoadError
 from engine.loading.checkpoint import Network
 from engine.loading.files import open_weights

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from engine import Started
-from engine.backends import _native
+from engine.backends.cpu import _native
 from tests.support.models import Reply, all_logits, engine_for, random_tokens
 
 PROMPTS = [random_tokens(length, seed=length) for length in (1, 16, 47, 250, 257, 530)]

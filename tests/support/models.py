@@ -10,7 +10,7 @@ import transformers
 from tokenizers import decoders, pre_tokenizers, trainers
 
 from engine import EngineOptions, Failed, Output, Request, Sampling, load_engine
-from engine.step import History, Span
+from engine.backends.runner import History, Span
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROSE = " ".join(" ".join(topics[name].split()) for name in sorted(topics))

@@ -13,7 +13,7 @@ from app.tools.parser import CallParser
 from app.tools.syntax import HERMES, LLAMA3, MISTRAL
 from app.tools.toolbox import Tool, Toolbox
 from engine import GrammarCompiler
-from engine.generation.grammar import Constraint
+from engine.sampling.grammar import Constraint
 from tests.support.models import PROSE, REAL_MODEL, engine_for
 
 END = 2

@@ -1,0 +1,1 @@
+"""Runners for models that the decoder cannot express. They run one sequence at a time."""

@@ -1,0 +1,1 @@
+"""The engine's thread: admission, scheduling and the step loop."""

@@ -1,1 +1,0 @@
-"""The prefix cache's second tier: KV blocks in files."""

@@ -1,1 +1,0 @@
-"""From logits to the next token, and to the end of a reply."""

@@ -1,0 +1,1 @@
+"""Each format of checkpoint, opened as a `Checkpoint`."""

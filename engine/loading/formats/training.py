@@ -1,0 +1,86 @@
+"""A checkpoint as a training script saves it."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from engine.errors import LoadError
+from engine.loading.backend import load_decoder
+from engine.loading.checkpoint import Checkpoint, Network, Vocabulary
+from engine.loading.hub import locate_tokenizer
+from engine.loading.pickles import StandIn, read_torch_file
+from engine.loading.tokenizers.files import find_tokenizer, no_tokenizer, read_vocabulary
+from engine.loading.user.module import load_user_class
+from engine.models.families.trainers import recognise
+from engine.options import EngineOptions
+
+WEIGHTS_KEYS = ("model", "model_state_dict", "state_dict", "model_state")
+# In this order, because nanoGPT keeps its training settings under `config`.
+CONFIG_KEYS = ("model_args", "model_config", "config", "args", "cfg", "hparams", "hyper_parameters")
+WRAPPERS = re.compile(r"^(_orig_mod\.|module\.)+")
+GPT2_SIZES = range(50257, 50305)  # nanoGPT pads it
+# A config's key with such a name probably belongs to a changed model.
+CHANGES_MATHEMATICS = re.compile(r"rope|rotary|alibi|activation|_act$|gelu|relu|norm_|window|softcap|tie_")
+UNDERSTOOD = {"smolGPT": {"use_rotary"}, "llama2.c": {"norm_eps", "rope_theta"}}
+
+
+def open_training_checkpoint(path: Path, options: EngineOptions) -> Checkpoint:
+    saved = read_torch_file(path)
+    state = weights_in(saved, path)
+    config: Any = next((saved[key] for key in CONFIG_KEYS if isinstance(saved.get(key), dict | StandIn)), {})
+    dataset = fields_of(saved.get("config")).get("dataset")
+    if options.model_class:
+        network = partial(load_user_class, config, state, options)
+    else:
+        network = partial(load_known, fields_of(config), state, options)
+    return Checkpoint(
+        network=network, vocabulary=partial(vocabulary_near, path, state, dataset), start_is_end=True
+    )
+
+
+def weights_in(saved: Any, path: Path) -> dict[str, Tensor]:
+    for state in [*map(saved.get, WEIGHTS_KEYS), saved] if isinstance(saved, dict) else []:
+        if isinstance(state, dict) and state and all(isinstance(each, Tensor) for each in state.values()):
+            return {WRAPPERS.sub("", name): tensor for name, tensor in state.items()}
+    raise LoadError(f'{path} holds no weights. Save a dict with `model.state_dict()` under "model".')
+
+
+def fields_of(config: object) -> Mapping[str, Any]:
+    return vars(config) if isinstance(config, StandIn) else config if isinstance(config, dict) else {}
+
+
+def load_known(config: Mapping[str, Any], state: Mapping[str, Tensor], options: EngineOptions) -> Network:
+    trainer, weights = recognise(config, state)
+    network = load_decoder(weights, options)
+    notice = f"The checkpoint is read as {trainer}'s."
+    unknown = config.keys() - UNDERSTOOD.get(trainer, set())
+    if suspects := sorted(
+        key for key in map(str, unknown) if config.get(key) and CHANGES_MATHEMATICS.search(key)
+    ):
+        notice += f" That has no {', '.join(suspects)}: if your model differs, use --model-class."
+    return replace(network, notices=(notice,))
+
+
+def vocabulary_near(path: Path, state: Mapping[str, Tensor], dataset: object) -> Vocabulary:
+    """Beside the checkpoint, or where its script keeps it, seen from the script's output folder."""
+    project = path.absolute().parent.parent
+    sizes = sorted(
+        {len(tensor) for name, tensor in state.items() if tensor.dim() == 2 and re.search("wte|emb", name)}
+    )
+    elsewhere = [
+        project / "data" / str(dataset) / "meta.pkl",
+        *(project / "data" / f"tok{size}.model" for size in sizes),
+    ]
+    elsewhere += [project / "tokenizer.model"] if 32000 in sizes else []
+    if found := find_tokenizer(path.parent, elsewhere):
+        vocabulary, source = read_vocabulary(found), str(found)
+    elif any(size in GPT2_SIZES for size in sizes):
+        vocabulary, source = read_vocabulary(locate_tokenizer("gpt2")), "GPT-2's, going by its size"
+    else:
+        raise no_tokenizer(path.parent)
+    return replace(vocabulary, notices=(f"The tokenizer is {source}; --tokenizer names another.",))

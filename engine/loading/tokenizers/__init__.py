@@ -1,0 +1,1 @@
+"""Each format of tokenizer, read as a `Vocabulary`."""

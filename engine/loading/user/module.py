@@ -1,0 +1,119 @@
+"""Builds a user's own `nn.Module` from a checkpoint, and checks that it runs."""
+
+import re
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from engine.audio import Codes
+from engine.backends.fallback.module import ModuleRunner
+from engine.errors import LoadError
+from engine.loading.checkpoint import Network
+from engine.loading.pickles import StandIn
+from engine.loading.placement import check_fits, place
+from engine.loading.user.arguments import arguments_for
+from engine.loading.user.importer import import_user_file
+from engine.models.families.layouts import BUFFERS
+from engine.models.weights import some
+from engine.options import EngineOptions
+
+WINDOW_NAMES = (
+    "block_size", "max_seq_len", "context_length", "context_size", "context_len", "max_position_embeddings",
+    "n_positions", "n_ctx", "seq_len", "sequence_len", "max_seq_length", "max_len", "context",
+)  # fmt: skip
+SLOWER = "This is the slower path: the class reads the whole context again for every token."
+
+
+def load_user_class(
+    config: Mapping[str, Any] | StandIn, state: Mapping[str, Tensor], options: EngineOptions
+) -> Network:
+    placement = place(options, has_kernels=False)
+    check_fits(sum({tensor.data_ptr(): tensor.numel() for tensor in state.values()}.values()), placement)
+    kind = find_class(options.model_class or "")
+    with blamed(f"Building {kind.__name__} from the checkpoint's config"):
+        positional, named = arguments_for(kind, config)
+        module = kind(*positional, **named)
+    load_weights(module, state)
+    module.to(placement.device).eval()
+    if placement.precision != "float32":
+        module.to(getattr(torch, placement.precision))
+
+    if not (window := window_of([config, *positional, *named.values(), module]) or options.context):
+        raise LoadError("The checkpoint does not say how long a context the model takes. Set --context.")
+    with blamed(f"Calling {kind.__name__} with token ids"):
+        runner = ModuleRunner(module, placement.device, Codes.of(options), options.max_batch)
+    return Network(
+        runner=runner,
+        parameters=sum(parameter.numel() for parameter in module.parameters()),
+        vocab_size=runner.vocab_size,
+        window=window,
+        precision=placement.precision,
+        runs_on=f"{kind.__name__}, {placement.device.type}",
+        notices=(SLOWER,),
+    )
+
+
+def find_class(given: str) -> type[nn.Module]:
+    file, _, name = given.rpartition(":")
+    if not file.endswith(".py") or not name.isidentifier():
+        raise LoadError("--model-class takes a file and a class, as in model.py:GPT.")
+    if not (path := Path(file).expanduser()).is_file():
+        raise LoadError(f"There is no file {file}. Check --model-class.")
+    with blamed(f"Importing {file}"):
+        module = import_user_file(path)
+    kinds = {
+        key: kind
+        for key, kind in vars(module).items()
+        if isinstance(kind, type) and issubclass(kind, nn.Module)
+    }
+    if name not in kinds:
+        raise LoadError(f"{file} has no nn.Module called {name}. It has: {', '.join(kinds) or 'none'}.")
+    return kinds[name]
+
+
+@contextmanager
+def blamed(action: str) -> Iterator[None]:
+    """Turns a fault in the user's code into one line that says where it is."""
+    try:
+        yield
+    except LoadError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        places = [
+            f"{f.f_code.co_filename}, line {line}"
+            for f, line in frames
+            if "user_code_" in f.f_globals.get("__name__", "")
+        ]
+        cause = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
+        raise LoadError(f"{action} failed{f' at {places[-1]}' if places else ''}: {cause}.") from None
+
+
+def load_weights(module: nn.Module, state: Mapping[str, Tensor]) -> None:
+    way_out = f"Check that the checkpoint belongs to {type(module).__name__}."
+    own = module.state_dict()
+    filled = {own[name].data_ptr() for name in own.keys() & state.keys()}  # tied weights may be saved once
+    if missing := [
+        name for name in own if own[name].data_ptr() not in filled and not re.search(BUFFERS, name)
+    ]:
+        raise LoadError(f"The weights lack the tensor {some(missing)}. {way_out}")
+    if unexpected := [name for name in state if name not in own and not re.search(BUFFERS, name)]:
+        raise LoadError(f"The weights hold an unexpected tensor, {some(unexpected)}. {way_out}")
+    if misshapen := [name for name in own.keys() & state.keys() if own[name].shape != state[name].shape]:
+        raise LoadError(f"The class has another shape for the tensor {some(misshapen)}. {way_out}")
+    module.load_state_dict(state, strict=False)
+
+
+def window_of(holders: list[Any]) -> int | None:
+    holders += [getattr(holders[-1], name, None) for name in ("config", "cfg", "args", "params")]
+    for name in WINDOW_NAMES:
+        for holder in holders:
+            value = holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)
+            if isinstance(value, int) and value > 1:
+                return value
+    return None

@@ -1,0 +1,1 @@
+"""Model families, each a short description over the one decoder."""

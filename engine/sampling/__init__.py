@@ -1,0 +1,1 @@
+"""From logits to tokens: penalties, grammars, logprobs and the batched sampler."""

@@ -1,1 +1,0 @@
-"""Who runs in a step, and where their keys and values live. Integers only."""

@@ -1,0 +1,102 @@
+"""Drives the scheduler with a pretend KV store, whose slots hold the prefix that they were computed from."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from engine.cache.blocks import BlockCache
+from engine.core.pacer import MIN_ROWS, Pacer
+from engine.core.scheduler import Scheduler
+from engine.sequence import Sequence
+
+# Few kinds of long runs, so that prefixes are often shared.
+prompts = st.lists(st.sampled_from([[0] * 16, [1] * 9, [2]]), min_size=1, max_size=4).map(
+    lambda runs: [token for run in runs for token in run]
+)
+actions = st.one_of(
+    st.tuples(st.just("add"), st.tuples(prompts, st.integers(1, 32))),
+    st.tuples(st.just("step"), st.integers(1, 40)),
+    st.tuples(st.just("cancel"), st.integers(0, 9)),
+)
+
+
+class World:
+    def __init__(self, blocks, max_batch):
+        self.scheduler = Scheduler(BlockCache(blocks), max_batch)
+        self.slots, self.lengths = {}, {}
+
+    def add(self, request):
+        sequence = Sequence(request[0])
+        self.lengths[sequence] = len(request[0]) + request[1]
+        self.scheduler.add(sequence)
+
+    def cancel(self, index):
+        if index < len(self.lengths):
+            self.end(list(self.lengths)[index])
+
+    def end(self, sequence):
+        self.scheduler.remove(sequence)
+        del self.lengths[sequence]
+
+    def add_draft(self, sequence, span, length):
+        """Right, but for every fifth position."""
+        positions = range(len(sequence.tokens), len(sequence.tokens) + length)
+        return self.scheduler.extend(sequence, span, [at % 2 if at % 5 else 9 for at in positions])
+
+    def generate(self, sequence, draft):
+        sequence.tokens.append(len(sequence.tokens) % 2)
+        if len(sequence.tokens) == self.lengths[sequence]:
+            self.end(sequence)
+        elif draft[:1] == sequence.tokens[-1:]:
+            self.scheduler.confirm(sequence)
+            self.generate(sequence, draft[1:])
+
+    def step(self, budget):
+        decoding = [sequence for sequence in self.scheduler.running if sequence.pending == 1]
+        plan = self.scheduler.schedule(budget)
+        assert plan or not self.lengths
+        assert len(plan) <= self.scheduler.max_batch
+        assert all(span.tokens for _, span in plan)
+        assert sum(len(span.tokens) for _, span in plan) <= budget + self.scheduler.max_batch
+        assert all(s in dict(plan) or s in self.scheduler.waiting for s in decoding)
+        plan = [(s, self.add_draft(s, span, budget % 4) if s in decoding else span) for s, span in plan]
+        for sequence, span in plan:
+            for at in range(span.start, span.start + len(span.tokens)):
+                self.slots[span.blocks[at // 16], at % 16] = (sequence.tokens[: span.start] + span.tokens)[
+                    : at + 1
+                ]
+        for sequence, span in plan:
+            for at in range(sequence.computed):
+                assert self.slots[span.blocks[at // 16], at % 16] == sequence.tokens[: at + 1]
+            if span.sampled:
+                self.generate(sequence, span.tokens[len(span.tokens) - span.sampled + 1 :])
+        assert self.scheduler.cache.held == len({b for s in self.scheduler.running for b in s.blocks})
+
+
+@given(st.integers(6, 14), st.integers(1, 5), st.lists(actions, min_size=8, max_size=50))
+def test_every_sequence_reads_its_own_prefix_and_ends(blocks, max_batch, history):
+    world = World(blocks, max_batch)
+    for name, argument in history:
+        getattr(world, name)(argument)
+    for _ in range(5000):
+        if world.lengths:
+            world.step(20)
+    assert not world.lengths
+    assert len(world.scheduler.cache.take(blocks)) == blocks
+
+
+def test_the_newest_sequence_is_the_one_set_aside():
+    world = World(blocks=2, max_batch=2)
+    world.add(([0] * 16, 5))
+    world.add(([1] * 10, 5))
+    older, newer = world.lengths
+    world.step(40)
+    world.step(40)
+    assert (world.scheduler.running, list(world.scheduler.waiting)) == ([older], [newer])
+
+
+def test_pieces_shrink_on_a_slow_machine_only_while_someone_is_streaming():
+    pacer = Pacer(max_rows=240)
+    pacer.record(240, seconds=0.4)
+    assert (pacer.prompt_rows(streams=1), pacer.prompt_rows(streams=0)) == (60, 240)
+    pacer.record(60, seconds=100)
+    assert (pacer.prompt_rows(streams=1), pacer.prompt_rows(streams=10)) == (MIN_ROWS, 30)

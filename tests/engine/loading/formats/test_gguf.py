@@ -1,0 +1,177 @@
+"""GGUF files, written as llama.cpp's converter writes them, against the models that they came from."""
+
+import json
+
+import gguf
+import pytest
+import tokenizers
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from engine import LoadError
+from engine.loading.hub import locate
+from engine.loading.tokenizers.gguf import gguf_vocabulary
+from tests.engine.models.test_families import LLAMA3, YARN, expected_logits
+from tests.support.checkpoints import sentencepiece_processor
+from tests.support.models import (
+    CHATML,
+    REAL_MODEL,
+    all_logits,
+    byte_level_json,
+    engine_for,
+    mean_kl,
+    random_model,
+    random_tokens,
+)  # fmt: skip
+
+TYPES = gguf.GGMLQuantizationType
+# Quantised rows come in blocks of 32.
+SHAPE = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 16}
+texts = st.lists(st.sampled_from(["the", " ", "  ", "\n", "It's", "2024", "é🦊", "statement", "!?"])).map(
+    "".join
+)
+
+
+def byte_level_fields(described, pre):
+    ids = described["model"]["vocab"] | {each["content"]: each["id"] for each in described["added_tokens"]}
+    special = {each["id"] for each in described["added_tokens"]}
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": pre,
+        "tokenizer.ggml.tokens": sorted(ids, key=ids.get),
+        "tokenizer.ggml.token_type": [3 if token in special else 1 for token in range(len(ids))],
+        "tokenizer.ggml.merges": [
+            m if isinstance(m, str) else " ".join(m) for m in described["model"]["merges"]
+        ],
+    }
+
+
+def write_gguf(path, model, kind=TYPES.F32, family=None, **extra):
+    config = model.config
+    writer = gguf.GGUFWriter(path, family or config.model_type)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(config.head_dim)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_chat_template(CHATML)
+    writer.add_eos_token_id(2)
+    for key, value in (byte_level_fields(json.loads(byte_level_json()), "gpt-2") | extra).items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    if config.rope_parameters["rope_type"] == "yarn":
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(YARN["factor"])
+        writer.add_rope_scaling_orig_ctx_len(YARN["original_max_position_embeddings"])
+    if config.rope_parameters["rope_type"] == "llama3":
+        plain = config.rope_parameters["rope_theta"] ** (-torch.arange(0, 16, 2) / 16)
+        writer.add_tensor("rope_freqs.weight", (plain / model.model.rotary_emb.inv_freq).numpy())
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.model_type.upper()], config.num_hidden_layers)
+    side_by_side = [index for pair in range(8) for index in (pair, pair + 8)]
+    for name, tensor in model.named_parameters():
+        values = tensor.detach()
+        if config.model_type == "llama" and ("q_proj" in name or "k_proj" in name):
+            values = values.unflatten(0, (-1, 16))[:, side_by_side].flatten(0, 1)
+        own = kind if values.dim() == 2 else TYPES.F32
+        writer.add_tensor(
+            names.get_name(name, (".weight", ".bias")), gguf.quantize(values.numpy(), own), raw_dtype=own
+        )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"attention_bias": True}),
+        ("llama", {"rope_scaling": dict(LLAMA3), "tie_word_embeddings": True}),
+        ("qwen2", {"rope_scaling": dict(YARN)}),
+        ("qwen3", {}),
+    ],
+)
+def test_logits_match_transformers(tmp_path, family, changes):
+    model, tokens = random_model(family, **SHAPE, **changes), random_tokens(200)
+    engine = engine_for(write_gguf(tmp_path / "weights", model), precision="float32")
+    torch.testing.assert_close(all_logits(engine, tokens), expected_logits(model, tokens), atol=3e-4, rtol=0)
+    assert (engine.model.chat_template, engine.model.end_tokens) == (CHATML, {0, 2})
+
+
+@pytest.mark.parametrize(("kind", "bound"), [(TYPES.BF16, 2e-3), (TYPES.Q8_0, 2e-3), (TYPES.Q4_0, 0.2)])
+def test_narrow_weights_are_widened_and_4_bit_ones_say_so(tmp_path, kind, bound):
+    model, tokens = random_model(**SHAPE), random_tokens(100)
+    engine = engine_for(write_gguf(tmp_path / "model.gguf", model, kind))
+    assert mean_kl(expected_logits(model, tokens), all_logits(engine, tokens)) < bound
+    assert ("4-bit weights (Q4_0) are widened to int8" in str(engine.model.notices)) == (kind == TYPES.Q4_0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"family": "falcon"}, "'falcon' is not supported"),
+        ({"llama.expert_count": 8}, "expert_count"),
+        ({"llama.rope.dimension_count": 8}, "rope.dimension_count"),
+        ({"tokenizer.ggml.pre": "tekken"}, "tekken.*--tokenizer"),
+        ({"split.count": 2}, "one part of several"),
+    ],
+)
+def test_what_is_not_supported_is_named(tmp_path, changes, cause):
+    with pytest.raises(LoadError, match=cause):
+        engine_for(write_gguf(tmp_path / "model.gguf", random_model(**SHAPE), **changes))
+
+
+def test_a_file_cut_off_anywhere_is_named(tmp_path):
+    path = write_gguf(tmp_path / "model.gguf", random_model(**SHAPE))
+    whole = path.read_bytes()
+    for length in (6, 500, 5000, len(whole) // 2, len(whole) - 100):
+        path.write_bytes(whole[:length])
+        with pytest.raises(LoadError, match="cut off"):
+            engine_for(path)
+
+
+@pytest.fixture(scope="module", params=["smollm", "qwen2"])
+def byte_level_pair(request):
+    theirs = tokenizers.Tokenizer.from_file(str(locate(REAL_MODEL) / "tokenizer.json"))
+    fields = byte_level_fields(described := json.loads(theirs.to_str()), request.param)
+    if request.param == "qwen2":
+        merges = list(map(tuple, described["model"]["merges"]))
+        theirs = transformers.Qwen2Tokenizer(
+            vocab=described["model"]["vocab"], merges=merges
+        ).backend_tokenizer
+    return gguf_vocabulary(fields).tokenizer, theirs
+
+
+@given(texts)
+def test_a_byte_level_tokenizer_is_rebuilt(byte_level_pair, text):
+    ours, theirs = byte_level_pair
+    assert ours.encode(f"{text}<|endoftext|>{text}") == theirs.encode(f"{text}<|endoftext|>{text}").ids
+
+
+@pytest.fixture(scope="module")
+def sentencepiece_pair():
+    theirs, ids = sentencepiece_processor(), list(range(403))
+    fields = {
+        "model": "llama",
+        "bos_token_id": 1,
+        "tokens": theirs.id_to_piece(ids),
+        "scores": theirs.get_score(ids),
+        "token_type": [2, 3, 3, 4, 4, 4, 4] + [6 if theirs.is_byte(token) else 1 for token in ids[7:]],
+    }
+    return gguf_vocabulary(
+        {f"tokenizer.ggml.{key}": value for key, value in fields.items()}
+    ).tokenizer, theirs
+
+
+@given(texts)
+def test_a_sentencepiece_tokenizer_is_rebuilt(sentencepiece_pair, text):
+    ours, theirs = sentencepiece_pair
+    assert ours.encode(f"<s>{text}") == ours.start + theirs.encode(text)
+    assert b"".join(map(ours.token_bytes, ours.encode(text))).decode().removeprefix(" ") == text
