@@ -51,7 +51,7 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     ] = None
     max_batch: Annotated[int, Meta(ge=1, le=1024, description="Replies generated at once.")] = 32
     draft_tokens: Annotated[
-        int, Meta(ge=0, le=32, description="The most tokens guessed ahead of a reply at int8; 0 is off.")
+        int, Meta(ge=0, le=32, description="The most draft tokens a step in speculative decoding; 0 is off.")
     ] = 7
     max_queue: Annotated[int, Meta(ge=0, description="Requests that may wait beyond the batch.")] = 128
     stall_seconds: Annotated[

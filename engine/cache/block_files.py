@@ -30,7 +30,7 @@ class BlockFiles:
     """A file is MAGIC, a checksum of its name and its block, and the block. Any thread may call."""
 
     def __init__(self, folder: Path, limit_bytes: int, identity: str) -> None:
-        """`identity` names all that a block's bits depend on, beside its tokens."""
+        """`identity` names everything but the tokens that a block's bits depend on."""
         self._folder, self.limit_bytes = folder, limit_bytes
         self._prefix = xxh3_128(MAGIC + identity.encode()).hexdigest()
         self._lock = threading.Lock()  # guards the two below, and is never held while the disk is used
@@ -38,7 +38,7 @@ class BlockFiles:
         self._total = 0
         self._quiet_until = 0.0
         try:
-            self._take_stock()
+            self._index_folder()
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise LoadError(
@@ -72,7 +72,7 @@ class BlockFiles:
         return name in self._sizes
 
     def write(self, digest: bytes, block: bytes) -> None:
-        """Not synced: what a power cut leaves fails its checksum."""
+        """The file is not synced, because one that a power cut damages fails its checksum."""
         name, size = self._name(digest), HEADER_BYTES + len(block)
         self._make_room(size)
         unfinished = None
@@ -82,7 +82,7 @@ class BlockFiles:
             with os.fdopen(descriptor, "wb") as file:
                 file.writelines([header(name, block), block])
             Path(unfinished).replace(self._folder / name)
-            self._note(name, size)
+            self._add_to_index(name, size)
         except OSError as error:
             self._warn(error)
             if unfinished:
@@ -92,8 +92,8 @@ class BlockFiles:
     def _name(self, digest: bytes) -> str:
         return f"{self._prefix}-{digest.hex()}.kv"
 
-    def _take_stock(self) -> None:
-        """Other models' blocks count too, so that they age out."""
+    def _index_folder(self) -> None:
+        """Other models' blocks count towards the limit too, so that they are evicted in time."""
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         found = []
         for path in self._folder.iterdir():
@@ -103,10 +103,10 @@ class BlockFiles:
                 elif OURS.fullmatch(path.name):
                     found.append((path.stat(), path.name))
         for status, name in sorted(found, key=lambda each: each[0].st_mtime_ns):
-            self._note(name, status.st_size)
+            self._add_to_index(name, status.st_size)
         self._make_room(0)
 
-    def _note(self, name: str, size: int) -> None:
+    def _add_to_index(self, name: str, size: int) -> None:
         with self._lock:
             self._total += size - self._sizes.pop(name, 0)
             self._sizes[name] = size

@@ -15,9 +15,9 @@ OWN_CGROUPS = Path("/proc/self/cgroup")
 def usable_cores(root: Path = CGROUPS, own: Path = OWN_CGROUPS) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for folder in cgroup_folders("cpu", root, own):
-        limit = words(folder / "cpu.max") or words(folder / "cpu.cfs_quota_us") + words(
-            folder / "cpu.cfs_period_us"
-        )
+        # The limit is a quota and a period: in one file in cgroups v2, and in two files in v1.
+        limit = words(folder / "cpu.max")
+        limit = limit or words(folder / "cpu.cfs_quota_us") + words(folder / "cpu.cfs_period_us")
         if len(limit) == 2 and limit[0].isdigit():
             # Rounded down: a thread too many gets the whole group frozen for the rest of each period.
             cores = min(cores, max(math.floor(int(limit[0]) / int(limit[1])), 1))
@@ -45,7 +45,8 @@ def cgroup_folders(controller: str, root: Path, own: Path) -> Iterator[Path]:
         controllers, _, path = rest.partition(":")
         if not controllers or controller in controllers.split(","):
             group = Path(path.lstrip("/"))
-            yield from (root / (controllers and controller) / level for level in (group, *group.parents))
+            mount = root / controller if controllers else root
+            yield from (mount / level for level in (group, *group.parents))
 
 
 def words(path: Path) -> list[str]:

@@ -43,7 +43,7 @@ class Operations(Protocol[Rows]):
     def norm(
         self, weight: Tensor, bias: Tensor | None, epsilon: float, center: bool
     ) -> Callable[[Rows], Rows]:
-        """RMS norm, or layer norm if `center`, over each stretch of a row as wide as the weight."""
+        """RMS norm, or layer norm if `center`, over each slice of a row that is as wide as the weight."""
 
     def add(self, a: Rows, b: Rows) -> Rows: ...
 
@@ -53,7 +53,7 @@ class Operations(Protocol[Rows]):
         """Each position's cosines, then its sines."""
 
     def rotate(self, heads: Rows, head_width: int, angles: Rows) -> Rows:
-        """Turn dimension i of each head with dimension i + pairs. May overwrite `heads`."""
+        """Apply RoPE, pairing dimension i of each head with dimension i + pairs. May overwrite `heads`."""
 
     def attention(
         self, queries: Rows, keys: Rows, values: Rows, layer: int, window: int | None, scale: float

@@ -14,7 +14,7 @@ Positive = Annotated[float, Meta(gt=0)]
 
 
 class Rope(Struct, kw_only=True):
-    """Under the names that transformers gives them."""
+    """RoPE's parameters, under the names that transformers gives them."""
 
     rope_type: str = "default"
     rope_theta: Positive = 10_000.0
@@ -61,7 +61,7 @@ def rotary(rope: Rope, head_width: int) -> Rotary:
 
 
 def yarn_ramp(rope: Rope, width: int) -> Tensor:
-    """0 for pairs that turn often within the original window, rising to 1 for those that hardly do."""
+    """For each pair, 0 if it rotates many times within the original window, rising to 1 if it hardly does."""
 
     def pair_with(turns: float) -> float:
         return width / 2 * math.log(rope.original_max_position_embeddings / turns / math.tau, rope.rope_theta)

@@ -1,4 +1,4 @@
-"""Tries grammars in a process of its own, since some schemas overflow llguidance's stack or never finish.
+"""Compiles grammars in a child process first, because some overflow llguidance's stack or never finish.
 
 This file is also that process's script. It imports nothing of the engine, so that it starts in a moment.
 """
@@ -18,7 +18,7 @@ WALL_SECONDS = 30
 MEMORY_BYTES = 2 << 30
 # Less than the server's threads have, so that what passes here is safe there.
 STACK_BYTES = 4 << 20
-# Ways in which a reply may go on at one point. An object has four for each optional key.
+# The parser's limit on alternatives at one position. An object has four for each optional key.
 MOST_BRANCHES = 20_000
 
 
@@ -26,14 +26,14 @@ def first_that_compile(alternatives: list[list[str]]) -> list[int | str]:
     """For each list of grammars, the index of the first that compiles, or else the last one's fault."""
     try:
         command = [sys.executable, "-P", __file__]
-        said = subprocess.run(
+        child = subprocess.run(
             command, input=json.dumps(alternatives).encode(), capture_output=True, timeout=WALL_SECONDS
         )
     except subprocess.TimeoutExpired:
         return ["the server is too busy to compile it"] * len(alternatives)
-    if said.returncode > 0:
-        raise RuntimeError(f"The grammar trial failed: {said.stderr.decode(errors='replace')}")
-    verdicts = list(map(json.loads, said.stdout.splitlines()))
+    if child.returncode > 0:
+        raise RuntimeError(f"The grammar trial failed: {child.stderr.decode(errors='replace')}")
+    verdicts = list(map(json.loads, child.stdout.splitlines()))
     return verdicts + ["it is too complex"] * (len(alternatives) - len(verdicts))
 
 
@@ -45,20 +45,25 @@ def new_matcher(tokenizer: LLTokenizer, lark: str) -> LLMatcher:
 
 def fault_in(matcher: LLMatcher) -> str:
     matcher.compute_bitmask()
-    cause = re.split(r"\n +\d+ \||\n<non-verbose", matcher.get_error())[0].rpartition(
-        "compile JSON schema: "
-    )[2]
+    # The library follows its message with a listing of the grammar.
+    message = re.split(r"\n +\d+ \||\n<non-verbose", matcher.get_error())[0]
+    cause = message.rpartition("compile JSON schema: ")[2]
     return "no text fits it" if "NoExtension" in cause else " ".join(cause.split())[:300]
+
+
+def verdict_on(grammars: list[str], tokenizer: LLTokenizer) -> int | str:
+    fault = ""
+    for index, lark in enumerate(grammars):
+        fault = fault_in(new_matcher(tokenizer, lark))
+        if not fault:
+            return index
+    return fault
 
 
 def try_all() -> None:
     tokenizer = LLTokenizer("byte")
     for grammars in json.load(sys.stdin):
-        verdict: int | str = ""
-        for index, lark in enumerate(grammars):
-            if (verdict := fault_in(new_matcher(tokenizer, lark)) or index) == index:
-                break
-        print(json.dumps(verdict), flush=True)
+        print(json.dumps(verdict_on(grammars, tokenizer)), flush=True)
 
 
 if __name__ == "__main__":

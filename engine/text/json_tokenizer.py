@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -34,6 +35,12 @@ def spell_sentencepiece(piece: str) -> bytes:
     return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
 
 
+def spell_wordpiece(continuation_prefix: str, piece: str) -> bytes:
+    if piece.startswith(continuation_prefix):
+        return piece.removeprefix(continuation_prefix).encode()
+    return f" {piece}".encode()
+
+
 class JsonTokenizer(Tokenizer):
     def __init__(self, inner: tokenizers.Tokenizer) -> None:
         inner.no_truncation()
@@ -60,9 +67,12 @@ class JsonTokenizer(Tokenizer):
     def encode_plain(self, text: str) -> list[int]:
         ids = []
         for token in ids_of(self._plain, text):
-            # Some models hold markers among their ordinary pieces.
-            piece = self._inner.id_to_token(token) if token in self.special else None
-            ids += [i for c in piece for i in self._pieces(c)] if piece and piece in text else [token]
+            marker = self._inner.id_to_token(token) if token in self.special else None
+            if marker and marker in text:
+                # Some vocabularies hold markers among their ordinary pieces, so it is spelt letter by letter.
+                ids += [piece for character in marker for piece in self._pieces(character)]
+            else:
+                ids.append(token)
         return ids
 
     def token_bytes(self, token: int) -> bytes:
@@ -82,7 +92,7 @@ def ids_of(tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
 
 
 def spelling(tokenizer: tokenizers.Tokenizer) -> tuple[Callable[[str], bytes], bool]:
-    """How pieces become bytes, and whether a text's first space is padding."""
+    """How pieces become bytes, and whether encoding puts a space before a text."""
     described = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {"type": "Join"}
     steps = {step["type"]: step for step in flatten(described)}
     if "ByteLevel" in steps:
@@ -90,14 +100,12 @@ def spelling(tokenizer: tokenizers.Tokenizer) -> tuple[Callable[[str], bytes], b
     if "Metaspace" in steps:
         return spell_sentencepiece, steps["Metaspace"].get("prepend_scheme") != "never"
     if steps.keys() <= {"Replace", "ByteFallback", "Fuse", "Strip"}:
-        return spell_sentencepiece if "Replace" in steps else str.encode, "Strip" in steps
+        spell = spell_sentencepiece if "Replace" in steps else str.encode
+        return spell, "Strip" in steps
     if "Join" in steps:  # with no decoder, the library puts spaces between tokens
         return lambda piece: f" {piece}".encode(), True
     if "WordPiece" in steps:
-        prefix = steps["WordPiece"]["prefix"]
-        return lambda piece: (
-            piece.removeprefix(prefix) if piece.startswith(prefix) else f" {piece}"
-        ).encode(), True
+        return partial(spell_wordpiece, steps["WordPiece"]["prefix"]), True
     raise LoadError(f"The tokenizer's decoder ({', '.join(steps)}) is not supported. Use a byte-level one.")
 
 

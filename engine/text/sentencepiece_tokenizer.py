@@ -8,7 +8,7 @@ from sentencepiece import SentencePieceProcessor
 from engine.text.json_tokenizer import spell_sentencepiece
 from engine.text.tokenizer import Tokenizer, any_of
 
-# The library does not say which pieces were defined by hand, but training never makes ones like these.
+# The library does not say which pieces are user-defined, but training never makes pieces like these.
 MARKER = re.compile(r"<[^ ]*[^\W\d][^ ]*>|\[/?[A-Z_]+\]")
 
 
@@ -23,14 +23,15 @@ class SentencePieceTokenizer(Tokenizer):
         self.size = max(self._pieces) + 1
         self.gaps = [token for token in range(self.size) if token not in self._pieces]
 
-        controls = {i for i in ids if inner.is_control(i) or inner.is_unknown(i)} | set(
-            extra.values()
-        ).difference(ids)
-        self._by_hand = {
+        controls = {i for i in ids if inner.is_control(i) or inner.is_unknown(i)}
+        controls.update(token for token in extra.values() if token not in ids)
+        self._user_defined = {
             i for i in ids if MARKER.fullmatch(self._pieces[i]) and not inner.is_byte(i)
         } - controls
-        self.added = {self._pieces[token]: token for token in controls | self._by_hand}
-        self.special = frozenset(controls | {i for i in self._by_hand if self._pieces[i].startswith("<|")})
+        self.added = {self._pieces[token]: token for token in controls | self._user_defined}
+        self.special = frozenset(
+            controls | {i for i in self._user_defined if self._pieces[i].startswith("<|")}
+        )
         self._controls = re.compile(f"({any_of(self._pieces[token] for token in controls)})")
         self.pads_start = inner.encode_as_pieces("a")[0].startswith("▁")
         self.start = [inner.bos_id()] if inner.bos_id() >= 0 else []
@@ -44,7 +45,7 @@ class SentencePieceTokenizer(Tokenizer):
     def encode_plain(self, text: str) -> list[int]:
         ids: list[int] = []
         for token in self._inner.encode_as_ids(text):
-            ids += self._letters(self._pieces[token]) if token in self._by_hand else [token]
+            ids += self._letters(self._pieces[token]) if token in self._user_defined else [token]
         return ids
 
     def token_bytes(self, token: int) -> bytes:

@@ -1,4 +1,4 @@
-"""Parts a reply's thinking from its answer, as the text arrives in pieces."""
+"""Splits a reply's reasoning from its answer, as the text arrives in pieces."""
 
 from typing import Literal
 
@@ -8,40 +8,54 @@ THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
 
 class ThinkingSplitter:
-    """Only a block at the very start is thinking. The whitespace around its text belongs to neither."""
+    """Only a block at the very start is reasoning. The whitespace around its text belongs to neither part."""
 
     def __init__(self, is_open: bool) -> None:
+        self.has_thought = is_open
         self._state: Literal["undecided", "thinking", "answer"] = "thinking" if is_open else "undecided"
         self._held = ""
-        self._trims_start = is_open
-        self.has_thought = is_open
+        self._skips_whitespace = is_open  # the current part has had no text yet
 
     @property
     def thinking(self) -> bool:
         return self._state == "thinking"
 
     def push(self, piece: str, last: bool = False) -> tuple[str, str]:
-        """Return the thinking and the answer that are now certain."""
-        text, self._held, thought = self._held + piece, "", ""
+        """Returns the reasoning and the answer that are now certain."""
+        text, self._held = self._held + piece, ""
+        reasoning = ""
         if self._state == "undecided":
-            if text.lstrip().startswith(THINK_OPEN):
-                text = text.lstrip().removeprefix(THINK_OPEN)
-                self._state, self._trims_start, self.has_thought = "thinking", True, True
-            elif THINK_OPEN.startswith(text.lstrip()) and not last:
-                self._held = text
-                return "", ""
-            else:
-                self._state = "answer"
+            text = self._look_for_opening(text, last)
         if self._state == "thinking":
-            thought, closed, text = self._trimmed(text).partition(THINK_CLOSE)
-            if not closed and not last:
-                certain = len(thought[: possible_start(thought, THINK_CLOSE)].rstrip())
-                self._held, self._trims_start = thought[certain:], self._trims_start and not certain
-                return thought[:certain], ""
-            self._state, self._trims_start = "answer", True
-        text = self._trimmed(text)
-        self._trims_start = self._trims_start and not text
-        return thought.rstrip(), text
+            reasoning, text = self._look_for_closing(text, last)
+        return reasoning, self._without_leading_whitespace(text)
 
-    def _trimmed(self, text: str) -> str:
-        return text.lstrip() if self._trims_start else text
+    def _look_for_opening(self, text: str, last: bool) -> str:
+        start = text.lstrip()
+        if start.startswith(THINK_OPEN):
+            self._state = "thinking"
+            self.has_thought = self._skips_whitespace = True
+            return start.removeprefix(THINK_OPEN)
+        if THINK_OPEN.startswith(start) and not last:
+            self._held = text
+            return ""
+        self._state = "answer"
+        return text
+
+    def _look_for_closing(self, text: str, last: bool) -> tuple[str, str]:
+        reasoning, marker, rest = text.partition(THINK_CLOSE)
+        if marker or last:
+            reasoning = self._without_leading_whitespace(reasoning.rstrip())
+            self._state = "answer"
+            self._skips_whitespace = True
+            return reasoning, rest
+        # The end is held back if it may be the start of the marker, or whitespace before it.
+        certain = reasoning[: possible_start(reasoning, THINK_CLOSE)].rstrip()
+        self._held = reasoning[len(certain) :]
+        return self._without_leading_whitespace(certain), ""
+
+    def _without_leading_whitespace(self, text: str) -> str:
+        if self._skips_whitespace:
+            text = text.lstrip()
+            self._skips_whitespace = not text
+        return text

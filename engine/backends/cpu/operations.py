@@ -1,4 +1,4 @@
-"""The operations of the tuned CPU path. Calling one computes nothing: it records it in a program."""
+"""The native back end's operations. Calling one computes nothing: it is recorded in a program."""
 
 import weakref
 from collections import defaultdict
@@ -15,7 +15,8 @@ from engine.models.operations import Index
 
 # Weights are widened to float32 this many outputs at a time, never a whole table at once.
 PACKED_AT_ONCE = 1024
-# No weight of a table lies more spreads than this from its column's mean, or it would coarsen its group.
+# A column's spread is raised until no weight is further than this many spreads from the column's mean.
+# A larger outlier would coarsen the int8 scale of its whole group.
 MOST_SPREADS = 16
 
 
@@ -33,7 +34,7 @@ class NativeOps:
         self._idle: defaultdict[int, list[_native.Buffer]] = defaultdict(list)
 
     def rows(self, width: int) -> Recorded:
-        """Room for a result. It is reused once the network lets go of it, so it stays in cache."""
+        """A buffer for a result. It is reused once the decoder drops it, to stay in the CPU's cache."""
         idle = self._idle[width]
         rows = Recorded(idle.pop() if idle else self.program.buffer(width))
         weakref.finalize(rows, idle.append, rows.buffer).atexit = False
@@ -54,8 +55,11 @@ class NativeOps:
         return NativeMatrix(self, packed, width, _native.Activation[activation or "none"], gated)
 
     def table(self, weight: Tensor) -> "NativeTable":
-        """Columns are standardised first. Some, as in GPT-2, are nearly constant and meet huge activations,
-        and int8 would round away the little in which their rows differ."""
+        """The columns are standardised before they are quantised.
+
+        In GPT-2 some columns are nearly constant and are multiplied by huge activations.
+        Plain int8 would round away the small differences between their rows.
+        """
         mean, spread = column_statistics(weight)
         packed = self._pack(weight, None, lambda rows: as_floats((rows.float() - mean).div_(spread)))
         return NativeTable(self, packed, len(weight), mean, spread)

@@ -17,7 +17,7 @@ from engine.text.sentencepiece_tokenizer import SentencePieceTokenizer
 from engine.text.tokenizer import Tokenizer
 
 NAMES = ("tokenizer.json", "tokenizer.model", "meta.pkl")
-# For a tokenizer that comes with no word on its end token.
+# The end tokens to look for when no file declares one.
 USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 
 

@@ -90,15 +90,13 @@ def byte_level(ids: dict[str, int], own: Mapping[str, Any]) -> Tokenizer:
 
 
 def sentencepiece(ids: dict[str, int], own: Mapping[str, Any]) -> Tokenizer:
-    """It always joins the two neighbours that make the best-scored piece, which a list of merges can say."""
+    """SentencePiece merges the neighbours that make the best-scored piece, so merges are ranked by score."""
     best_first = sorted(ids, key=lambda piece: -own["scores"][ids[piece]])
     cuts = ((piece[:at], piece[at:]) for piece in best_first for at in range(1, len(piece)))
     merges = [(left, right) for left, right in cuts if left in ids and right in ids]
     unknown = own["tokens"][own.get("unknown_token_id", 0)]
     tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    pads = own.get("add_space_prefix", True)
-    tokenizer.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁" * pads), normalizers.Replace(" ", "▁")]
-    )
-    tokenizer.decoder = decoders.Metaspace(prepend_scheme="always" if pads else "never")
+    prefix = "▁" if own.get("add_space_prefix", True) else ""
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend(prefix), normalizers.Replace(" ", "▁")])
+    tokenizer.decoder = decoders.Metaspace(prepend_scheme="always" if prefix else "never")
     return tokenizer

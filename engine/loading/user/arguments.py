@@ -14,7 +14,7 @@ CONFIG_NAMES = ("config", "cfg", "args", "params", "hparams", "conf")
 
 
 class Attributes(dict[str, Any]):
-    """A config for a class whose own kind is not to be found. It reads as a dict or as an object."""
+    """Stands in for a config whose class cannot be found. It can be read as a dict or as an object."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -50,7 +50,7 @@ def arguments_for(
 
 
 def user_classes(model: type) -> Iterator[type]:
-    """Those of all the user's modules that have been imported, the model's own last."""
+    """The candidate config classes in the user's imported modules. Those of the model's module come last."""
     package = model.__module__.partition(".")[0]
     names = [name for name in sys.modules if name.startswith(f"{package}.")]
     for name in [*names, model.__module__]:
@@ -93,7 +93,7 @@ def construct(kind: type, fields: Mapping[str, Any]) -> Any:
 
 
 def accepted(function: Callable[..., Any], fields: Mapping[str, Any]) -> dict[str, Any]:
-    """A config often holds training settings too."""
+    """The fields that `function` takes as arguments. A config often holds training settings too."""
     parameters = inspect.signature(function).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return {

@@ -28,7 +28,7 @@ def llama(config: HubConfig, rope: Rope | None = None) -> Architecture:
     biased += ["mlp_in", "mlp_out"] if config.mlp_bias else []
     context = config.max_position_embeddings
     if rope.rope_type == "longrope":
-        # Past this, every position turns differently, the earlier ones too, so no cached key would hold.
+        # Past this length the frequencies change for earlier positions too, which invalidates cached keys.
         context = min(context, int(rope.original_max_position_embeddings))
     return Architecture(
         vocab_size=config.vocab_size,
@@ -48,13 +48,11 @@ def llama(config: HubConfig, rope: Rope | None = None) -> Architecture:
 
 def with_windows(shape: Architecture, config: HubConfig, slides: Callable[[int], bool]) -> Architecture:
     """`slides` is the family's rule for a config that does not list its layers' types."""
-    types = config.layer_types
-    layers = [
-        replace(layer, window=config.sliding_window or None)
-        if (types[index] == "sliding_attention" if types else slides(index))
-        else layer
-        for index, layer in enumerate(shape.layers)
-    ]
+    layers = list(shape.layers)
+    for index, layer in enumerate(layers):
+        is_sliding = config.layer_types[index] == "sliding_attention" if config.layer_types else slides(index)
+        if is_sliding:
+            layers[index] = replace(layer, window=config.sliding_window or None)
     return replace(shape, layers=tuple(layers))
 
 
@@ -78,26 +76,27 @@ def qwen3(config: HubConfig) -> Architecture:
 
 def smollm3(config: HubConfig) -> Architecture:
     shape, every = llama(config), config.no_rope_layer_interval
-    # Despite its name, the list has a 1 for each layer that does turn.
-    turns = config.no_rope_layers or [(index + 1) % every for index in range(len(shape.layers))]
-    layers = tuple(layer if turns[index] else Layer() for index, layer in enumerate(shape.layers))
+    # Despite its name, the list has a 1 for each layer that does use RoPE.
+    has_rope = config.no_rope_layers or [(index + 1) % every != 0 for index in range(len(shape.layers))]
+    layers = tuple(layer if has_rope[index] else Layer() for index, layer in enumerate(shape.layers))
     return with_windows(
-        replace(shape, layers=layers), config, lambda at: config.use_sliding_window and not turns[at]
+        replace(shape, layers=layers), config, lambda index: config.use_sliding_window and not has_rope[index]
     )
 
 
 def phi3(config: HubConfig) -> Architecture:
-    if (rope := config.rope()).rope_type in ("su", "yarn"):  # its early names
+    if (rope := config.rope()).rope_type in (
+        "su",
+        "yarn",
+    ):  # early Phi-3 configs use these names for longrope
         rope = structs.replace(rope, rope_type="longrope")
     return with_windows(llama(config, rope), config, lambda _: True)
 
 
 def gemma3(config: HubConfig) -> Architecture:
     shape = with_windows(llama(config), config, lambda index: (index + 1) % config.sliding_window_pattern > 0)
-    local, scale = (
-        rotary(config.rope("sliding_attention"), config.head_width),
-        config.query_pre_attn_scalar**-0.5,
-    )
+    local = rotary(config.rope("sliding_attention"), config.head_width)
+    scale = config.query_pre_attn_scalar**-0.5
     return replace(
         shape,
         layers=tuple(
@@ -138,7 +137,7 @@ def gpt2(config: Gpt2Config) -> Architecture:
 class Family(NamedTuple):
     architecture: Callable[[Any], Architecture]
     layout: Layout
-    defaults: Mapping[str, Any] = {}  # what transformers assumes, where that is not what it does for Llama
+    defaults: Mapping[str, Any] = {}  # transformers' defaults for the family, where they differ from Llama's
     config: type[HubConfig | Gpt2Config] = HubConfig
 
 

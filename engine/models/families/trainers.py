@@ -36,7 +36,7 @@ class LlamaArguments(Struct, kw_only=True):
 
 
 def shape_of(state: State, name: str) -> tuple[int, int]:
-    """Not every size is among the saved arguments, so the weights are asked."""
+    """Some sizes are not among the saved arguments, so they are read off the weights."""
     if name not in state or state[name].dim() != 2:
         raise LoadError(f"The weights lack the tensor {name}. {layouts.OWN_CLASS}")
     return state[name].shape[0], state[name].shape[1]
@@ -59,7 +59,7 @@ def nanogpt(config: Mapping[str, Any], state: State) -> Architecture:
 
 
 def smolgpt(config: Mapping[str, Any], state: State) -> Architecture:
-    """Its `use_rotary` turns queries and keys alike, by the head's number, so it changes nothing."""
+    """Its `use_rotary` rotates queries and keys by head, not by position, so it has no effect."""
     shape = gpt_shape(msgspec.convert(config, GptArguments), state, "ffd.w1")
     linears: dict[Part, str] = {
         "qkv": "attn.c_attn",
