@@ -27,16 +27,23 @@ class Model:
 
     @cached_property
     def size(self) -> int:
-        """One more than the highest token that means something. The network may have more, as padding."""
-        return max(self.tokenizer.size, self.codes.tokens.stop if self.codes else 0)
+        """One more than the highest token in use. The network's vocabulary may be padded beyond it."""
+        return max(self.tokenizer.size, self._code_tokens.stop)
 
     @cached_property
     def gaps(self) -> list[int]:
-        """The tokens below `size` that mean nothing, and so are never drawn."""
-        textless = [*self.tokenizer.gaps, *range(self.tokenizer.size, self.size)]
-        return [token for token in textless if not self.codes or token not in self.codes.tokens]
+        """The unused token ids below `size`, which are never sampled."""
+        without_text = [*self.tokenizer.gaps, *range(self.tokenizer.size, self.size)]
+        return [token for token in without_text if token not in self._code_tokens]
 
     def ends_for(self, sampling: Sampling) -> frozenset[int]:
-        """A control token has no text, so a stop that names one makes it an end token."""
-        named = self.tokenizer.special.intersection(map(self.tokenizer.added.get, sampling.stop))
-        return named if sampling.ignore_eos else named | self.end_tokens
+        """The tokens that end a reply.
+
+        A special token has no text to match, so a stop string that names one makes it an end token.
+        """
+        named_by_stops = self.tokenizer.special.intersection(map(self.tokenizer.added.get, sampling.stop))
+        return named_by_stops if sampling.ignore_eos else named_by_stops | self.end_tokens
+
+    @property
+    def _code_tokens(self) -> range:
+        return self.codes.tokens if self.codes else range(0)

@@ -3,15 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
+from llguidance import LLMatcher
 from msgspec import Struct
-
-from engine.sampling.grammar import Grammar
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
-    """How tokens are chosen and when a reply ends. The defaults are OpenAI's."""
+    """How tokens are sampled and when a reply ends. The defaults are OpenAI's."""
 
-    max_tokens: int | None = None  # 0 only reads the prompt
+    max_tokens: int | None = None  # 0 only prefills the prompt
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
@@ -28,26 +27,35 @@ class Sampling(Struct, frozen=True, kw_only=True):
 
 
 class Thinking(Struct, frozen=True):
-    """A `<think>` block at the start of the reply is to be parted from the answer."""
+    """Asks for a `<think>` block at the start of the reply to be split from the answer."""
 
-    is_open: bool = False  # the prompt has opened it
-    budget: int | None = None  # after this many tokens of it, `closing` is forced
+    is_open: bool = False  # the prompt has already opened the block
+    budget: int | None = None  # after this many tokens of reasoning, `closing` is forced
     closing: Sequence[int] = ()
+
+
+class Grammar:
+    """A compiled grammar. Each choice follows its own copy of the matcher."""
+
+    def __init__(self, matcher: LLMatcher, size: int) -> None:
+        self.matcher = matcher
+        self.size = size  # of the vocabulary
 
 
 class Request(Struct, frozen=True, kw_only=True):
     prompts: Sequence[Sequence[int]]
     sampling: Sampling = Sampling()
     choices: int = 1  # for each prompt
-    top_logprobs: int | None = None  # None: no logprobs at all
-    scores_prompt: bool = False  # give logprobs for the prompts' tokens too
-    drops_space: bool = False  # a space that starts the reply is only padding
-    prediction: Sequence[int] = ()  # what the reply is expected to be; it only makes it faster
-    spoken: frozenset[int] = frozenset()  # control tokens that are spelt out in the reply
+    top_logprobs: int | None = None  # None asks for no logprobs at all
+    scores_prompt: bool = False  # also give logprobs for the prompt's tokens
+    drops_space: bool = False  # a space that starts the reply only separates it from the prompt
+    prediction: Sequence[int] = ()  # the expected reply, used as a source of draft tokens
+    spoken: frozenset[int] = frozenset()  # special tokens whose text appears in the reply
     thinking: Thinking | None = None
     grammar: Grammar | None = None
-    cache_salt: str = ""  # blocks are shared only among requests with the same
-    # If set, a reply goes on past the window: this many first tokens stay, and the older half of the rest go.
+    cache_salt: str = ""  # only requests with the same salt share KV blocks
+    # If set, a reply that fills the context window goes on after a context shift.
+    # This many leading tokens are kept, and the older half of the rest are dropped.
     keeps: int | None = None
 
 
@@ -61,11 +69,11 @@ FinishReason = Literal["stop", "length"]
 
 
 class Queued(Struct, frozen=True):
-    """The request has to wait for its turn."""
+    """The request has to wait for a place in the batch."""
 
 
 class Started(Struct, frozen=True):
-    """The engine has begun to read a prompt."""
+    """The prefill of a prompt has begun."""
 
     time: float  # on the `time.perf_counter` clock, as in every event
     prompt_tokens: int
@@ -73,24 +81,23 @@ class Started(Struct, frozen=True):
 
 
 class Output(Struct):
-    """One generated token, with the text and logprobs that it releases, which may be none."""
+    """One generated token. Its text and logprobs may be held back and come with a later one."""
 
     choice: int  # counted through all the prompts
     time: float
-    token: int | None  # None if none was asked for
+    token: int | None  # None if `max_tokens` is 0
     text: str
-    logprobs: Sequence[Logprob]
+    logprobs: Sequence[Logprob]  # of the tokens that begin in `text`
     finish_reason: FinishReason | None
-    codes: Sequence[int] = ()  # one for each codebook; they come after the text
-    own_logprob: Logprob | None = None
-    prompt_logprobs: Sequence[Logprob] | None = (
-        None  # from its second token, in its first choice's first output
-    )
-    reasoning: str = ""  # it comes before the text
+    codes: Sequence[int] = ()  # audio codes, one for each codebook, which follow the text
+    own_logprob: Logprob | None = None  # of `token` itself
+    # From the prompt's second token on. Only the first output of a prompt's first choice has them.
+    prompt_logprobs: Sequence[Logprob] | None = None
+    reasoning: str = ""  # precedes the text
     reasoning_tokens: int = 0  # so far, the markers included
-    met_stop: bool = False  # a stop text has ended the reply
-    accepted: bool = False  # the token had been drafted
-    rejected: int = 0  # drafted tokens that this one proved wrong, or left over
+    met_stop: bool = False  # a stop string has ended the reply
+    accepted: bool = False  # the token is an accepted draft token
+    rejected: int = 0  # draft tokens that were discarded at this token
 
 
 class Failed(Struct, frozen=True):
@@ -101,5 +108,5 @@ class Failed(Struct, frozen=True):
 
 
 Event = Queued | Started | Output | Failed
-# Called on the engine's thread, so it must only hand the event on.
+# A listener is called on the engine's thread, so it must only hand the event on.
 Listener = Callable[[Event], object]

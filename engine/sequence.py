@@ -1,48 +1,86 @@
-"""One stream of tokens, and how much of it the KV cache holds."""
+"""A sequence of tokens, and the span of it that one step computes. Integers only."""
 
 from array import array
 from collections.abc import Iterable
 from hashlib import sha256
+from typing import NamedTuple
 
-from engine.backends.runner import BLOCK_TOKENS, History
+BLOCK_TOKENS = 16
 
 
-class Sequence(History):
-    """`computed` against `len(tokens)` covers cache hits, chunks of a prompt and decoding alike."""
+def blocks_for(tokens: int) -> int:
+    return (tokens + BLOCK_TOKENS - 1) // BLOCK_TOKENS
 
-    def __init__(self, tokens: Iterable[int], salt: str = "") -> None:
-        super().__init__(tokens)
+
+class Sequence:
+    """The scheduler's record of one choice.
+
+    Prefix-cache hits, chunked prefill and decode are all the same to it: `computed` catches up with `tokens`.
+    """
+
+    def __init__(self, tokens: Iterable[int], cache_salt: str = "") -> None:
+        self.tokens = list(tokens)  # those in the context window
         self.computed = 0  # tokens whose keys and values are stored, or will be by the end of this step
+        self.score_from: int | None = None  # while prompt logprobs are wanted, the first position without one
         self.blocks: list[int] = []
-        self.published = 0  # blocks already offered for sharing
-        self.kept = 0  # and offered to the disk
-        self._root = sha256(f"salt:{salt}".encode()).digest()
+        self.published = 0  # leading blocks that have been offered to the prefix cache
+        self.saved = 0  # leading blocks that have been offered to the disk
+        self._root_digest = sha256(f"salt:{cache_salt}".encode()).digest()
         self._digests: list[bytes] = []
+        self._shift_start = 0
+        self._shifted_out = 0
 
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
 
     @property
-    def first_sampled(self) -> int:
-        """The first position whose logits are needed. It has to be run, even if it is cached."""
-        return len(self.tokens) - 1
+    def is_decoding(self) -> bool:
+        return self.pending == 1
 
-    def drop(self, start: int, count: int) -> None:
-        """Take tokens out of the middle. The sequence must hold no blocks."""
-        del self.tokens[start : start + count], self._digests[start // BLOCK_TOKENS :]
-        left = (at for at in self.frames if not start <= at < start + count)
-        self.frames = {at - count * (at >= start): self.frames[at] for at in left}
+    @property
+    def first_sampled(self) -> int:
+        """The first position whose logits are needed. It has to be computed, even if it is cached."""
+        return len(self.tokens) - 1 if self.score_from is None else self.score_from
+
+    def shift(self, start: int, count: int) -> None:
+        """Drop tokens from the middle, always at the same `start`. The sequence must hold no blocks."""
+        del self.tokens[start : start + count]
+        del self._digests[start // BLOCK_TOKENS :]
+        self._shift_start = start
+        self._shifted_out += count
+
+    def unshifted(self, position: int) -> int:
+        """The position that a token would have if none had been dropped."""
+        return position if position < self._shift_start else position + self._shifted_out
 
     def digest(self, block: int) -> bytes:
-        """Names a full block by its tokens, all that come before them, and the salt."""
+        """A full block's key in the prefix cache. It covers the salt and all tokens to the block's end."""
         while len(self._digests) <= block:
             start = len(self._digests) * BLOCK_TOKENS
-            before = self._digests[-1] if self._digests else self._root
-            own = array("I", self.tokens[start : start + BLOCK_TOKENS])
-            self._digests.append(sha256(before + own.tobytes()).digest())
+            parent = self._digests[-1] if self._digests else self._root_digest
+            tokens = array("I", self.tokens[start : start + BLOCK_TOKENS])
+            self._digests.append(sha256(parent + tokens.tobytes()).digest())
         return self._digests[block]
 
+    def reusable_digests(self) -> list[bytes]:
+        """The digests of the leading blocks that may be taken from a cache."""
+        return [self.digest(block) for block in range(self.first_sampled // BLOCK_TOKENS)]
 
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
+
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence, each of which is a row of this step's batch."""
+
+    tokens: list[int]  # any draft tokens come last
+    start: int  # the position of the first
+    blocks: list[int]  # the sequence's block table
+    sampled: int  # how many of the last rows need logits
+    sequence: Sequence
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+    def draft(self) -> list[int]:
+        """The draft tokens. Valid until a token is appended to the sequence."""
+        return self.tokens[len(self.sequence.tokens) - self.start :]

@@ -1,29 +1,48 @@
-"""Hands out KV blocks, and remembers what the full ones hold so that later requests can share them."""
+"""The pool of KV blocks, and the prefix cache that indexes the full ones by their content."""
 
+from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 
 
-class BlockCache:
-    """Every block is in exactly one state: held by sequences, idle but still indexed, or empty."""
+class BlockStore(ABC):
+    """A back end's paged KV memory, as the disk tier sees it."""
 
-    def __init__(self, size: int, shares: bool = True) -> None:
+    block_bytes: int
+
+    @abstractmethod
+    def prepare(self, blocks: Sequence[int]) -> None:
+        """Make these blocks writable. It is called on the engine's thread, between steps."""
+
+    @abstractmethod
+    def read(self, block: int) -> bytes:
+        """Copy a block out. It is called on another thread, while steps run."""
+
+    @abstractmethod
+    def write(self, block: int, content: memoryview) -> None:
+        """Fill a block. It is called on another thread, while steps run."""
+
+
+class BlockPool:
+    """Every block is in exactly one state: held by sequences, cached but evictable, or empty."""
+
+    def __init__(self, size: int, caches_prefixes: bool = True) -> None:
         self.size = size
-        self._shares = shares
-        self._holders: dict[int, int] = {}
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self.allocations: Counter[int] = Counter()  # how often each block has been handed out to be filled
+        self._caches_prefixes = caches_prefixes
+        self._references: dict[int, int] = {}
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._empty: list[int] = []
-        self._touched = 0  # blocks from here up have never been used, and so take no memory
+        self._first_unused = 0  # blocks from here up have never been touched, and so take no memory
         self._block_of: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
-        self.epochs: Counter[int] = Counter()  # how often each has been handed out to be filled
 
     @property
     def held(self) -> int:
-        return len(self._holders)
+        return len(self._references)
 
     def find(self, digests: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest prefix that is cached."""
+        """The blocks of the longest cached prefix."""
         found = []
         for digest in digests:
             if digest not in self._block_of:
@@ -31,48 +50,49 @@ class BlockCache:
             found.append(self._block_of[digest])
         return found
 
-    def take(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
-        """Hold the `shared` blocks and `count` new ones, or none if there are not enough."""
-        if count + sum(block in self._idle for block in shared) > self.size - self.held:
+    def take(self, count: int, cached: Sequence[int] = ()) -> list[int] | None:
+        """Hold the `cached` blocks and `count` new ones. Holds nothing if there are not enough."""
+        revived = [block for block in cached if block in self._evictable]
+        if count + len(revived) > self.size - self.held:
             return None
-        for block in shared:
-            self._idle.pop(block, None)
-            self._holders[block] = self._holders.get(block, 0) + 1
-        new = [self._vacate() for _ in range(count)]
-        self.epochs.update(new)
-        self._holders.update(dict.fromkeys(new, 1))
-        return [*shared, *new]
+        for block in cached:
+            self._evictable.pop(block, None)
+            self._references[block] = self._references.get(block, 0) + 1
+        new = [self._free_block() for _ in range(count)]
+        self.allocations.update(new)
+        self._references.update(dict.fromkeys(new, 1))
+        return [*cached, *new]
 
     def publish(self, block: int, digest: bytes) -> None:
-        """Offer a full block for sharing. It must not be written to after this step."""
-        if self._shares and digest not in self._block_of:
+        """Add a full block to the prefix cache. It must not be written to after this step."""
+        if self._caches_prefixes and digest not in self._block_of:
             self._block_of[digest] = block
             self._digest_of[block] = digest
 
     def release(self, blocks: Sequence[int]) -> None:
-        # Last first, so that a prefix outlives its continuations.
+        # The last block goes first, so that a prefix is evicted after its continuations.
         for block in reversed(blocks):
-            self._holders[block] -= 1
-            if self._holders[block] == 0:
-                del self._holders[block]
-                if block in self._digest_of:
-                    self._idle[block] = None
-                else:
-                    self._empty.append(block)
+            self._references[block] -= 1
+            if self._references[block] > 0:
+                continue
+            del self._references[block]
+            if block in self._digest_of:
+                self._evictable[block] = None
+            else:
+                self._empty.append(block)
 
-    def forget(self) -> None:
-        """Stop sharing every block published so far."""
-        self._empty += self._idle
-        self._idle.clear()
+    def reset_prefix_cache(self) -> None:
+        self._empty += self._evictable
+        self._evictable.clear()
         self._block_of.clear()
         self._digest_of.clear()
 
-    def _vacate(self) -> int:
+    def _free_block(self) -> int:
         if self._empty:
             return self._empty.pop()
-        if self._touched < self.size:
-            self._touched += 1
-            return self._touched - 1
-        block, _ = self._idle.popitem(last=False)
+        if self._first_unused < self.size:
+            self._first_unused += 1
+            return self._first_unused - 1
+        block, _ = self._evictable.popitem(last=False)
         del self._block_of[self._digest_of.pop(block)]
         return block

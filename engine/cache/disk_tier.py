@@ -1,4 +1,4 @@
-"""Moves blocks between memory and files, on two threads beside the engine's."""
+"""The prefix cache's second tier. Two background threads move blocks between memory and files."""
 
 import threading
 import time
@@ -7,75 +7,86 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import takewhile
 from typing import NamedTuple
 
-from engine.backends.runner import BLOCK_TOKENS, Runner
 from engine.cache.block_files import HEADER_BYTES, BlockFiles
-from engine.cache.blocks import BlockCache
+from engine.cache.blocks import BlockPool, BlockStore
 from engine.sequence import Sequence
 
-# After this long, prompts stop waiting for a disk and are computed.
+# After this long, prompts stop waiting for the disk and are prefilled instead.
 PATIENCE_SECONDS = 5.0
 CLOSING_SECONDS = 5.0
 
 
-class Reading(NamedTuple):
-    held: list[int]  # the blocks of a prefix that was in memory, then those being filled
-    digests: list[bytes]  # of those being filled
-    whole: Future[int]  # how many of them were whole
+class PendingLoad(NamedTuple):
+    cached: list[int]  # the prefix that was in memory already, held so that it is not evicted meanwhile
+    blocks: list[int]  # the blocks that are being filled
+    digests: list[bytes]  # one for each of those
+    intact: Future[int]  # how many were read before a file proved missing or damaged
     deadline: float
 
 
-class DiskTier:
-    """Its methods are for the engine's thread, which alone changes the block cache."""
+class PendingWrite(NamedTuple):
+    block: int
+    allocation: int  # the block's count in `BlockPool.allocations`, which changes if the block is reused
 
-    def __init__(self, files: BlockFiles, cache: BlockCache, runner: Runner) -> None:
-        self._files, self._cache, self._runner = files, cache, runner
-        # A longer sequence would push out its own beginning, without which the rest is useless.
-        self._most_blocks = files.limit_bytes // (HEADER_BYTES + runner.block_bytes)
+
+class DiskTier:
+    """Only the engine's thread may call its methods, because only that thread changes the pool."""
+
+    def __init__(self, files: BlockFiles, pool: BlockPool, store: BlockStore) -> None:
+        self._files = files
+        self._pool = pool
+        self._store = store
+        # A longer sequence would evict its own first blocks, and the rest are useless without them.
+        self._max_blocks = files.limit_bytes // (HEADER_BYTES + store.block_bytes)
         self._reader = ThreadPoolExecutor(1, "disk-reader")
-        self._reading: Reading | None = None
+        self._load: PendingLoad | None = None
 
         self._changed = threading.Condition()  # guards the two below
-        self._unwritten: OrderedDict[bytes, tuple[int, int]] = OrderedDict()  # each block, and its epoch
+        self._writes: OrderedDict[bytes, PendingWrite] = OrderedDict()
         self._closed = False
         self._writer = threading.Thread(target=self._write_behind, name="disk-writer", daemon=True)
         self._writer.start()
 
     @property
-    def busy(self) -> bool:
-        return self._reading is not None
+    def is_loading(self) -> bool:
+        return self._load is not None
 
-    def is_ready(self, sequence: Sequence) -> bool:
-        """Whether memory has all that the disk has of a sequence. If not, that starts to be read."""
-        if self._reading:
-            return time.monotonic() > self._reading.deadline
-        digests = list(map(sequence.digest, range(sequence.first_sampled // BLOCK_TOKENS)))
-        shared = self._cache.find(digests)
-        wanted = list(takewhile(self._files.__contains__, digests[len(shared) :]))
-        if not wanted or (held := self._cache.take(len(wanted), shared)) is None:
+    def prefetch(self, sequence: Sequence) -> bool:
+        """Start to load the blocks that only the disk has. Returns True if there is nothing to wait for."""
+        if self._load:
+            return time.monotonic() > self._load.deadline
+        digests = sequence.reusable_digests()
+        cached = self._pool.find(digests)
+        on_disk = list(takewhile(self._files.__contains__, digests[len(cached) :]))
+        if not on_disk:
             return True
-        self._runner.prepare_blocks(held)
-        count = self._reader.submit(self._read, wanted, held[len(shared) :])
-        self._reading = Reading(held, wanted, count, time.monotonic() + PATIENCE_SECONDS)
+        held = self._pool.take(len(on_disk), cached)
+        if held is None:
+            return True
+        self._store.prepare(held)
+        blocks = held[len(cached) :]
+        intact = self._reader.submit(self._read, on_disk, blocks)
+        self._load = PendingLoad(cached, blocks, on_disk, intact, time.monotonic() + PATIENCE_SECONDS)
         return False
 
-    def settle(self, seconds: float = 0) -> None:
-        """Hand the blocks that have been read to the cache, if the reading is over within this time."""
-        if not self._reading or not wait([self._reading.whole], seconds).done:
+    def finish_loading(self, wait_seconds: float) -> None:
+        """Publish the loaded blocks to the prefix cache, if the load ends within this time."""
+        load = self._load
+        if not load or not wait([load.intact], wait_seconds).done:
             return
-        (held, digests, count, _), self._reading = self._reading, None
-        for block, digest in zip(held[-len(digests) :], digests[: count.result()], strict=False):
-            self._cache.publish(block, digest)
-        self._cache.release(held)
+        self._load = None
+        for index in range(load.intact.result()):
+            self._pool.publish(load.blocks[index], load.digests[index])
+        self._pool.release(load.cached + load.blocks)
 
-    def keep_new(self, sequence: Sequence) -> None:
-        """To be called after a step, when the blocks that it published have been filled."""
-        if sequence.kept < sequence.published:
-            self._keep(sequence, range(sequence.kept, sequence.published))
-            sequence.kept = sequence.published
+    def save_new_blocks(self, sequence: Sequence) -> None:
+        if sequence.saved < sequence.published:
+            self._save(sequence, range(sequence.saved, sequence.published))
+            sequence.saved = sequence.published
 
-    def keep_whole(self, sequence: Sequence) -> None:
-        """Last block first, so that a prefix outlives its continuations."""
-        self._keep(sequence, range(sequence.published)[::-1])
+    def save_all_blocks(self, sequence: Sequence) -> None:
+        """The last block goes first, so that a prefix is evicted after its continuations."""
+        self._save(sequence, range(sequence.published)[::-1])
 
     def close(self) -> None:
         with self._changed:
@@ -84,31 +95,33 @@ class DiskTier:
         self._reader.shutdown(wait=False)
         self._writer.join(CLOSING_SECONDS)
 
-    def _keep(self, sequence: Sequence, indices: range) -> None:
+    def _save(self, sequence: Sequence, indices: range) -> None:
+        digests = [sequence.digest(index) for index in indices if index < self._max_blocks]
         with self._changed:
-            for digest in (sequence.digest(index) for index in indices if index < self._most_blocks):
-                for block in self._cache.find([digest]):
-                    self._unwritten[digest] = (block, self._cache.epochs[block])
-                    self._unwritten.move_to_end(digest)
+            for digest in digests:
+                for block in self._pool.find([digest]):
+                    self._writes[digest] = PendingWrite(block, self._pool.allocations[block])
+                    self._writes.move_to_end(digest)
             self._changed.notify()
 
     def _read(self, digests: list[bytes], blocks: list[int]) -> int:
-        for count, (digest, block) in enumerate(zip(digests, blocks, strict=True)):
-            if (content := self._files.read(digest, self._runner.block_bytes)) is None:
-                return count
-            self._runner.write_block(block, content)
+        for index, (digest, block) in enumerate(zip(digests, blocks, strict=True)):
+            content = self._files.read(digest, self._store.block_bytes)
+            if content is None:
+                return index
+            self._store.write(block, content)
         return len(blocks)
 
     def _write_behind(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._unwritten or self._closed)
-                if not self._unwritten:
+                self._changed.wait_for(lambda: self._writes or self._closed)
+                if not self._writes:
                     return
-                digest, (block, epoch) = self._unwritten.popitem(last=False)
+                digest, (block, allocation) = self._writes.popitem(last=False)
             if self._files.touch(digest):
                 continue
-            content = self._runner.read_block(block)
-            # The block is not held, so that a slow disk never starves the cache. It may have been reused.
-            if self._cache.epochs[block] == epoch:
+            content = self._store.read(block)
+            # The block is not held, so that a slow disk never starves the pool. It may have been reused.
+            if self._pool.allocations[block] == allocation:
                 self._files.write(digest, content)

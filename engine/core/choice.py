@@ -1,152 +1,101 @@
-"""One reply in the making."""
+"""One of a request's replies, from its prompt to its finish reason."""
 
-import hashlib
-import math
-import struct
 import time
 
-from torch import Tensor
-
-from engine.backends.runner import Draw, Runner
 from engine.core.drafter import Drafter
+from engine.core.job import Job
 from engine.model import Model
-from engine.request import FinishReason, Logprob, Output, Request
-from engine.sampling.grammar import Constraint
-from engine.sampling.penalties import Penalties
+from engine.request import FinishReason, Logprob, Output
+from engine.sampling.state import SampledToken, SamplerState, SamplingPlan
 from engine.sequence import Sequence
 from engine.text.detokenizer import Detokenizer, Released
 
-# Below this, dividing by the temperature only risks overflow.
-GREEDY_TEMPERATURE = 1e-5
-LOGPROB_FLOOR = -9999.0
 
-
-class Choice(Sequence):
-    def __init__(self, request: Request, index: int, seed: int, model: Model) -> None:
+class Choice:
+    def __init__(self, job: Job, index: int, plan: SamplingPlan, model: Model) -> None:
         """`index` counts through the choices of all the request's prompts."""
-        self.prompt, sampling = request.prompts[index // request.choices], request.sampling
-        super().__init__(self.prompt, request.cache_salt)
-        self._whole = list(self.prompt)  # with what has been dropped from the window
-        self.request, self.index = request, index
-        self.leads = index % request.choices == 0  # it is the first to read its prompt
-        self._seed, self._model = seed % 2**64, model
-        limit = model.context if sampling.max_tokens is None else sampling.max_tokens
-        self._max_length = len(self.prompt) + limit
-        if request.keeps is None:
-            self._max_length = min(self._max_length, model.context)
-        self._ends = model.ends_for(sampling)
-        self._penalties = Penalties(sampling, len(self.prompt)) if Penalties.needed(sampling) else None
+        request = job.request
+        prompt = request.prompts[index // request.choices]
+        self.job = job
+        self.index = index
+        self.sequence = Sequence(prompt, request.cache_salt)
+        self.sampler_state = SamplerState(plan, index)
+        self._context = model.context
+        self._end_tokens = plan.end_tokens
         self._detokenizer = Detokenizer(model.tokenizer, request)
-        self._constraint = Constraint(request.grammar, self._ends) if request.grammar else None
-        self._closing: list[int] = []  # what is left to force of the end of its thinking
-        self._drafter = Drafter(self.prompt, request.prediction)
-        self._scores: list[Logprob] | None = [] if request.scores_prompt and self.leads else None
-        self._logprobs: Tensor | None = None
+        self._drafter = Drafter(prompt, request.prediction)
 
-    @property
-    def first_sampled(self) -> int:
-        return super().first_sampled if self._scores is None else len(self._scores)
+        # A prompt's first choice speaks for all of them about the prompt.
+        is_first = index % request.choices == 0
+        self.owes_started_event = is_first
+        self._prompt_logprobs: list[Logprob] | None = None
+        if is_first and request.scores_prompt:
+            self._prompt_logprobs = []
+            self.sequence.score_from = 0
+
+        max_tokens = request.sampling.max_tokens
+        self._tokens_left = model.context if max_tokens is None else max_tokens
+        if request.keeps is None:
+            self._tokens_left = min(self._tokens_left, model.context - len(prompt))
 
     @property
     def fills_window(self) -> bool:
-        return len(self.tokens) >= self._model.context
+        return len(self.sequence.tokens) >= self._context
 
-    def drop_older_half(self) -> None:
-        keeps = min(self.request.keeps or 0, 3 * len(self.tokens) // 4)
-        self.drop(keeps, -(-(len(self.tokens) - keeps) // 2))
+    def shift_context(self) -> None:
+        """Make room in a full window: keep its start, and drop the older half of the rest."""
+        length = len(self.sequence.tokens)
+        kept = min(self.job.request.keeps or 0, 3 * length // 4)
+        self.sequence.shift(kept, (length - kept + 1) // 2)
 
-    def score(self, logits: Tensor) -> None:
-        """Take the rows that predict the prompt's next unscored tokens."""
-        assert self._scores is not None
-        for row in logits:
-            self._scores.append(self._logprob(row.log_softmax(dim=0), self.prompt[len(self._scores) + 1]))
-
-    def draft(self, limit: int, least_chance: float) -> list[int]:
-        # The reply's last token is never run.
-        room = min(self._max_length - len(self._whole), self._model.context - len(self.tokens))
+    def draft(self, limit: int, min_acceptance: float) -> list[int]:
+        room = min(self._tokens_left, self._context - len(self.sequence.tokens))
+        # The reply's last token is sampled but never computed, so it needs no row.
         limit = max(min(limit, room - 1), 0)
-        certain = self._constraint.certain_tokens()[:limit] if self._constraint else []
-        return certain or self._drafter.draft(self._whole, limit, least_chance)
+        forced = self.sampler_state.forced_tokens()[:limit]
+        return forced or self._drafter.draft(self.sampler_state.tokens, limit, min_acceptance)
 
-    def prepare(self, logits: Tensor, row: int) -> Draw:
-        """Ready this choice's row of logits for drawing, and say how to draw."""
-        if self.request.top_logprobs is not None:
-            self._logprobs = logits[row].log_softmax(dim=0)
-        if self._penalties:
-            self._penalties.apply(logits[row], self._whole)
-        if self._model.gaps:
-            logits[row, self._model.gaps] = -math.inf
-        if self._must_stop_thinking():
-            logits[row].fill_(-math.inf)[self._closing[0]] = 0
-        elif self._constraint:
-            self._constraint.restrict(logits[row])
-        return self._how_to_draw(self._model.size)
+    def add_prompt_logprobs(self, logprobs: list[Logprob]) -> None:
+        if self._prompt_logprobs is not None:
+            self._prompt_logprobs += logprobs
+            self.sequence.score_from = len(self._prompt_logprobs)
 
-    def accept(self, token: int, runner: Runner, row: int) -> Output:
-        scores, self._scores = self._scores, None
-        if len(self._whole) == self._max_length:
-            return Output(self.index, time.perf_counter(), None, "", [], "length", prompt_logprobs=scores)
-        codes = self._codes(token, runner, row)
-        self.tokens.append(token)
-        self._whole.append(token)
-        logprob = None if self._logprobs is None else self._logprob(self._logprobs, token)
-        if ended := token in self._ends:
-            released = Released()
-        else:
-            released = self._detokenizer.interrupt() if codes else self._detokenizer.push(token, logprob)
-            ended = self._follow(token)
-        reason: FinishReason | None = None
-        if ended or self._detokenizer.stopped or len(self._whole) >= self._max_length:
+    def append(self, sampled: SampledToken) -> Output:
+        """Add a token to the reply, and return the event that reports it."""
+        prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
+        self.sequence.score_from = None
+        now = time.perf_counter()
+        if self._tokens_left == 0:
+            return Output(self.index, now, None, "", [], "length", prompt_logprobs=prompt_logprobs)
+
+        self.sequence.tokens.append(sampled.token)
+        self._tokens_left -= 1
+        released = self._detokenize(sampled)
+        if sampled.ends_reply or self._tokens_left == 0:
             released = released.then(self._detokenizer.finish())
-            reason = "stop" if ended or self._detokenizer.stopped else "length"
         return Output(
-            self.index, time.perf_counter(), token, released.text, released.logprobs, reason,
-            codes=codes, own_logprob=logprob, prompt_logprobs=scores, reasoning=released.reasoning,
-            reasoning_tokens=self._detokenizer.reasoning_tokens, met_stop=self._detokenizer.stopped,
-        )  # fmt: skip
+            choice=self.index,
+            time=now,
+            token=sampled.token,
+            text=released.text,
+            logprobs=released.logprobs,
+            finish_reason=self._finish_reason(sampled),
+            codes=sampled.codes,
+            own_logprob=sampled.logprob,
+            prompt_logprobs=prompt_logprobs,
+            reasoning=released.reasoning,
+            reasoning_tokens=self._detokenizer.reasoning_tokens,
+            met_stop=self._detokenizer.stopped,
+        )
 
-    def _must_stop_thinking(self) -> bool:
-        thinking, detokenizer = self.request.thinking, self._detokenizer
-        if not thinking or thinking.budget is None or not detokenizer.thinking:
-            return False
-        # A grammar would not let a character be left unfinished.
-        may_close = not (self._constraint and detokenizer.in_mid_character)
-        if not self._closing and may_close and detokenizer.reasoning_tokens >= thinking.budget:
-            self._closing = list(thinking.closing)
-        return bool(self._closing)
+    def _detokenize(self, sampled: SampledToken) -> Released:
+        if sampled.token in self._end_tokens:
+            return Released()
+        if sampled.codes:
+            return self._detokenizer.interrupt()
+        return self._detokenizer.push(sampled.token, sampled.logprob)
 
-    def _follow(self, token: int) -> bool:
-        """Returns whether the grammar ends the reply here."""
-        del self._closing[:1]
-        if self._constraint:
-            self._constraint.advance(token)
-        return bool(self._constraint and self._constraint.complete)
-
-    def _codes(self, token: int, runner: Runner, row: int) -> list[int]:
-        if not (codes := self._model.codes) or token not in codes.tokens or token in self._ends:
-            return []
-        if not codes.codebooks:
-            return [token - codes.tokens.start]
-        if (frame := runner.frame(row)).is_floating_point():
-            logits, books = codes.own_logits(frame), range(codes.codebooks)
-            drawn = runner.draw(
-                logits, books, [self._how_to_draw(logits.shape[1], 1 + book) for book in books]
-            )
-        else:
-            drawn = codes.without_offsets(frame.tolist())
-        self.frames[len(self.tokens)] = codes.with_offsets(drawn)
-        return drawn
-
-    def _how_to_draw(self, candidates: int, slot: int = 0) -> Draw:
-        """The draw is a function of seed, choice and position alone, so scheduling cannot change a reply."""
-        key = struct.pack("<QQII", self._seed, self.index % self.request.choices, len(self._whole), slot)
-        uniform = (int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) >> 11) / 2**53
-        sampling = self.request.sampling
-        greedy = sampling.temperature < GREEDY_TEMPERATURE or sampling.top_k == 1 or sampling.top_p == 0
-        top_k = sampling.top_k if sampling.top_k < candidates else 0
-        return Draw(0.0 if greedy else sampling.temperature, top_k, sampling.top_p, sampling.min_p, uniform)
-
-    def _logprob(self, logprobs: Tensor, token: int) -> Logprob:
-        known = logprobs[: self._model.size].nan_to_num(LOGPROB_FLOOR).clamp(min=LOGPROB_FLOOR)
-        values, ids = known.topk(min(self.request.top_logprobs or 0, len(known)))
-        return Logprob(token, known[token].item(), list(zip(ids.tolist(), values.tolist(), strict=True)))
+    def _finish_reason(self, sampled: SampledToken) -> FinishReason | None:
+        if sampled.ends_reply or self._detokenizer.stopped:
+            return "stop"
+        return "length" if self._tokens_left == 0 else None

@@ -1,82 +1,94 @@
-"""Guesses how a reply goes on, from where its last tokens appeared before."""
+"""Prompt-lookup drafting: proposes what followed the reply's last tokens where they appeared before."""
 
 from collections.abc import Sequence
 
-# The lengths of match that are tried, each with the chance that the next token agrees as well.
-# These chances are only a start: each reply learns its own.
-MATCHES = {1: 0.15, 2: 0.3, 4: 0.5, 8: 0.7, 16: 0.85, 32: 0.9}
-LONGEST_MATCH = max(MATCHES)
-PRIOR_WEIGHT = 4.0
-MEMORY = 0.95  # what is left of a guess's weight after the next one
+# The n-gram lengths that are tried, each with the prior rate at which its draft tokens are accepted.
+PRIOR_ACCEPTANCE = {1: 0.15, 2: 0.3, 4: 0.5, 8: 0.7, 16: 0.85, 32: 0.9}
+LONGEST_MATCH = max(PRIOR_ACCEPTANCE)
+PRIOR_WEIGHT = 4.0  # in observed tokens
+DECAY = 0.95  # of earlier observations, at each new one
 
 
 def as_text(tokens: Sequence[int]) -> str:
-    """A character for each token, so that `str.rfind` does the searching."""
+    """One character for each token, so that `str.rfind` can do the search."""
     return "".join(map(chr, tokens))
 
 
-class Odds:
-    """How often a source's guesses have come true, by the length of the match behind them."""
+class AcceptanceRates:
+    """How often draft tokens have been right, by the length of the match that proposed them."""
 
     def __init__(self) -> None:
-        self._hits = [prior * PRIOR_WEIGHT for prior in MATCHES.values()]
-        self._tries = [PRIOR_WEIGHT for _ in MATCHES]
+        self._accepted = [prior * PRIOR_WEIGHT for prior in PRIOR_ACCEPTANCE.values()]
+        self._proposed = [PRIOR_WEIGHT for _ in PRIOR_ACCEPTANCE]
 
-    def of(self, match: int) -> float:
-        return self._hits[rank(match)] / self._tries[rank(match)]
+    def rate(self, match_length: int) -> float:
+        bucket = bucket_of(match_length)
+        return self._accepted[bucket] / self._proposed[bucket]
 
-    def learn(self, match: int, hit: bool) -> None:
-        self._hits[rank(match)] = self._hits[rank(match)] * MEMORY + hit
-        self._tries[rank(match)] = self._tries[rank(match)] * MEMORY + 1
+    def observe(self, match_length: int, was_right: bool) -> None:
+        bucket = bucket_of(match_length)
+        self._proposed[bucket] = self._proposed[bucket] * DECAY + 1
+        self._accepted[bucket] *= DECAY
+        if was_right:
+            self._accepted[bucket] += 1
 
 
-def rank(match: int) -> int:
-    return min(match, LONGEST_MATCH).bit_length() - 1
+def bucket_of(match_length: int) -> int:
+    return min(match_length, LONGEST_MATCH).bit_length() - 1
 
 
-class Source:
-    """A text to copy from. Its guesses are scored even when they are not used, so it can win trust back."""
+class NgramProposer:
+    """Proposes drafts from one text. Unused proposals are scored too, so a low rate can recover."""
 
     def __init__(self) -> None:
-        self._odds = Odds()
-        self._match, self._guess = 0, ""
+        self._rates = AcceptanceRates()
+        self._match_length = 0
+        self._proposal = ""
 
-    def score(self, actual: str) -> None:
-        for offset, (guessed, came) in enumerate(zip(self._guess, actual, strict=False)):
-            self._odds.learn(self._match + offset, guessed == came)
-            if guessed != came:
+    def observe(self, actual: str) -> None:
+        """Score the last proposal against the tokens that were really generated."""
+        for offset, (proposed, generated) in enumerate(zip(self._proposal, actual, strict=False)):
+            self._rates.observe(self._match_length + offset, proposed == generated)
+            if proposed != generated:
                 break
 
-    def guess(self, source: str, ending: str, limit: int, least_chance: float) -> str:
-        """What followed the longest part of `ending` in `source`, for as long as it is likely enough."""
-        self._match, self._guess = 0, ""
-        end = len(source) - 1
-        for length in MATCHES:
-            if length > len(ending) or (start := source.rfind(ending[-length:], 0, end)) < 0:
+    def propose(self, text: str, suffix: str, limit: int, min_acceptance: float) -> str:
+        """What follows the longest end of `suffix` in `text`, as far as it is likely to be accepted."""
+        self._match_length, self._proposal = 0, ""
+        end = len(text) - 1
+        for length in PRIOR_ACCEPTANCE:
+            start = text.rfind(suffix[-length:], 0, end) if length <= len(suffix) else -1
+            if start < 0:
                 break
             end = start + length
-            self._match, self._guess = length, source[end : end + limit]
-        chance = 1.0
-        for offset in range(len(self._guess)):
-            if (chance := chance * self._odds.of(self._match + offset)) < least_chance:
-                return self._guess[:offset]
-        return self._guess
+            self._match_length, self._proposal = length, text[end : end + limit]
+
+        acceptance = 1.0
+        for offset in range(len(self._proposal)):
+            acceptance *= self._rates.rate(self._match_length + offset)
+            if acceptance < min_acceptance:
+                return self._proposal[:offset]
+        return self._proposal
 
 
 class Drafter:
     def __init__(self, prompt: Sequence[int], prediction: Sequence[int]) -> None:
-        self._text = ""
-        # Behind the end of the prompt, so that the prediction matches from the reply's first token.
-        self._predicted = as_text([*prompt[-LONGEST_MATCH:], *prediction]) if prediction else ""
-        self._conversation, self._prediction = Source(), Source()
+        self._conversation = ""
+        # The prompt's end goes in front, so that the prediction matches from the reply's first token.
+        self._prediction = as_text([*prompt[-LONGEST_MATCH:], *prediction]) if prediction else ""
+        self._from_conversation = NgramProposer()
+        self._from_prediction = NgramProposer()
 
-    def draft(self, tokens: Sequence[int], limit: int, least_chance: float) -> list[int]:
-        """Up to `limit` tokens that will all follow `tokens` with at least this chance."""
-        new = as_text(tokens[len(self._text) :])
-        self._text += new
-        ending, guesses = self._text[-LONGEST_MATCH:], []
-        for source, text in ((self._prediction, self._predicted), (self._conversation, self._text)):
-            source.score(new)
-            guesses.append(source.guess(text, ending, limit, least_chance))
-        longest = max(guesses, key=len)
-        return [ord(character) for character in longest]
+    def draft(self, tokens: Sequence[int], limit: int, min_acceptance: float) -> list[int]:
+        """Up to `limit` tokens, which all follow `tokens` with a chance of at least `min_acceptance`."""
+        new = as_text(tokens[len(self._conversation) :])
+        self._conversation += new
+        self._from_prediction.observe(new)
+        self._from_conversation.observe(new)
+
+        suffix = self._conversation[-LONGEST_MATCH:]
+        proposals = (
+            self._from_prediction.propose(self._prediction, suffix, limit, min_acceptance),
+            self._from_conversation.propose(self._conversation, suffix, limit, min_acceptance),
+        )
+        return [ord(character) for character in max(proposals, key=len)]

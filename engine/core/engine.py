@@ -2,43 +2,51 @@
 
 import logging
 import threading
-from typing import NamedTuple, Self
-
-import torch
+from enum import Enum, auto
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from engine.core.job import Job
-from engine.core.loop import Loop
 from engine.errors import PromptTooLong, QueueFull, Unavailable
 from engine.options import EngineOptions
 from engine.request import Failed, Listener, Request
+
+if TYPE_CHECKING:  # the loop imports torch, which `import engine` must not
+    from engine.core.loop import Loop
 
 log = logging.getLogger("rushlight.engine")
 TICK_SECONDS = 0.25
 CLOSING_SECONDS = 2.0
 
 
+class State(Enum):
+    ADMITTING = auto()
+    DRAINING = auto()  # open requests go on, and new ones are refused
+    STOPPED = auto()
+
+
 class Load(NamedTuple):
     running: int  # requests, as is `waiting`
     waiting: int
-    cache_usage: float  # the share of the blocks that running requests hold
+    cache_usage: float  # the share of the KV blocks that running requests hold
     preemptions: int  # since the start
 
 
 class Engine:
     """Runs between `with engine:` and its end. Its public members may be used from any thread."""
 
-    def __init__(self, loop: Loop, options: EngineOptions) -> None:
+    def __init__(self, loop: "Loop", options: EngineOptions) -> None:
         self.model = loop.model
-        self._loop, self._stall_seconds = loop, options.stall_seconds
+        self._loop = loop
+        self._stall_seconds = options.stall_seconds
+        self._capacity = options.max_batch + options.max_queue
         self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
         self._watchdog = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._steps = 0
 
-        self._capacity = options.max_batch + options.max_queue
-        self._changed = threading.Condition()  # guards the four below
+        self._changed = threading.Condition()  # guards the three below
+        self._state = State.ADMITTING
         self._jobs: set[Job] = set()
         self._arrivals: list[Job] = []
-        self._admitting, self._stopped = True, False
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -48,42 +56,38 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.stop("The server is shutting down.")
         self._thread.join(CLOSING_SECONDS)
-        self._loop.close()
+        self._loop.scheduler.cache.close()
 
     @property
     def healthy(self) -> bool:
-        return self._thread.is_alive() and not self._stopped
+        return self._thread.is_alive() and not self._is_stopped()
 
     @property
     def admitting(self) -> bool:
-        return self._admitting
+        return self._state is State.ADMITTING
 
     @property
     def stuck(self) -> bool:
-        """It has been stopped, but a step has not returned."""
-        return self._stopped and self._thread.is_alive()
+        """The engine has been stopped, but a step has not returned."""
+        return self._thread.is_alive() and self._is_stopped()
 
     def load(self) -> Load:
         scheduler = self._loop.scheduler
         with self._changed:
-            running = len(self._jobs & self._loop.running_jobs())
+            running = len(self._jobs & self._loop.tracker.running_jobs())
             waiting = len(self._jobs) - running
-        return Load(running, waiting, scheduler.cache.held / scheduler.cache.size, scheduler.preemptions)
+        return Load(running, waiting, scheduler.cache.usage, scheduler.preemptions)
 
     def check_room(self) -> None:
-        """Raise if a request would be refused now, whatever it asks."""
-        if not self._admitting:
+        """Raise if any request would be refused now."""
+        if not self.admitting:
             raise Unavailable
         if len(self._jobs) >= self._capacity:
             raise QueueFull
 
     def submit(self, request: Request, listener: Listener) -> Job:
         """Queue a request, or raise at once. Its events go to `listener`."""
-        for prompt in request.prompts:
-            if len(prompt) + (request.sampling.max_tokens != 0) > self.model.context:
-                raise PromptTooLong(len(prompt), self.model.context)
-            if not prompt or min(prompt) < 0 or max(prompt) >= self.model.size:
-                raise ValueError("a prompt needs at least one token, and only tokens of the vocabulary")
+        self._validate(request)
         job = Job(request, listener, self._forget)
         with self._changed:
             self.check_room()
@@ -95,16 +99,29 @@ class Engine:
     def drain(self) -> None:
         """Take no more requests. The open ones go on."""
         with self._changed:
-            self._admitting = False
+            if self.admitting:
+                self._state = State.DRAINING
 
     def stop(self, reason: str) -> None:
         """Fail the open requests with this message, and run no more steps."""
         with self._changed:
-            self._admitting, self._stopped = False, True
-            left, self._jobs = self._jobs, set()
+            self._state = State.STOPPED
+            open_jobs, self._jobs = self._jobs, set()
             self._changed.notify_all()
-        for job in left:
+        for job in open_jobs:
             job.emit(Failed(reason, "engine_stopped"))
+
+    def _validate(self, request: Request) -> None:
+        context = self.model.context
+        longest_prompt = context if request.sampling.max_tokens == 0 else context - 1
+        for prompt in request.prompts:
+            if len(prompt) > longest_prompt:
+                raise PromptTooLong(len(prompt), context)
+            if not prompt or min(prompt) < 0 or max(prompt) >= self.model.size:
+                raise ValueError("a prompt needs at least one token, and only tokens of the vocabulary")
+
+    def _is_stopped(self) -> bool:
+        return self._state is State.STOPPED
 
     def _forget(self, job: Job) -> None:
         with self._changed:
@@ -112,29 +129,34 @@ class Engine:
 
     def _serve(self) -> None:
         try:
-            with torch.inference_mode():
-                while (arrivals := self._await_work()) is not None:
-                    self._loop.step(arrivals)
-                    self._steps += 1
+            while (arrivals := self._await_work()) is not None:
+                self._loop.step(arrivals)
+                self._steps += 1
         except BaseException:
             log.exception("The engine has stopped")
             self.stop("The engine has stopped. The server's log has the cause.")
 
     def _await_work(self) -> list[Job] | None:
-        """Sleep while there is nothing to do. Returns the new jobs, or None once stopped."""
+        """Sleep while there is nothing to do. Returns the new jobs, or None once the engine is stopped."""
+        cache = self._loop.scheduler.cache
         with self._changed:
-            self._changed.wait_for(lambda: self._jobs or self._stopped or self._loop.awaits_disk)
+            self._changed.wait_for(lambda: self._jobs or self._is_stopped() or cache.is_loading)
             arrivals, self._arrivals = self._arrivals, []
-            return None if self._stopped else arrivals
+            return None if self._is_stopped() else arrivals
 
     def _watch(self) -> None:
-        """It counts its own ticks, not the clock's, so that a paused machine is not taken for a stall."""
-        seen, ticks = self._steps, 0
-        while ticks * TICK_SECONDS < self._stall_seconds:
+        """Stop the engine if a step hangs.
+
+        It counts ticks instead of reading the clock, so that a paused machine is not taken for a hang.
+        """
+        last_step = self._steps
+        stalled_ticks = 0
+        while stalled_ticks * TICK_SECONDS < self._stall_seconds:
             with self._changed:
-                self._changed.wait_for(lambda: self._jobs or self._stopped)
-                if self._changed.wait_for(lambda: self._stopped, TICK_SECONDS):
+                self._changed.wait_for(lambda: self._jobs or self._is_stopped())
+                if self._changed.wait_for(self._is_stopped, TICK_SECONDS):
                     return
-            seen, ticks = self._steps, ticks + 1 if seen == self._steps else 0
+            stalled_ticks = stalled_ticks + 1 if self._steps == last_step else 0
+            last_step = self._steps
         log.error("A step has taken more than %g seconds, so the engine is given up", self._stall_seconds)
         self.stop("The engine has stopped making progress.")

@@ -1,23 +1,24 @@
-"""Sizes the pieces in which prompts are read, from how long recent pieces took."""
+"""Sizes each step's prefill budget from how fast recent chunks were prefilled."""
 
-# A live stream waits for the whole step. With none, only a cancellation or a newcomer does.
-STREAMING_STEP_SECONDS = 0.1
+# A decoding sequence waits for the whole step. With none, only a cancellation or a new request does.
+DECODING_STEP_SECONDS = 0.1
 QUIET_STEP_SECONDS = 1.0
-# Below this, a step costs what reading the weights costs, so smaller pieces would buy nothing.
-MIN_ROWS = 16
-# Where the streams alone fill the step's time, prompts still get most of its rows, so that they get read.
-MIN_ROWS_PER_STREAM = 3
+# Below this, a step costs what reading the weights costs, so a smaller chunk would be no quicker.
+MIN_TOKENS = 16
+# When decoding alone fills the step's time, prefill still gets most of its rows, so that it makes progress.
+MIN_TOKENS_PER_DECODE = 3
 
 
 class Pacer:
-    def __init__(self, max_rows: int) -> None:
-        self._max_rows = max_rows
-        self._rows_per_second = 4.0 * MIN_ROWS
+    def __init__(self, max_tokens: int) -> None:
+        self._max_tokens = max_tokens
+        self._tokens_per_second = 4.0 * MIN_TOKENS
 
-    def prompt_rows(self, streams: int) -> int:
-        rows = int(self._rows_per_second * (STREAMING_STEP_SECONDS if streams else QUIET_STEP_SECONDS))
-        return min(max(rows, MIN_ROWS, MIN_ROWS_PER_STREAM * streams), self._max_rows)
+    def prefill_budget(self, decoding: int) -> int:
+        seconds = DECODING_STEP_SECONDS if decoding else QUIET_STEP_SECONDS
+        floor = max(MIN_TOKENS, MIN_TOKENS_PER_DECODE * decoding)
+        return min(max(int(self._tokens_per_second * seconds), floor), self._max_tokens)
 
-    def record(self, prompt_rows: int, seconds: float) -> None:
-        if prompt_rows >= MIN_ROWS:
-            self._rows_per_second = prompt_rows / max(seconds, 1e-6)
+    def record(self, prefill_tokens: int, seconds: float) -> None:
+        if prefill_tokens >= MIN_TOKENS:
+            self._tokens_per_second = prefill_tokens / max(seconds, 1e-6)

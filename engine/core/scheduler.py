@@ -1,118 +1,95 @@
-"""Continuous batching: each step gives every live reply a token and reads a piece of the next prompt."""
+"""Continuous batching with chunked prefill: who runs in a step, and with how many tokens."""
 
 from collections import deque
-from collections.abc import Callable
-from typing import Generic, TypeVar
 
-from engine.backends.runner import BLOCK_TOKENS, Span
-from engine.cache.blocks import BlockCache
-from engine.sequence import Sequence, blocks_for
-
-S = TypeVar("S", bound=Sequence)
+from engine.cache.manager import CacheManager
+from engine.sequence import Sequence, Span
 
 
-class Scheduler(Generic[S]):
-    """Prompts are read in order, so at most the newest running sequence is part-way through its own.
+class Scheduler:
+    """Prompts are prefilled in order, so only the newest running sequence can be part-way through its own.
 
-    A block is published in the step that fills it. Whoever is admitted next already finds it, so
-    requests that arrive together, and the choices of one request, compute their prefix once.
+    A block is published in the step that fills it, and the next sequence to be admitted already finds it.
+    So requests that arrive together, and the choices of one request, compute their common prefix once.
     """
 
-    def __init__(
-        self, cache: BlockCache, max_batch: int, is_ready: Callable[[S], bool] = lambda _: True
-    ) -> None:
-        """`is_ready` may hold back the next in line, while its blocks are fetched."""
-        self._is_ready = is_ready
+    def __init__(self, cache: CacheManager, max_batch: int) -> None:
         self.cache = cache
         self.max_batch = max_batch
-        self.waiting: deque[S] = deque()
-        self.running: list[S] = []  # oldest first
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
 
-    def add(self, sequence: S) -> None:
+    def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
 
-    def remove(self, sequence: S) -> None:
+    def finish(self, sequence: Sequence) -> None:
         if sequence in self.running:
-            self.running.remove(sequence)
-            self._release(sequence)
-        elif sequence in self.waiting:
+            self.cache.save_all_blocks(sequence)
+            self._stop(sequence)
+        else:
             self.waiting.remove(sequence)
 
-    def set_aside(self, sequence: S) -> None:
-        """It gives up its blocks, and is the next to be computed again."""
-        self.remove(sequence)
+    def preempt(self, sequence: Sequence) -> None:
+        """Free a running sequence's blocks, and put it first in the queue to be recomputed."""
+        self._stop(sequence)
         self.waiting.appendleft(sequence)
 
-    def schedule(self, prompt_rows: int) -> list[tuple[S, Span]]:
-        """Plan a step: a row for each decoding sequence, and up to `prompt_rows` for prompts."""
-        plan: list[tuple[S, Span]] = []
-        preemptions = self.preemptions
-        while True:
-            if len(plan) < len(self.running):
-                sequence = self.running[len(plan)]
-                if not self._make_room(sequence):
-                    continue
-            elif prompt_rows > 0 and self.preemptions == preemptions and self._admit():
-                sequence = self.running[-1]
+    def schedule(self, prefill_budget: int) -> list[Span]:
+        """Plan a step: one token for each decoding sequence, and up to `prefill_budget` prompt tokens."""
+        had_room = self._grow_running()
+        spans: list[Span] = []
+        # Admitting a sequence right after a preemption would only cause another.
+        while len(spans) < len(self.running) or (had_room and prefill_budget > 0 and self._admit()):
+            sequence = self.running[len(spans)]
+            if sequence.is_decoding:
+                spans.append(self._advance(sequence, 1))
             else:
-                return plan
-            rows = 1 if sequence.pending == 1 else min(sequence.pending, prompt_rows)
-            prompt_rows -= rows if sequence.pending > 1 else 0
-            plan.append((sequence, self._advance(sequence, rows)))
+                chunk = min(sequence.pending, prefill_budget)
+                prefill_budget -= chunk
+                spans.append(self._advance(sequence, chunk))
+        return spans
 
-    def extend(self, sequence: S, span: Span, draft: list[int]) -> Span:
-        """Add guessed tokens to a decoding span, if there is room without setting anyone aside."""
-        missing = blocks_for(len(sequence.tokens) + len(draft)) - len(sequence.blocks)
-        if (blocks := self.cache.take(max(missing, 0))) is None:
+    def add_draft(self, span: Span, draft: list[int]) -> Span:
+        """Append draft tokens to a decode span, unless they would need a preemption."""
+        if not self.cache.grow(span.sequence, span.end + len(draft)):
             return span
-        sequence.blocks += blocks
         return span._replace(tokens=span.tokens + draft, sampled=1 + len(draft))
 
-    def confirm(self, sequence: S) -> None:
-        """The sequence's newest token is the one that was guessed, so it is computed already."""
+    def accept_draft_token(self, sequence: Sequence) -> None:
+        """The sequence's newest token was drafted, so this step has computed its keys and values."""
         sequence.computed += 1
-        self._publish(sequence)
+        self.cache.publish(sequence)
+
+    def _grow_running(self) -> bool:
+        """Give each running sequence a slot for its next token. Returns False if that took a preemption."""
+        had_room = True
+        grown = 0
+        while grown < len(self.running):
+            sequence = self.running[grown]
+            if self.cache.grow(sequence, len(sequence.tokens)):
+                grown += 1
+            else:
+                self.preempt(self.running[-1])
+                self.preemptions += 1
+                had_room = False
+        return had_room
 
     def _admit(self) -> bool:
-        if not self.waiting or len(self.running) >= self.max_batch or not self._is_ready(self.waiting[0]):
+        if not self.waiting or len(self.running) >= self.max_batch:
             return False
-        sequence = self.waiting[0]
-        shared = self.cache.find(map(sequence.digest, range(sequence.first_sampled // BLOCK_TOKENS)))
-        # Room for the whole prompt is taken now, so that half-read prompts don't evict each other.
-        blocks = self.cache.take(blocks_for(len(sequence.tokens)) - len(shared), shared)
-        if blocks is None:
+        if not self.cache.allocate(self.waiting[0]):
             return False
-        sequence.blocks, sequence.published = blocks, len(shared)
-        sequence.computed = len(shared) * BLOCK_TOKENS
         self.running.append(self.waiting.popleft())
         return True
 
-    def _make_room(self, sequence: S) -> bool:
-        """Get the block that the next token needs, or else set the newest sequence aside."""
-        missing = blocks_for(len(sequence.tokens)) - len(sequence.blocks)
-        if missing <= 0:
-            return True
-        if blocks := self.cache.take(missing):
-            sequence.blocks += blocks
-            return True
-        self.set_aside(self.running[-1])
-        self.preemptions += 1
-        return False
-
-    def _advance(self, sequence: S, rows: int) -> Span:
+    def _advance(self, sequence: Sequence, tokens: int) -> Span:
         start = sequence.computed
-        sequence.computed += rows
-        self._publish(sequence)
-        tokens = sequence.tokens[start : sequence.computed]
-        sampled = max(sequence.computed - max(sequence.first_sampled, start), 0)
-        return Span(tokens, start, sequence.blocks, sampled, sequence)
+        end = sequence.computed = start + tokens
+        self.cache.publish(sequence)
+        sampled = max(end - max(sequence.first_sampled, start), 0)
+        return Span(sequence.tokens[start:end], start, sequence.blocks, sampled, sequence)
 
-    def _publish(self, sequence: S) -> None:
-        while sequence.published < sequence.computed // BLOCK_TOKENS:
-            self.cache.publish(sequence.blocks[sequence.published], sequence.digest(sequence.published))
-            sequence.published += 1
-
-    def _release(self, sequence: S) -> None:
-        self.cache.release(sequence.blocks)
-        sequence.blocks, sequence.computed, sequence.published, sequence.kept = [], 0, 0, 0
+    def _stop(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.cache.free(sequence)

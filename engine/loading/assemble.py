@@ -1,123 +1,102 @@
-"""Builds an engine from its options."""
+"""Loads the model that the options name, and builds the engine's loop around it."""
 
-from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from msgspec.structs import replace
 
 from engine.audio import Codes
+from engine.backends.runner import Runner
 from engine.cache.block_files import BlockFiles
-from engine.core.engine import Engine
+from engine.cache.blocks import BlockPool, BlockStore
+from engine.cache.disk_tier import DiskTier
+from engine.cache.manager import CacheManager
+from engine.core.executor import Executor
 from engine.core.loop import Loop
-from engine.errors import LoadError, UnknownCharacter
-from engine.loading.checkpoint import Checkpoint, Network
+from engine.core.scheduler import Scheduler
+from engine.errors import LoadError
+from engine.loading.backend import load_backend
+from engine.loading.end_tokens import find_endings
 from engine.loading.formats.detect import open_checkpoint
 from engine.loading.hub import locate, locate_tokenizer
-from engine.loading.machine import free_memory
-from engine.loading.placement import CACHE_SHARE, MIB, choose_device, size_cache
+from engine.loading.placement import MIB, choose_device, size_cache
 from engine.loading.tokenizers.files import read_vocabulary
 from engine.model import Model
 from engine.options import EngineOptions
-from engine.text.tokenizer import Tokenizer
 
 
-def load_engine(options: EngineOptions) -> Engine:
-    """Load the model, or raise a `LoadError`. The engine runs inside a `with` block."""
-    device, codes = choose_device(options), Codes.of(options)
+@dataclass(frozen=True)
+class LoadedModel:
+    model: Model
+    runner: Runner
+    blocks: int  # the size of the KV cache
+    store: BlockStore | None  # the cache's memory, if the runner's is paged
+    files: BlockFiles | None  # the cache's disk tier
+
+
+def load_model(options: EngineOptions) -> LoadedModel:
+    # The settings are checked first, so that a mistake in them is reported before a download.
+    device = choose_device(options)
+    codes = Codes.of(options)
+
     checkpoint = open_checkpoint(locate(options.model), options)
-    vocabulary = (
-        read_vocabulary(locate_tokenizer(options.tokenizer)) if options.tokenizer else checkpoint.vocabulary()
-    )
-    tokenizer, conventions = vocabulary.tokenizer, vocabulary.conventions.over(checkpoint.conventions)
-    ends, stops = tokens_or_stops(options.end_token, tokenizer)
-    ends |= (
-        conventions.end_tokens
-        | tokens_or_stops([conventions.named_tokens.get("eos_token", "")], tokenizer)[0]
-    )
+    if options.tokenizer:
+        vocabulary = read_vocabulary(locate_tokenizer(options.tokenizer))
+    else:
+        vocabulary = checkpoint.vocabulary()
+    tokenizer = vocabulary.tokenizer
+    conventions = vocabulary.conventions.over(checkpoint.conventions)
+    endings = find_endings(options, tokenizer, conventions, checkpoint.bos_ends_reply)
 
-    if checkpoint.start_is_end:
-        ends.update(tokenizer.start)
-
-    network = load_network(checkpoint)
-    check_vocabulary(network.vocab_size, tokenizer, codes, options)
-    spare_bytes = int(free_memory(device) * CACHE_SHARE[device.type])
-    blocks, context = size_cache(options, network.window, network.runner.block_bytes, spare_bytes)
-    network.runner.reserve(blocks)
-    notices = [*network.notices, *vocabulary.notices]
-    if context < (options.context or network.window):
-        notices.append(
-            f"The context is lowered from {network.window} to {context} tokens; --cache-mb raises it."
+    backend = load_backend(checkpoint.network(), options)
+    if tokenizer.size > backend.vocab_size:
+        raise LoadError(
+            f"The tokenizer has {tokenizer.size} tokens, but the model only {backend.vocab_size}. "
+            "Name the one that it was trained with in --tokenizer."
         )
+    if codes:
+        codes.check_within(backend.vocab_size)
 
+    notices = [*backend.notices, *vocabulary.notices]
+    blocks, context = size_cache(options, backend.window, backend.runner.block_bytes, device)
+    if context < (options.context or backend.window):
+        notices.append(
+            f"The context is lowered from {backend.window} to {context} tokens; --cache-mb raises it."
+        )
     files = None
-    if options.cache_dir and network.identity:
-        files = BlockFiles(Path(options.cache_dir).expanduser(), options.cache_dir_mb * MIB, network.identity)
+    if options.cache_dir and backend.identity:
+        files = BlockFiles(Path(options.cache_dir).expanduser(), options.cache_dir_mb * MIB, backend.identity)
     elif options.cache_dir:
         notices.append("--cache-dir has no effect on this path.")
 
     model = Model(
         name=model_name(options.model),
-        parameters=network.parameters,
+        parameters=backend.parameters,
         context=context,
         tokenizer=tokenizer,
-        end_tokens=frozenset(ends),
+        end_tokens=endings.tokens,
         codes=codes,
-        sampling=replace(checkpoint.sampling, stop=tuple(stops)),
+        sampling=replace(checkpoint.sampling, stop=endings.stops),
         chat_template=conventions.chat_template,
         tool_template=conventions.tool_template,
         named_tokens=conventions.named_tokens,
-        precision=network.precision,
-        runs_on=network.runs_on,
+        precision=backend.precision,
+        runs_on=backend.runs_on,
         notices=tuple(notices),
     )
-    return Engine(Loop(model, network.runner, blocks, options, files), options)
+    return LoadedModel(model, backend.runner, blocks, backend.runner.allocate_cache(blocks), files)
 
 
-def load_network(checkpoint: Checkpoint) -> Network:
-    try:
-        return checkpoint.network()
-    except (MemoryError, torch.OutOfMemoryError):
-        raise LoadError(
-            "Memory ran out while the model was loading. Free some, or serve a smaller model."
-        ) from None
-
-
-def check_vocabulary(size: int, tokenizer: Tokenizer, codes: Codes | None, options: EngineOptions) -> None:
-    if tokenizer.size > size:
-        raise LoadError(
-            f"The tokenizer has {tokenizer.size} tokens, but the model only {size}. "
-            "Name the one that it was trained with in --tokenizer."
-        )
-    if codes and codes.tokens.stop > size:
-        raise LoadError(f"--code-tokens goes beyond the model's last token. End it at {size - 1} or before.")
-    if beyond := [end for end in options.end_token if str(end).isdecimal() and int(end) >= tokenizer.size]:
-        raise LoadError(
-            f"--end-token {beyond[0]} is beyond the tokenizer's last token, {tokenizer.size - 1}."
-        )
-
-
-def tokens_or_stops(ends: Iterable[int | str], tokenizer: Tokenizer) -> tuple[set[int], list[str]]:
-    """A marker that has no token of its own can only be caught in the text."""
-    tokens, stops = set(), []
-    for end in map(str, ends):
-        try:
-            ids = (
-                [int(end)]
-                if end.isdecimal()
-                else [tokenizer.added[end]]
-                if end in tokenizer.added
-                else tokenizer.encode(end)
-            )
-        except UnknownCharacter:
-            continue  # so the model cannot write it
-        if len(ids) == 1:
-            tokens.add(ids[0])
-        else:
-            stops.append(end)
-    return tokens, stops
+def build_loop(loaded: LoadedModel, options: EngineOptions) -> Loop:
+    pool = BlockPool(loaded.blocks, caches_prefixes=loaded.store is not None)
+    disk = DiskTier(loaded.files, pool, loaded.store) if loaded.files and loaded.store else None
+    scheduler = Scheduler(CacheManager(pool, disk, on_free=loaded.runner.release), options.max_batch)
+    return Loop(loaded.model, Executor(loaded.model, loaded.runner), scheduler, options.draft_tokens)
 
 
 def model_name(given: str) -> str:
+    """A hub id as it is, or the last part of a path."""
     path = Path(given).expanduser()
-    return (path.name if path.name not in ("", "..") else path.resolve().name) if path.exists() else given
+    if not path.exists():
+        return given
+    return path.resolve().name if path.name in ("", "..") else path.name

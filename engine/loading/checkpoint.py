@@ -1,16 +1,21 @@
-"""A model as it is stored, whatever the format."""
+"""What a loader says about a stored model, whatever its format. Nothing here runs it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
-from engine.backends.runner import Runner
+from torch import Tensor
+
+from engine.loading.pickles import StandIn
+from engine.models.weights import Weights
 from engine.request import Sampling
 from engine.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
 class Conventions:
-    """How a model is talked to, as far as some of its files say."""
+    """How a model is prompted, as far as some of its files say."""
 
     chat_template: str | None = None
     tool_template: str | None = None
@@ -18,6 +23,7 @@ class Conventions:
     end_tokens: frozenset[int] = frozenset()
 
     def over(self, other: "Conventions") -> "Conventions":
+        """Merge the two. Where they differ, this one wins."""
         return Conventions(
             chat_template=self.chat_template or other.chat_template,
             tool_template=self.tool_template or other.tool_template,
@@ -33,26 +39,40 @@ class Vocabulary:
     notices: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, kw_only=True)
-class Network:
-    """Weights that are loaded, and ready to run."""
+@dataclass(frozen=True)
+class DecoderNetwork:
+    """Weights that fit the built-in decoder."""
 
-    runner: Runner
-    parameters: int
-    vocab_size: int
-    window: int
-    precision: str
-    runs_on: str
-    identity: str | None = None  # names all that its blocks' bits depend on, if it has blocks
+    weights: Weights
+    low_bit_format: str | None = None  # as in "4-bit weights (Q4_0)", if they are stored in under 8 bits
     notices: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class UserNetwork:
+    """Weights for the class that --model-class names."""
+
+    config: Mapping[str, Any] | StandIn
+    state: Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class TransformersNetwork:
+    """Weights of an architecture that only transformers may know."""
+
+    model_type: str
+    files: list[Path]
+
+
+Network = DecoderNetwork | UserNetwork | TransformersNetwork
 
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-    """The two costly parts are read on demand, since settings may replace one."""
+    """The network and the vocabulary are read on demand, because a setting may replace the vocabulary."""
 
     network: Callable[[], Network]
     vocabulary: Callable[[], Vocabulary]
     conventions: Conventions = field(default_factory=Conventions)
     sampling: Sampling = field(default_factory=Sampling)
-    start_is_end: bool = False  # it was trained on texts that only a BOS parts
+    bos_ends_reply: bool = False  # its training documents were separated by BOS alone

@@ -1,14 +1,14 @@
 """Settles where a model runs, in what precision, and how large its KV cache may grow."""
 
+import math
 from typing import NamedTuple
 
 import torch
 
-from engine.backends.runner import BLOCK_TOKENS
 from engine.errors import LoadError
 from engine.loading.machine import free_memory, usable_cores
 from engine.options import EngineOptions
-from engine.sequence import blocks_for
+from engine.sequence import BLOCK_TOKENS, blocks_for
 
 MIB = 1 << 20
 # A CPU's memory is shared with everything else on the machine. A GPU's is ours, less the activations.
@@ -23,14 +23,16 @@ class Placement(NamedTuple):
     threads: int
 
 
-def place(options: EngineOptions, has_kernels: bool) -> Placement:
-    """Only the decoder has kernels for int8. This also sets torch up to suit."""
-    if options.precision == "int8" and not has_kernels:
+def place(options: EngineOptions, has_int8_kernels: bool) -> Placement:
+    """Choose the device, the precision and the threads, and set torch up to suit."""
+    if options.precision == "int8" and not has_int8_kernels:
         raise LoadError("int8 runs the built-in architectures only. Leave out --precision.")
-    device, threads = choose_device(options), options.threads or usable_cores()
+    device = choose_device(options)
+    threads = options.threads or usable_cores()
     precision = choose_precision(options, device)
-    precision = "float32" if precision == "int8" and not has_kernels else precision
-    # On the native path torch only touches single rows, and its pool must not spin beside ours.
+    if precision == "int8" and not has_int8_kernels:
+        precision = "float32"
+    # On the native path torch only edits logits, and its thread pool must not spin beside ours.
     torch.set_num_threads(1 if precision == "int8" else threads)
     # cuDNN's attention builds a plan for each new shape, and a batch's shape changes all the time.
     torch.backends.cuda.enable_cudnn_sdp(False)
@@ -38,7 +40,7 @@ def place(options: EngineOptions, has_kernels: bool) -> Placement:
 
 
 def check_fits(parameters: int, placement: Placement) -> None:
-    """Asked before any weight is read, since running out later gets the process killed without a word."""
+    """Call this before reading weights. A process that runs out of memory is killed with no message."""
     device, precision, _ = placement
     needed, free = parameters * getattr(torch, precision).itemsize, free_memory(device)
     if needed > free:
@@ -54,8 +56,9 @@ def choose_device(options: EngineOptions) -> torch.device:
         return torch.device("cpu")
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if options.device == "auto":
-        wants_kernels = options.precision == "int8" or options.instruction_set != "auto"
-        return torch.device("cpu" if wants_kernels else next(name for name in available if available[name]))
+        if options.precision == "int8" or options.instruction_set != "auto":
+            return torch.device("cpu")
+        return torch.device(next(name for name in available if available[name]))
     if not available[options.device]:
         raise LoadError(f"This build of torch finds no {options.device} device. Set --device cpu.")
     return torch.device(options.device)
@@ -71,20 +74,26 @@ def choose_precision(options: EngineOptions, device: torch.device) -> str:
     return "int8" if device.type == "cpu" else "float16"
 
 
-def size_cache(options: EngineOptions, window: int, block_bytes: int, spare_bytes: int) -> tuple[int, int]:
+def size_cache(
+    options: EngineOptions, window: int, block_bytes: int, device: torch.device
+) -> tuple[int, int]:
     """The blocks in the pool, and the context that they allow. One sequence always fits."""
     context = options.context or window
     if context > window:
         raise LoadError(f"--context {context} is beyond the model's window. Set it to {window} or less.")
+    if not block_bytes:
+        # The runner keeps no cache, so the pool is made large enough never to limit the batch.
+        return options.max_batch * blocks_for(context), context
     if options.cache_mb:
         blocks = options.cache_mb * MIB // block_bytes
     else:
         wanted = max(blocks_for(context), options.max_batch * blocks_for(USUAL_CONVERSATION))
+        spare_bytes = int(free_memory(device) * CACHE_SHARE[device.type])
         blocks = min(wanted, spare_bytes // block_bytes)
     needed = blocks_for(options.context or 1)
     if blocks < needed:
         raise LoadError(
             f"The KV cache cannot hold {needed * BLOCK_TOKENS} tokens. "
-            f"Set --cache-mb to {-(-needed * block_bytes // MIB)} or more, or lower --context."
+            f"Set --cache-mb to {math.ceil(needed * block_bytes / MIB)} or more, or lower --context."
         )
     return blocks, min(context, blocks * BLOCK_TOKENS)

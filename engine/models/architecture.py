@@ -1,7 +1,7 @@
 """The options that tell one decoder from another."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from engine.errors import LoadError
 
@@ -16,15 +16,25 @@ Part = Literal[
 
 @dataclass(frozen=True)
 class Rotary:
-    frequencies: tuple[float, ...]  # radians per position, for each pair that turns
+    frequencies: tuple[float, ...]  # radians per position, for each pair of dimensions that is rotated
     scale: float = 1.0
 
 
 @dataclass(frozen=True)
 class Layer:
+    """The options of one layer's attention."""
+
     rotary: Rotary | None = None
     window: int | None = None  # the positions that a token sees, itself included
     attention_scale: float | None = None  # by default, head_width ** -0.5
+
+
+class KVShape(NamedTuple):
+    """What the KV cache stores for each token."""
+
+    layers: int
+    heads: int
+    head_width: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +54,7 @@ class Architecture:
     biased: frozenset[Part] = frozenset()
     layer_norm: bool = False  # or else RMS norm
     head_norms: bool = False  # on each head's query and key
-    post_norms: bool = False  # on what attention and the MLP add to the stream
+    post_norms: bool = False  # on what attention and the MLP add to the residual stream
     learned_positions: int = 0  # the rows of the position table, if there is one
     embedding_scale: float = 1.0
 
@@ -62,6 +72,10 @@ class Architecture:
         mlp = self.mlp_width * (3 if self.gated else 2)
         tables = self.vocab_size * (1 if self.tied_head else 2) + self.learned_positions
         return self.width * (tables + len(self.layers) * (attention + mlp))
+
+    @property
+    def kv_shape(self) -> KVShape:
+        return KVShape(len(self.layers), self.kv_heads, self.head_width)
 
     @property
     def qkv_widths(self) -> tuple[int, int, int]:

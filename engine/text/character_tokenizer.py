@@ -12,7 +12,9 @@ class CharacterTokenizer(Tokenizer):
         self._characters = {token: character for character, token in ids.items()}
         self.size = max(self._characters) + 1
         self.gaps = [token for token in range(self.size) if token not in self._characters]
-        self.added, self.special, self.pads_start, self.start = {}, frozenset(), False, []
+        self.added = {}
+        self.special = frozenset()
+        self.start = []
 
     def encode(self, text: str) -> list[int]:
         try:

@@ -2,16 +2,18 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+from engine.errors import UnknownCharacter
 
 
 class Tokenizer(ABC):
     size: int  # one more than the highest id
-    gaps: list[int]  # ids below `size` that stand for nothing
+    gaps: list[int]  # unused ids below `size`
     added: Mapping[str, int]  # tokens that are matched whole, before the rest of a text is split
     special: frozenset[int]  # control tokens, which have no text in a reply
-    pads_start: bool  # whether it puts a space before a text, which decoding then takes off
-    start: list[int]  # what comes before a text that no template has framed: a BOS, or nothing
+    start: list[int]  # what precedes a text that no template has framed: a BOS, or nothing
+    pads_start: bool = False  # encoding puts a space before a text, as SentencePiece does
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
@@ -23,9 +25,36 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def token_bytes(self, token: int) -> bytes:
-        """What a token spells, which may be part of a character."""
+        """What a token spells, which may be part of a UTF-8 character."""
+
+    def reply_bytes(self, token: int, spoken: Collection[int]) -> bytes:
+        """What a token adds to a reply. A special token adds nothing, unless it is among `spoken`."""
+        if token in self.special and token not in spoken:
+            return b""
+        return self.token_bytes(token)
+
+    def prompt_bytes(self, tokens: Sequence[int]) -> Iterator[bytes]:
+        """What each of a prompt's tokens spells, without the space that encoding put before the text."""
+        at_start = True
+        for token in tokens:
+            spelt = self.token_bytes(token)
+            yield spelt.removeprefix(b" ") if at_start and self.pads_start else spelt
+            at_start = token in self.start
+
+    def encode_continuation(self, text: str) -> list[int] | None:
+        """Tokenise plain text that follows other text. None if no such tokens spell it exactly."""
+        # A line break goes in front to take the added space. Those two are at most two tokens.
+        lead = "\n" if self.pads_start else ""
+        try:
+            ids = self.encode_plain(lead + text)
+        except UnknownCharacter:
+            return None
+        for lead_tokens in range(3):
+            if b"".join(map(self.token_bytes, ids[lead_tokens:])) == text.encode():
+                return ids[lead_tokens:]
+        return None
 
 
 def any_of(texts: Iterable[str]) -> str:
-    """A pattern that matches the longest of these."""
+    """A regular expression that matches the longest of these texts."""
     return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"

@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support.models import engine_for
 from tests.support.programs import need
-from tests.support.puppets import Gate, record_steps, script
+from tests.support.puppets import Gate, last_prompt, record_requests, script
 from tests.support.serving import eventually, serving
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
@@ -47,10 +47,6 @@ def click(page, name):
     page.get_by_role("button", name=name, exact=True).last.click()
 
 
-def last_prompt(engine, steps):
-    return b"".join(map(engine.model.tokenizer.token_bytes, steps[-1][0].history.prompt)).decode()
-
-
 def test_a_real_chat_survives_a_reload(browser, real):
     with page_of(browser, real) as page:
         expect(page.get_by_role("banner")).to_contain_text("135M parameters · 8,192 tokens of context · int8")
@@ -71,7 +67,7 @@ def test_a_real_chat_survives_a_reload(browser, real):
 
 def test_waiting_streaming_stopping_regenerating_editing_and_copying(browser, tiny):
     engine = script(engine_for(tiny, draft_tokens=0), "one two three")
-    steps, gate = record_steps(engine), Gate(engine)
+    requests, gate = record_requests(engine), Gate(engine)
     with serving(engine) as client, page_of(browser, client) as page:
         send(page, "first")
         expect(page.get_by_text("Reading…")).to_be_visible()
@@ -91,7 +87,7 @@ def test_waiting_streaming_stopping_regenerating_editing_and_copying(browser, ti
         page.keyboard.press("Enter")
         eventually(lambda: page.title() and client.metric("requests_total", outcome="completed") == 2)
         expect(page.get_by_role("article")).to_have_count(2)
-        assert ("second" in last_prompt(engine, steps), "first" in last_prompt(engine, steps)) == (
+        assert ("second" in last_prompt(engine, requests), "first" in last_prompt(engine, requests)) == (
             True,
             False,
         )
@@ -123,7 +119,7 @@ def test_markdown_is_rendered_and_nothing_else_becomes_markup(browser, tiny):
 
 def test_settings_start_from_the_servers_and_tokens_are_shaded_on_a_phone(browser, tiny):
     engine = script(engine_for(tiny), "a 🦊 " + "x" * 90)
-    steps = record_steps(engine)
+    requests = record_requests(engine)
     phone = {"viewport": {"width": 340, "height": 640}, "color_scheme": "dark"}
     with (
         serving(engine, top_k=7, system_prompt="Theirs") as client,
@@ -138,8 +134,13 @@ def test_settings_start_from_the_servers_and_tokens_are_shaded_on_a_phone(browse
         click(page, "Done")
         send(page, "Hi")
         expect(page.get_by_label("Reply")).to_contain_text("tok/s")
-        sampling = steps[-1][0].history.request.sampling
-        assert (sampling.top_k, sampling.seed, sampling.logit_bias, "Mine" in last_prompt(engine, steps)) == (
+        sampling = requests[-1].sampling
+        assert (
+            sampling.top_k,
+            sampling.seed,
+            sampling.logit_bias,
+            "Mine" in last_prompt(engine, requests),
+        ) == (
             7,
             3,
             {9: -5},

@@ -48,8 +48,7 @@ def test_cached(tiny, alone):
 
 
 def test_preempted(tiny, alone):
-    engine = engine_for(tiny)
-    engine._loop.scheduler.cache.size = 40
+    engine = engine_for(tiny, blocks=40)
     replies = [ask(engine, prompt) for prompt in PROMPTS]
     with engine:
         assert [reply.bits() for reply in replies] == alone
@@ -68,8 +67,7 @@ def test_drafted(tiny, fields):
     with engine_for(tiny, draft_tokens=0) as engine:
         expected = [ask(engine, prompt, **fields) for prompt in PROMPTS]
         predictions = [[7 if at % 19 == 18 else t for at, t in enumerate(e.tokens())] for e in expected]
-    engine = engine_for(tiny, max_batch=2)
-    engine._loop.scheduler.cache.size = 40
+    engine = engine_for(tiny, max_batch=2, blocks=40)
     replies = [
         ask(engine, p, prediction=guess, **fields) for p, guess in zip(PROMPTS, predictions, strict=True)
     ]
@@ -83,8 +81,30 @@ def test_drafted(tiny, fields):
 def test_the_torch_path_batches_caches_and_preempts_to_the_same_tokens(tiny):
     with engine_for(tiny, precision="float32") as engine:
         expected = [ask(engine, prompt, temperature=0).tokens() for prompt in PROMPTS]
-    engine = engine_for(tiny, precision="float32")
-    engine._loop.scheduler.cache.size = 40
+    engine = engine_for(tiny, precision="float32", blocks=44)
     replies = [ask(engine, prompt, temperature=0) for prompt in PROMPTS * 2]
     with engine:
         assert [reply.tokens() for reply in replies] == expected * 2
+        assert engine.load().preemptions > 0
+    assert any(
+        event.cached_tokens for reply in replies for event in reply.events if isinstance(event, Started)
+    )
+
+
+def test_rows_with_different_penalties_and_logprobs_in_one_batch(tiny):
+    ways = [
+        {"top_logprobs": 2, "repetition_penalty": 1.3},
+        {"top_logprobs": 5, "logit_bias": {7: 4, 9: -2}, "frequency_penalty": 0.7},
+        {"top_logprobs": 2, "no_repeat_ngram_size": 2, "repetition_penalty": 0.8, "repeat_last_n": -1},
+        {},
+    ]
+
+    def submit(engine, fields):
+        return Reply(engine, PROMPTS[2], seed=5, max_tokens=40, ignore_eos=True, **fields)
+
+    with engine_for(tiny) as engine:
+        expected = [submit(engine, fields).bits() for fields in ways]
+    engine = engine_for(tiny)
+    replies = [submit(engine, fields) for fields in ways]
+    with engine:
+        assert [reply.bits() for reply in replies] == expected

@@ -1,5 +1,6 @@
 """Tiny random models, built and saved by transformers, and engines over them."""
 
+import dataclasses
 import queue
 from functools import cache
 from pydoc_data.topics import topics
@@ -9,8 +10,9 @@ import torch
 import transformers
 from tokenizers import decoders, pre_tokenizers, trainers
 
-from engine import EngineOptions, Failed, Output, Request, Sampling, load_engine
-from engine.backends.runner import History, Span
+from engine import Engine, EngineOptions, Failed, Output, Request, Sampling
+from engine.loading.assemble import build_loop, load_model
+from engine.sequence import Sequence, Span
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROSE = " ".join(" ".join(topics[name].split()) for name in sorted(topics))
@@ -87,16 +89,26 @@ def save_model(folder, model, template=CHATML, tokenizer=None, **options):
     return folder
 
 
-def engine_for(model, **options):
-    return load_engine(EngineOptions(model=str(model), **{"device": "cpu"} | options))
+def engine_for(model, blocks=None, **options):
+    """An engine that also hands the test its `runner`. `blocks` shrinks the KV cache."""
+    options = EngineOptions(model=str(model), **{"device": "cpu"} | options)
+    loaded = load_model(options)
+    engine = Engine(build_loop(dataclasses.replace(loaded, blocks=blocks or loaded.blocks), options), options)
+    engine.runner = loaded.runner
+    return engine
+
+
+def span_of(tokens, start, blocks, sampled):
+    """For a paged runner, which never looks at a span's sequence."""
+    return Span(tokens, start, blocks, sampled, Sequence([]))
 
 
 def all_logits(engine, tokens, chunk=200):
     """Logits for every position, straight from an idle engine's runner."""
-    blocks, history = list(range(len(tokens) // 16 + 1)), History(tokens)
+    blocks, sequence = list(range(len(tokens) // 16 + 1)), Sequence(tokens)
     pieces = [(start, tokens[start : start + chunk]) for start in range(0, len(tokens), chunk)]
     return torch.cat(
-        [engine._loop.runner.forward([Span(p, at, blocks, len(p), history)]).clone() for at, p in pieces]
+        [engine.runner.forward([Span(p, at, blocks, len(p), sequence)]).clone() for at, p in pieces]
     )
 
 

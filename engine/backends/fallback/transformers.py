@@ -1,83 +1,89 @@
-"""Runs a transformers model, each sequence with a cache of that library's own."""
+"""Runs a transformers model one sequence at a time, each with a cache of that library's own."""
 
 import inspect
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from engine.backends.runner import BLOCK_TOKENS, Draw, History, Runner, Span
-from engine.backends.torch import sampling as torch_draw
+from engine.backends.runner import Runner, SampleParams
+from engine.backends.torch.sampling import sample
+from engine.sequence import BLOCK_TOKENS, Sequence, Span
 
-PROMPT_ROWS = 256
-CACHE_NAMES = ("cache", "cache_params", "state", "past_key_values")  # by release and by architecture
+MAX_PREFILL_TOKENS = 256
+# The name of `forward`'s cache argument differs by release and by architecture.
+CACHE_NAMES = ("cache", "cache_params", "state", "past_key_values")
 
 
 @dataclass
-class Progress:
+class SequenceCache:
     cache: Any = None
-    tokens: int = 0
+    tokens: int = 0  # how many the cache holds
 
 
 class TransformersRunner(Runner):
-    shares_blocks = False  # they only account for the caches' memory
-
     def __init__(self, model: Any, max_batch: int) -> None:
-        self._model, self.device = model, model.device
-        self.max_rows = PROMPT_ROWS + max_batch
-        config = model.config.get_text_config()
-        heads = getattr(config, "num_attention_heads", 1)
-        width = (
-            getattr(config, "hidden_size", 1)
-            * (getattr(config, "num_key_value_heads", None) or heads)
-            // heads
-        )
-        self.block_bytes = (
-            BLOCK_TOKENS * getattr(config, "num_hidden_layers", 1) * 2 * width * model.dtype.itemsize
-        )
+        self.max_rows = MAX_PREFILL_TOKENS + max_batch
+        self.block_bytes = BLOCK_TOKENS * kv_bytes_per_token(model)
+        self._model = model
+        self._is_recurrent = is_recurrent(model)
         parameters = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in CACHE_NAMES if name in parameters), "past_key_values")
         self._trims_logits = "logits_to_keep" in parameters
-        kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-        self._recurrent = (
-            bool(kinds) or not hasattr(config, "num_attention_heads") or getattr(model, "_is_stateful", False)
-        )
-        self._progress: dict[History, Progress] = {}
+        self._caches: dict[Sequence, SequenceCache] = {}
 
-    def forward(self, spans: Sequence[Span]) -> Tensor:
-        # Every running sequence is in every step, so the others are over.
-        self._progress = {span.history: self._resumed(span) for span in spans}
-        with torch.inference_mode():
-            rows = [self._advance(span, self._progress[span.history]) for span in spans]
-            return torch.cat([each for each in rows if len(each)] or rows)
+    @torch.inference_mode()
+    def forward(self, spans: list[Span]) -> Tensor:
+        logits = [rows for span in spans for rows in self._run_span(span)]
+        return torch.cat(logits) if logits else torch.empty(0, 0)
 
-    def draw(self, logits: Tensor, rows: Sequence[int], draws: Sequence[Draw]) -> list[int]:
-        return torch_draw.draw(logits, rows, draws)
+    def sample(self, logits: Tensor, rows: list[int], params: list[SampleParams]) -> list[int]:
+        return sample(logits, rows, params)
 
-    def _resumed(self, span: Span) -> Progress:
-        progress = self._progress.get(span.history)
-        return progress if progress and 0 < progress.tokens <= span.start else Progress()
+    def release(self, sequence: Sequence) -> None:
+        self._caches.pop(sequence, None)
 
-    def _advance(self, span: Span, progress: Progress) -> Tensor:
-        end = span.start + len(span.tokens)
-        if not self._recurrent:
-            return self._run(span.history, end, span.sampled, progress)
-        # A recurrent state takes a whole prompt, and after that only a token at a time.
-        if not span.sampled:
-            return torch.empty(0)
-        if progress.cache is None:
-            return self._run(span.history, end, span.sampled, progress)
-        return torch.cat([self._run(span.history, at + 1, 1, progress) for at in range(span.start, end)])
+    def _run_span(self, span: Span) -> list[Tensor]:
+        state = self._caches.get(span.sequence)
+        # A cache that is ahead of the span is left from a step that failed, and cannot be rewound.
+        if state is None or not 0 < state.tokens <= span.start:
+            state = self._caches[span.sequence] = SequenceCache()
+        if self._is_recurrent:
+            # A recurrent model takes its prompt in one call, and after that only a token at a time.
+            if not span.sampled:
+                return []
+            if state.cache is not None:
+                return [
+                    self._run(span.sequence, state, end, 1) for end in range(span.start + 1, span.end + 1)
+                ]
+        return [self._run(span.sequence, state, span.end, span.sampled)]
 
-    def _run(self, history: History, end: int, sampled: int, progress: Progress) -> Tensor:
-        ids = torch.tensor([history.tokens[progress.tokens : end]], device=self.device)
-        options = {self._cache_name: progress.cache} | (
-            {"logits_to_keep": sampled or 1} if self._trims_logits else {}
-        )
+    def _run(self, sequence: Sequence, state: SequenceCache, end: int, sampled: int) -> Tensor:
+        """Bring the cache up to `end`. Returns the logits of the last `sampled` positions."""
+        ids = torch.tensor([sequence.tokens[state.tokens : end]], device=self._model.device)
+        options = {self._cache_name: state.cache}
+        if self._trims_logits:
+            options["logits_to_keep"] = sampled or 1  # to transformers, 0 means all
         output = self._model(input_ids=ids, use_cache=True, **options)
-        progress.cache = output.get(self._cache_name)
-        progress.tokens = 0 if progress.cache is None else end
+        state.cache = output.get(self._cache_name)
+        state.tokens = 0 if state.cache is None else end
         logits: Tensor = output.logits[0]
         return logits[len(logits) - sampled :].float()
+
+
+def kv_bytes_per_token(model: Any) -> int:
+    """An estimate, by which the scheduler keeps these caches within --cache-mb."""
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    kv_width = getattr(config, "hidden_size", 1) * kv_heads // heads
+    return int(getattr(config, "num_hidden_layers", 1) * 2 * kv_width * model.dtype.itemsize)
+
+
+def is_recurrent(model: Any) -> bool:
+    config = model.config.get_text_config()
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    has_other_mixers = bool(layer_types - {"full_attention", "sliding_attention"})
+    has_attention = hasattr(config, "num_attention_heads")
+    return has_other_mixers or not has_attention or getattr(model, "_is_stateful", False)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.backends.torch.attention import PagedCache, StepLayout
+from engine.backends.torch.attention import StepLayout, attend
+from engine.backends.torch.cache import PagedCache
 from engine.models.architecture import Activation, Rotary
 from engine.models.operations import Index
 
@@ -49,13 +50,15 @@ class TorchOps:
     def norm(
         self, weight: Tensor, bias: Tensor | None, epsilon: float, center: bool
     ) -> Callable[[Tensor], Tensor]:
-        scale, shift, width = self.place(weight), None if bias is None else self.place(bias), len(weight)
+        width = len(weight)
+        scale = self.place(weight)
+        shift = None if bias is None else self.place(bias)
 
         def normalize(x: Tensor) -> Tensor:
-            stretches = x.unflatten(1, (-1, width))
+            slices = x.unflatten(1, (-1, width))
             if center:
-                return functional.layer_norm(stretches, (width,), scale, shift, epsilon).flatten(1)
-            return functional.rms_norm(stretches, (width,), scale, epsilon).flatten(1)
+                return functional.layer_norm(slices, (width,), scale, shift, epsilon).flatten(1)
+            return functional.rms_norm(slices, (width,), scale, epsilon).flatten(1)
 
         return normalize
 
@@ -75,14 +78,14 @@ class TorchOps:
         cosines, sines = angles[:, None].chunk(2, dim=2)
         pairs = cosines.shape[2]
         a, b, rest = heads.unflatten(1, (-1, head_width)).tensor_split((pairs, 2 * pairs), dim=2)
-        turned = [torch.addcmul(a * cosines, b, sines, value=-1), torch.addcmul(b * cosines, a, sines), rest]
-        return torch.cat(turned, dim=2).flatten(1)
+        rotated = [torch.addcmul(a * cosines, b, sines, value=-1), torch.addcmul(b * cosines, a, sines), rest]
+        return torch.cat(rotated, dim=2).flatten(1)
 
     def attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, layer: int, window: int | None, scale: float
     ) -> Tensor:
         self.cache.store(layer, self.step.slots, keys, values)
-        return self.cache.attend(layer, self.step, queries, window, scale)
+        return attend(self.cache.layers[layer], self.step, queries, window, scale)
 
     def keep_sampled(self, x: Tensor) -> Tensor:
         return x.index_select(0, self.step.sampled)
@@ -93,11 +96,8 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return functional.linear(x, weight, bias)
     # Given few rows, MKL may use one thread and repack the weights. A batch of slices avoids both.
     slices = math.gcd(len(weight), torch.get_num_threads())
-    y = (
-        torch.bmm(weight.view(slices, -1, weight.shape[1]), x.T.expand(slices, -1, -1))
-        .flatten(0, 1)
-        .T.contiguous()
-    )
+    sliced = torch.bmm(weight.view(slices, -1, weight.shape[1]), x.T.expand(slices, -1, -1))
+    y = sliced.flatten(0, 1).T.contiguous()  # [rows, outputs]
     return y if bias is None else y + bias
 
 

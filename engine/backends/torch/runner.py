@@ -1,48 +1,40 @@
-"""Runs the decoder in torch: one forward pass a step, for all sequences."""
-
-from collections.abc import Sequence
+"""Runs the decoder in eager torch, with one forward pass a step for all sequences."""
 
 import torch
 from torch import Tensor
 
-from engine.backends.runner import Draw, Runner, Span
-from engine.backends.torch import sampling as torch_draw
-from engine.backends.torch.attention import PagedCache, StepLayout
+from engine.backends.runner import Runner, SampleParams
+from engine.backends.torch.attention import StepLayout
+from engine.backends.torch.cache import PagedCache
 from engine.backends.torch.operations import TorchOps
+from engine.backends.torch.sampling import sample
+from engine.cache.blocks import BlockStore
 from engine.models.decoder import Decoder
 from engine.models.weights import Weights
+from engine.sequence import Span
+
+MAX_PREFILL_TOKENS_ON_CPU = 512
+MAX_PREFILL_TOKENS_ON_GPU = 2048
 
 
 class TorchRunner(Runner):
     def __init__(self, weights: Weights, device: torch.device, dtype: torch.dtype, max_batch: int) -> None:
-        self.max_rows = (512 if device.type == "cpu" else 2048) + max_batch
-        self._cache = PagedCache(weights.architecture, device, dtype)
+        max_prefill = MAX_PREFILL_TOKENS_ON_CPU if device.type == "cpu" else MAX_PREFILL_TOKENS_ON_GPU
+        self.max_rows = max_prefill + max_batch
+        self._cache = PagedCache(weights.architecture.kv_shape, device, dtype)
         self.block_bytes = self._cache.block_bytes
         self._ops = TorchOps(self._cache)
         self._decoder = Decoder(self._ops, weights)
 
-    def reserve(self, blocks: int) -> None:
+    def allocate_cache(self, blocks: int) -> BlockStore:
         self._cache.max_blocks = blocks
+        return self._cache
 
-    def read_block(self, block: int) -> bytes:
-        with torch.inference_mode():
-            return self._cache.read(block).cpu().view(torch.uint8).numpy().tobytes()
+    @torch.inference_mode()
+    def forward(self, spans: list[Span]) -> Tensor:
+        self._cache.prepare([max(span.blocks) for span in spans])
+        self._ops.step = StepLayout(spans, self._cache.device, self._cache.dtype)
+        return self._decoder().float()
 
-    def write_block(self, block: int, content: memoryview) -> None:
-        with torch.inference_mode():
-            self._cache.write(
-                block, torch.frombuffer(content, dtype=self._cache.dtype).to(self._cache.device)
-            )
-
-    def prepare_blocks(self, blocks: Sequence[int]) -> None:
-        with torch.inference_mode():
-            self._cache.grow_to(1 + max(blocks))
-
-    def forward(self, spans: Sequence[Span]) -> Tensor:
-        self.prepare_blocks([max(span.blocks) for span in spans])
-        with torch.inference_mode():
-            self._ops.step = StepLayout(spans, self._cache.device, self._cache.dtype)
-            return self._decoder().float()
-
-    def draw(self, logits: Tensor, rows: Sequence[int], draws: Sequence[Draw]) -> list[int]:
-        return torch_draw.draw(logits, rows, draws)
+    def sample(self, logits: Tensor, rows: list[int], params: list[SampleParams]) -> list[int]:
+        return sample(logits, rows, params)

@@ -1,40 +1,43 @@
-"""Draws a token for many rows at once, on their device, without sorting the vocabulary."""
-
-from collections.abc import Sequence
+"""Samples many rows at once, on their device, without sorting the vocabulary."""
 
 import torch
 from torch import Tensor
 
-from engine.backends.runner import Draw
+from engine.backends.runner import SampleParams
 
 # Weights lie in [0, 1], so their bits fit in three digits of this size.
 DIGIT_BITS = 10
 
 
-def draw(logits: Tensor, rows: Sequence[int], draws: Sequence[Draw]) -> list[int]:
-    logits = logits[list(rows)]
-    peaks, best = logits.max(dim=1, keepdim=True)
-    if any(each.temperature for each in draws):
-        temperature, top_k, top_p, min_p, uniform = torch.tensor(draws, device=logits.device).T[:, :, None]
-        weights = ((logits - peaks) / temperature.clamp(min=1e-9)).exp().nan_to_num(0.0)
-        if any(each.top_k for each in draws):
-            weights = keep_heaviest(weights, torch.ones_like(weights), top_k.where(top_k > 0, torch.inf))
-        if any(each.top_p < 1 for each in draws):
-            wanted = top_p * weights.sum(dim=1, keepdim=True)
-            weights = keep_heaviest(weights, weights, wanted.where(top_p < 1, torch.inf))
-        weights = weights.where(weights >= min_p, 0.0)
-        sums = weights.cumsum(dim=1)
-        passed = (sums > uniform * sums[:, -1:]) & (weights > 0)
-        # Rounding may leave no token past the mark; the likeliest always survives.
-        found, drawn = passed.to(torch.uint8).max(dim=1, keepdim=True)
-        best = drawn.where((found > 0) & (temperature > 0), best)
-    return best.flatten().tolist()
+def sample(logits: Tensor, rows: list[int], params: list[SampleParams]) -> list[int]:
+    logits = logits[rows]
+    peaks, likeliest = logits.max(dim=1, keepdim=True)
+    if not any(each.temperature for each in params):
+        return likeliest.flatten().tolist()
+
+    # Each of these is [rows, 1].
+    temperature, top_k, top_p, min_p, uniform = torch.tensor(params, device=logits.device).T[:, :, None]
+    # A weight is a token's probability relative to the likeliest token's.
+    weights = ((logits - peaks) / temperature.clamp(min=1e-9)).exp().nan_to_num(0.0)
+    if any(each.top_k for each in params):
+        weights = keep_heaviest(weights, torch.ones_like(weights), top_k.where(top_k > 0, torch.inf))
+    if any(each.top_p < 1 for each in params):
+        wanted = top_p * weights.sum(dim=1, keepdim=True)
+        weights = keep_heaviest(weights, weights, wanted.where(top_p < 1, torch.inf))
+    weights = weights.where(weights >= min_p, 0.0)
+
+    sums = weights.cumsum(dim=1)
+    past_threshold = (sums > uniform * sums[:, -1:]) & (weights > 0)
+    found, sampled = past_threshold.to(torch.uint8).max(dim=1, keepdim=True)
+    # Rounding may leave no token past the threshold, and then the likeliest is taken.
+    tokens: Tensor = sampled.where((found > 0) & (temperature > 0), likeliest)
+    return tokens.flatten().tolist()
 
 
 def keep_heaviest(weights: Tensor, amounts: Tensor, wanted: Tensor) -> Tensor:
     """Zero all but the heaviest tokens whose `amounts` add up to `wanted`.
 
-    Positive floats sort like their bits, so the lightest weight to keep is found digit by digit.
+    This is a radix select: positive floats sort like their bits, so the cut-off is found digit by digit.
     """
     bits = weights.view(torch.int32)
     floor = torch.zeros_like(bits[:, :1])

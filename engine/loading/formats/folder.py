@@ -8,12 +8,10 @@ from typing import Any
 import msgspec
 
 from engine.errors import LoadError
-from engine.loading.backend import load_decoder
-from engine.loading.checkpoint import Checkpoint, Network
-from engine.loading.files import open_weights, read_json, weight_files
+from engine.loading.checkpoint import Checkpoint, DecoderNetwork, Network, TransformersNetwork, UserNetwork
+from engine.loading.files import read_json, weight_files
+from engine.loading.tensors import open_weights
 from engine.loading.tokenizers.files import read_conventions, read_vocabulary
-from engine.loading.transformers_model import load_with_transformers
-from engine.loading.user.module import load_user_class
 from engine.models.families.hub import FAMILIES, describe
 from engine.models.weights import Weights
 from engine.options import EngineOptions
@@ -30,22 +28,23 @@ def open_folder(folder: Path, options: EngineOptions, weights_file: Path | None 
         )
     config, generation = read_json(folder / "config.json"), read_json(folder / "generation_config.json")
     ends = frozenset({*as_list(config.get("eos_token_id")), *as_list(generation.get("eos_token_id"))})
+    files = [weights_file] if weights_file else weight_files(folder)
     return Checkpoint(
-        network=partial(
-            load_network, config, [weights_file] if weights_file else weight_files(folder), options
-        ),
+        network=partial(describe_network, config, files, options),
         vocabulary=partial(read_vocabulary, folder),
         conventions=replace(read_conventions(folder), end_tokens=ends),
         sampling=sampling_defaults(generation),
     )
 
 
-def load_network(config: dict[str, Any], files: list[Path], options: EngineOptions) -> Network:
+def describe_network(config: dict[str, Any], files: list[Path], options: EngineOptions) -> Network:
     if options.model_class:
-        return load_user_class(config, {name: read() for name, read in open_weights(files).items()}, options)
-    if str(config.get("model_type")) in FAMILIES:
-        return load_decoder(Weights(*describe(config), open_weights(files)), options)
-    return load_with_transformers(str(config.get("model_type")), files, options)
+        return UserNetwork(config, {name: read() for name, read in open_weights(files).items()})
+    model_type = str(config.get("model_type"))
+    if model_type in FAMILIES:
+        architecture, layout = describe(config)
+        return DecoderNetwork(Weights(architecture, layout, open_weights(files)))
+    return TransformersNetwork(model_type, files)
 
 
 def sampling_defaults(generation: dict[str, Any]) -> Sampling:
@@ -59,4 +58,6 @@ def sampling_defaults(generation: dict[str, Any]) -> Sampling:
 
 
 def as_list(ids: int | list[int] | None) -> list[int]:
-    return [] if ids is None else ids if isinstance(ids, list) else [ids]
+    if ids is None:
+        return []
+    return ids if isinstance(ids, list) else [ids]

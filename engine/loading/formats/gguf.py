@@ -1,5 +1,6 @@
 """A GGUF file of the Llama or Qwen families."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -11,8 +12,7 @@ import numpy
 import torch
 
 from engine.errors import LoadError
-from engine.loading.backend import load_decoder
-from engine.loading.checkpoint import Checkpoint, Conventions, Network
+from engine.loading.checkpoint import Checkpoint, Conventions, DecoderNetwork
 from engine.loading.tokenizers.gguf import gguf_vocabulary
 from engine.models.architecture import Architecture, Rotary
 from engine.models.families import layouts
@@ -42,11 +42,15 @@ NOT_IMPLEMENTED = (
 
 
 class Reader(gguf.GGUFReader):
-    """The library slices a memmap several times for each token, which takes most of a model's start."""
+    """The library slices its `data` several times for each token, which is far slower on a `numpy.memmap`."""
 
-    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
-        ordered = numpy.dtype(dtype).newbyteorder(override_order or self.byte_order)
-        return numpy.frombuffer(self.data, ordered, int(count), int(offset))
+    @property
+    def data(self) -> Any:
+        return self._plain_array
+
+    @data.setter
+    def data(self, mapped: Any) -> None:
+        self._plain_array = numpy.asarray(mapped)
 
 
 def open_gguf(path: Path, options: EngineOptions) -> Checkpoint:
@@ -65,7 +69,7 @@ def open_gguf(path: Path, options: EngineOptions) -> Checkpoint:
     if fields.get("split.count", 1) > 1:
         raise LoadError(f"{path} is one part of several. Join them with `llama-gguf-split --merge`.")
     return Checkpoint(
-        network=partial(load_network, fields, reader.tensors, options),
+        network=partial(describe_network, fields, reader.tensors),
         vocabulary=partial(gguf_vocabulary, fields),
         conventions=Conventions(
             chat_template=fields.get("tokenizer.chat_template"),
@@ -74,27 +78,25 @@ def open_gguf(path: Path, options: EngineOptions) -> Checkpoint:
     )
 
 
-def load_network(
-    fields: Mapping[str, Any], stored: list[gguf.ReaderTensor], options: EngineOptions
-) -> Network:
+def describe_network(fields: Mapping[str, Any], stored: list[gguf.ReaderTensor]) -> DecoderNetwork:
     family = fields["general.architecture"]
     own = {key.removeprefix(f"{family}."): value for key, value in fields.items()}
     tensors = {tensor.name: partial(dequantize, tensor) for tensor in stored}
     vocab_size = next((int(each.shape[-1]) for each in stored if each.name == "token_embd.weight"), 1)
     # Llama's converter puts the two dimensions of each rotary pair side by side.
     layout = replace(layouts.GGUF, adjacent_pairs=family == "llama")
-    network = load_decoder(Weights(architecture(family, own, vocab_size, tensors), layout, tensors), options)
+    weights = Weights(architecture(family, own, vocab_size, tensors), layout, tensors)
+    return DecoderNetwork(weights, low_bit_format(stored))
 
-    narrow = [tensor for tensor in stored if tensor.n_bytes < tensor.n_elements]
-    if not narrow:
-        return network
-    usual = max(narrow, key=lambda one: sum(each.tensor_type == one.tensor_type for each in narrow))
-    bits = 8 * usual.n_bytes // usual.n_elements
-    notice = (
-        f"The file's {bits}-bit weights ({usual.tensor_type.name}) are widened to "
-        f"{network.precision}. A Q8_0 file would be as fast and as large in memory, and more accurate."
+
+def low_bit_format(stored: list[gguf.ReaderTensor]) -> str | None:
+    """The commonest format among the tensors of under 8 bits a weight."""
+    formats = Counter(
+        f"{8 * tensor.n_bytes // tensor.n_elements}-bit weights ({tensor.tensor_type.name})"
+        for tensor in stored
+        if tensor.n_bytes < tensor.n_elements
     )
-    return replace(network, notices=(notice,))
+    return max(formats, key=formats.__getitem__, default=None)
 
 
 def architecture(family: str, own: Mapping[str, Any], vocab_size: int, tensors: Tensors) -> Architecture:
@@ -112,9 +114,8 @@ def architecture(family: str, own: Mapping[str, Any], vocab_size: int, tensors: 
         }
     )
     unsupported = [key for key in NOT_IMPLEMENTED if own.get(key)]
-    unsupported += ["rope.dimension_count"] * (
-        own.get("rope.dimension_count", shape.head_width) != shape.head_width
-    )
+    if own.get("rope.dimension_count", shape.head_width) != shape.head_width:
+        unsupported.append("rope.dimension_count")
     if unsupported:
         raise LoadError(
             f"The file sets {unsupported[0]}, which is not supported. Serve the original weights."

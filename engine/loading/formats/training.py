@@ -10,12 +10,10 @@ from typing import Any
 from torch import Tensor
 
 from engine.errors import LoadError
-from engine.loading.backend import load_decoder
-from engine.loading.checkpoint import Checkpoint, Network, Vocabulary
+from engine.loading.checkpoint import Checkpoint, DecoderNetwork, Network, UserNetwork, Vocabulary
 from engine.loading.hub import locate_tokenizer
 from engine.loading.pickles import StandIn, read_torch_file
 from engine.loading.tokenizers.files import find_tokenizer, no_tokenizer, read_vocabulary
-from engine.loading.user.module import load_user_class
 from engine.models.families.trainers import recognise
 from engine.options import EngineOptions
 
@@ -24,6 +22,7 @@ WEIGHTS_KEYS = ("model", "model_state_dict", "state_dict", "model_state")
 CONFIG_KEYS = ("model_args", "model_config", "config", "args", "cfg", "hparams", "hyper_parameters")
 WRAPPERS = re.compile(r"^(_orig_mod\.|module\.)+")
 GPT2_SIZES = range(50257, 50305)  # nanoGPT pads it
+LLAMA2_SIZE = 32000
 # A config's key with such a name probably belongs to a changed model.
 CHANGES_MATHEMATICS = re.compile(r"rope|rotary|alibi|activation|_act$|gelu|relu|norm_|window|softcap|tie_")
 UNDERSTOOD = {"smolGPT": {"use_rotary"}, "llama2.c": {"norm_eps", "rope_theta"}}
@@ -34,40 +33,44 @@ def open_training_checkpoint(path: Path, options: EngineOptions) -> Checkpoint:
     state = weights_in(saved, path)
     config: Any = next((saved[key] for key in CONFIG_KEYS if isinstance(saved.get(key), dict | StandIn)), {})
     dataset = fields_of(saved.get("config")).get("dataset")
-    if options.model_class:
-        network = partial(load_user_class, config, state, options)
-    else:
-        network = partial(load_known, fields_of(config), state, options)
     return Checkpoint(
-        network=network, vocabulary=partial(vocabulary_near, path, state, dataset), start_is_end=True
+        network=partial(describe_network, config, state, options),
+        vocabulary=partial(vocabulary_near, path, state, dataset),
+        bos_ends_reply=True,
     )
 
 
 def weights_in(saved: Any, path: Path) -> dict[str, Tensor]:
-    for state in [*map(saved.get, WEIGHTS_KEYS), saved] if isinstance(saved, dict) else []:
+    candidates = [*map(saved.get, WEIGHTS_KEYS), saved] if isinstance(saved, dict) else []
+    for state in candidates:
         if isinstance(state, dict) and state and all(isinstance(each, Tensor) for each in state.values()):
             return {WRAPPERS.sub("", name): tensor for name, tensor in state.items()}
     raise LoadError(f'{path} holds no weights. Save a dict with `model.state_dict()` under "model".')
 
 
 def fields_of(config: object) -> Mapping[str, Any]:
-    return vars(config) if isinstance(config, StandIn) else config if isinstance(config, dict) else {}
+    if isinstance(config, StandIn):
+        return vars(config)
+    return config if isinstance(config, dict) else {}
 
 
-def load_known(config: Mapping[str, Any], state: Mapping[str, Tensor], options: EngineOptions) -> Network:
-    trainer, weights = recognise(config, state)
-    network = load_decoder(weights, options)
+def describe_network(
+    config: Mapping[str, Any] | StandIn, state: Mapping[str, Tensor], options: EngineOptions
+) -> Network:
+    if options.model_class:
+        return UserNetwork(config, state)
+    fields = fields_of(config)
+    trainer, weights = recognise(fields, state)
     notice = f"The checkpoint is read as {trainer}'s."
-    unknown = config.keys() - UNDERSTOOD.get(trainer, set())
-    if suspects := sorted(
-        key for key in map(str, unknown) if config.get(key) and CHANGES_MATHEMATICS.search(key)
-    ):
+    unknown = map(str, fields.keys() - UNDERSTOOD.get(trainer, set()))
+    suspects = sorted(key for key in unknown if fields.get(key) and CHANGES_MATHEMATICS.search(key))
+    if suspects:
         notice += f" That has no {', '.join(suspects)}: if your model differs, use --model-class."
-    return replace(network, notices=(notice,))
+    return DecoderNetwork(weights, notices=(notice,))
 
 
 def vocabulary_near(path: Path, state: Mapping[str, Tensor], dataset: object) -> Vocabulary:
-    """Beside the checkpoint, or where its script keeps it, seen from the script's output folder."""
+    """Find the tokenizer beside the checkpoint, or in the `data` folder of the project that trained it."""
     project = path.absolute().parent.parent
     sizes = sorted(
         {len(tensor) for name, tensor in state.items() if tensor.dim() == 2 and re.search("wte|emb", name)}
@@ -76,7 +79,8 @@ def vocabulary_near(path: Path, state: Mapping[str, Tensor], dataset: object) ->
         project / "data" / str(dataset) / "meta.pkl",
         *(project / "data" / f"tok{size}.model" for size in sizes),
     ]
-    elsewhere += [project / "tokenizer.model"] if 32000 in sizes else []
+    if LLAMA2_SIZE in sizes:
+        elsewhere.append(project / "tokenizer.model")
     if found := find_tokenizer(path.parent, elsewhere):
         vocabulary, source = read_vocabulary(found), str(found)
     elif any(size in GPT2_SIZES for size in sizes):

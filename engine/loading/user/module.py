@@ -1,4 +1,4 @@
-"""Builds a user's own `nn.Module` from a checkpoint, and checks that it runs."""
+"""Builds a user's own `nn.Module`, and loads a checkpoint's weights into it."""
 
 import re
 import traceback
@@ -10,52 +10,36 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from engine.audio import Codes
-from engine.backends.fallback.module import ModuleRunner
 from engine.errors import LoadError
-from engine.loading.checkpoint import Network
-from engine.loading.pickles import StandIn
-from engine.loading.placement import check_fits, place
+from engine.loading.checkpoint import UserNetwork
+from engine.loading.placement import Placement, check_fits
 from engine.loading.user.arguments import arguments_for
 from engine.loading.user.importer import import_user_file
 from engine.models.families.layouts import BUFFERS
-from engine.models.weights import some
-from engine.options import EngineOptions
+from engine.models.weights import name_some
 
 WINDOW_NAMES = (
     "block_size", "max_seq_len", "context_length", "context_size", "context_len", "max_position_embeddings",
     "n_positions", "n_ctx", "seq_len", "sequence_len", "max_seq_length", "max_len", "context",
 )  # fmt: skip
-SLOWER = "This is the slower path: the class reads the whole context again for every token."
 
 
-def load_user_class(
-    config: Mapping[str, Any] | StandIn, state: Mapping[str, Tensor], options: EngineOptions
-) -> Network:
-    placement = place(options, has_kernels=False)
-    check_fits(sum({tensor.data_ptr(): tensor.numel() for tensor in state.values()}.values()), placement)
-    kind = find_class(options.model_class or "")
-    with blamed(f"Building {kind.__name__} from the checkpoint's config"):
-        positional, named = arguments_for(kind, config)
+def build_module(
+    network: UserNetwork, model_class: str, placement: Placement
+) -> tuple[nn.Module, int | None]:
+    """Returns the module, ready to run, and its context window if it declares one."""
+    # Tied weights share their memory, so they count once.
+    sizes = {tensor.data_ptr(): tensor.numel() for tensor in network.state.values()}
+    check_fits(sum(sizes.values()), placement)
+    kind = find_class(model_class)
+    with user_code_errors(f"Building {kind.__name__} from the checkpoint's config"):
+        positional, named = arguments_for(kind, network.config)
         module = kind(*positional, **named)
-    load_weights(module, state)
+    load_weights(module, network.state)
     module.to(placement.device).eval()
     if placement.precision != "float32":
         module.to(getattr(torch, placement.precision))
-
-    if not (window := window_of([config, *positional, *named.values(), module]) or options.context):
-        raise LoadError("The checkpoint does not say how long a context the model takes. Set --context.")
-    with blamed(f"Calling {kind.__name__} with token ids"):
-        runner = ModuleRunner(module, placement.device, Codes.of(options), options.max_batch)
-    return Network(
-        runner=runner,
-        parameters=sum(parameter.numel() for parameter in module.parameters()),
-        vocab_size=runner.vocab_size,
-        window=window,
-        precision=placement.precision,
-        runs_on=f"{kind.__name__}, {placement.device.type}",
-        notices=(SLOWER,),
-    )
+    return module, window_of([network.config, *positional, *named.values(), module])
 
 
 def find_class(given: str) -> type[nn.Module]:
@@ -64,7 +48,7 @@ def find_class(given: str) -> type[nn.Module]:
         raise LoadError("--model-class takes a file and a class, as in model.py:GPT.")
     if not (path := Path(file).expanduser()).is_file():
         raise LoadError(f"There is no file {file}. Check --model-class.")
-    with blamed(f"Importing {file}"):
+    with user_code_errors(f"Importing {file}"):
         module = import_user_file(path)
     kinds = {
         key: kind
@@ -77,7 +61,7 @@ def find_class(given: str) -> type[nn.Module]:
 
 
 @contextmanager
-def blamed(action: str) -> Iterator[None]:
+def user_code_errors(action: str) -> Iterator[None]:
     """Turns a fault in the user's code into one line that says where it is."""
     try:
         yield
@@ -101,11 +85,11 @@ def load_weights(module: nn.Module, state: Mapping[str, Tensor]) -> None:
     if missing := [
         name for name in own if own[name].data_ptr() not in filled and not re.search(BUFFERS, name)
     ]:
-        raise LoadError(f"The weights lack the tensor {some(missing)}. {way_out}")
+        raise LoadError(f"The weights lack the tensor {name_some(missing)}. {way_out}")
     if unexpected := [name for name in state if name not in own and not re.search(BUFFERS, name)]:
-        raise LoadError(f"The weights hold an unexpected tensor, {some(unexpected)}. {way_out}")
+        raise LoadError(f"The weights hold an unexpected tensor, {name_some(unexpected)}. {way_out}")
     if misshapen := [name for name in own.keys() & state.keys() if own[name].shape != state[name].shape]:
-        raise LoadError(f"The class has another shape for the tensor {some(misshapen)}. {way_out}")
+        raise LoadError(f"The class has another shape for the tensor {name_some(misshapen)}. {way_out}")
     module.load_state_dict(state, strict=False)
 
 

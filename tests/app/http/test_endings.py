@@ -77,7 +77,7 @@ def test_a_waiting_stream_gets_comments(gated, monkeypatch):
 
 
 def test_a_failure_is_a_500_or_an_error_event(gated):
-    gated.engine._loop.runner.forward = None
+    gated.engine.runner.forward = None
     assert gated.chat().status_code == 500
     assert events_in(gated.chat(stream=True).text)[-1]["error"]["type"] == "server_error"
     assert settles_at(gated, failed=2)
@@ -103,7 +103,7 @@ def test_an_engine_that_dies_or_stalls_ends_its_requests_and_fails_the_probes(ti
     engine = engine_for(tiny, stall_seconds=0.3)
     gate = Gate(engine)
     if fault == "death":
-        engine._loop.runner.forward = lambda _: sys.exit()
+        engine.runner.forward = lambda _: sys.exit()
     with serving(engine) as client:
         assert [client.get(path).status_code for path in ("/health", "/ready")] == [200, 200]
         assert events_in(client.chat(stream=True).text)[-1]["error"]["code"] == "unavailable"

@@ -61,7 +61,7 @@ def test_an_oversized_message_keeps_both_its_ends_and_a_system_prompt_may_be_one
 def truncating(tiny):
     engine = engine_for(tiny, context=512)
     with serving(engine, overflow="truncate", system_prompt=SYSTEM["content"]) as client:
-        client.steps = record_steps(engine)
+        client.steps, client.tokenizer = record_steps(engine), engine.model.tokenizer
         yield client
 
 
@@ -82,9 +82,10 @@ def test_a_reply_goes_on_past_the_window_with_the_system_prompt_kept(truncating)
     fields = {"max_tokens": 1200, "ignore_eos": True, "temperature": 1, "seed": 1, "frequency_penalty": 0.1}
     reply = truncating.reply(**fields)
     assert (reply["usage"]["completion_tokens"], reply["choices"][0]["finish_reason"]) == (1200, "length")
-    history = truncating.steps[-1][0].history
-    assert history.tokens[:40] == history.prompt[:40]
-    assert history.tokens[-100:] == history._whole[-100:]
+    window = truncating.steps[-1][0].sequence.tokens
+    text = b"".join(truncating.tokenizer.reply_bytes(token, ()) for token in window).decode(errors="replace")
+    assert text.startswith(f"system\n{SYSTEM['content']}")
+    assert reply["choices"][0]["message"]["content"].endswith(text[-100:])
     assert truncating.text(**fields, n=2) == reply["choices"][0]["message"]["content"]
 
 

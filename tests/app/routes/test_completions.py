@@ -48,10 +48,9 @@ def test_a_stream_adds_up_to_the_whole_reply(client, echo):
 
 
 @pytest.mark.parametrize(("family", "max_tokens"), [("llama", 0), ("llama", 1), ("gemma2", 1)])
-def test_echoed_logprobs_are_transformers_when_chunked_cached_or_set_aside(tmp_path, family, max_tokens):
+def test_echoed_logprobs_are_transformers_when_chunked_cached_or_preempted(tmp_path, family, max_tokens):
     model, prompts = random_model(family), [random_tokens(300), random_tokens(300)[:170], [5]]
-    engine = engine_for(save_model(tmp_path, model), precision="float32")
-    engine._loop.scheduler.cache.size = 22
+    engine = engine_for(save_model(tmp_path, model), precision="float32", blocks=22)
     with serving(engine) as client:
         complete(client, prompts[0])
         reply = complete(

@@ -5,7 +5,7 @@ import pytest
 
 from tests.app.tools.test_calls import HERMES, OSLO
 from tests.support.models import engine_for
-from tests.support.puppets import record_steps, script
+from tests.support.puppets import last_prompt, record_requests, script
 from tests.support.serving import events_in, serving
 from tests.support.tool_models import TOOLS, tool_model
 
@@ -73,7 +73,7 @@ def test_the_events_build_the_response_that_is_stored(served):
 
 def test_history_is_one_prompt_whether_it_is_sent_referred_to_or_held(served):
     engine, _, sdk = served
-    steps = record_steps(script(engine, f"<think>Hm</think>Looking{HERMES}"))
+    requests = record_requests(script(engine, f"<think>Hm</think>Looking{HERMES}"))
     request, question = {"model": "m", "tools": FUNCTIONS}, [{"role": "user", "content": "Hi"}]
     conversation = sdk.conversations.create(items=question)
     first = sdk.responses.create(**request, input=question, instructions="Only now")
@@ -88,14 +88,14 @@ def test_history_is_one_prompt_whether_it_is_sent_referred_to_or_held(served):
         {"input": result, "conversation": {"id": conversation.id}},
     ):
         sdk.responses.create(**request, **way, max_output_tokens=1)
-        prompt = b"".join(map(engine.model.tokenizer.token_bytes, steps[-1][0].history.prompt)).decode()
+        prompt = last_prompt(engine, requests)
         call = f'<tool_call>{{"name": "weather", "arguments": {OSLO}}}</tool_call>'
         assert prompt.endswith(f"}}}}][user:Hi][assistant:<think>Hm</think>Looking{call}][tool:rain]")
 
 
 def test_a_failure_in_mid_stream_is_raised_and_not_stored(served):
     engine, client, sdk = served
-    engine._loop.runner.forward = lambda _: 1 / 0
+    engine.runner.forward = lambda _: 1 / 0
     with pytest.raises(openai.APIError, match="Generation failed"):
         list(sdk.responses.create(model="m", input="Hi", stream=True))
     text = client.post("/v1/responses", json={"input": "Hi", "stream": True}).text

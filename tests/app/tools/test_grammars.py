@@ -3,7 +3,6 @@
 import random
 
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -13,7 +12,7 @@ from app.tools.parser import CallParser
 from app.tools.syntax import HERMES, LLAMA3, MISTRAL
 from app.tools.toolbox import Tool, Toolbox
 from engine import GrammarCompiler
-from engine.sampling.grammar import Constraint
+from engine.sampling.grammar import GrammarState
 from tests.support.models import PROSE, REAL_MODEL, engine_for
 
 END = 2
@@ -53,16 +52,11 @@ def grammar_for(compiler, kind):
 
 
 def allowed_after(grammar, model, text):
-    constraint = Constraint(grammar, [END])
-
-    def allowed():
-        constraint.restrict(logits := torch.zeros(model.size))
-        return logits.isfinite()
-
+    state = GrammarState(grammar, [END])
     for token in model.tokenizer.encode_plain(text):
-        assert allowed()[token]
-        constraint.advance(token)
-    return allowed()
+        assert not state.banned_tokens()[token]
+        state.advance(token)
+    return ~state.banned_tokens()
 
 
 @settings(max_examples=60)

@@ -5,27 +5,27 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from engine.backends.cpu import _native
-from engine.backends.runner import Draw
-from engine.backends.torch import sampling as torch_draw
+from engine.backends.runner import SampleParams
+from engine.backends.torch import sampling as torch_sampling
 
 
 @pytest.fixture(params=["torch", *_native.instruction_sets()])
-def draw(request):
-    return torch_draw.draw if request.param == "torch" else _native.Program(request.param, 2, 1).draw
+def sample(request):
+    return torch_sampling.sample if request.param == "torch" else _native.Program(request.param, 2, 1).sample
 
 
 @pytest.mark.parametrize(
     ("temperature", "top_k", "top_p", "min_p"),
     [(1, 0, 1, 0), (0.8, 0, 0.95, 0), (2, 40, 1, 0), (1.3, 20, 0.7, 0), (1, 0, 1, 0.1), (1.5, 90, 0.9, 0.03)],
 )
-def test_tokens_are_drawn_in_proportion(draw, temperature, top_k, top_p, min_p):
+def test_tokens_are_sampled_in_proportion(sample, temperature, top_k, top_p, min_p):
     logits = 3 * torch.randn(1, 1001, generator=torch.Generator().manual_seed(0))
     scores = TopKLogitsWarper(top_k or 1001)(None, logits / temperature)
     expected = MinPLogitsWarper(min_p)(None, TopPLogitsWarper(top_p)(None, scores)).softmax(1)[0]
 
     count = 2000
-    draws = [Draw(temperature, top_k, top_p, min_p, (i + 0.5) / count) for i in range(count)]
-    seen = torch.tensor(draw(logits, [0] * count, draws)).bincount(minlength=1001) / count
+    params = [SampleParams(temperature, top_k, top_p, min_p, (i + 0.5) / count) for i in range(count)]
+    seen = torch.tensor(sample(logits, [0] * count, params)).bincount(minlength=1001) / count
     assert seen[expected == 0].sum() == 0
     assert (seen - expected).abs().max() < 1.5 / count
 
@@ -34,20 +34,20 @@ def test_tokens_are_drawn_in_proportion(draw, temperature, top_k, top_p, min_p):
 @pytest.mark.parametrize(
     "narrow", [(0, 0, 1, 0), (1e-5, 0, 1, 0), (1, 1, 1, 0), (1, 0, 1e-30, 0), (2, 0, 1, 1)]
 )
-def test_the_likeliest_token_always_survives(draw, narrow, uniform):
+def test_the_likeliest_token_always_survives(sample, narrow, uniform):
     logits = torch.randn(3, 77, generator=torch.Generator().manual_seed(0))
-    assert draw(logits, [2, 0], [Draw(*narrow, uniform)] * 2) == logits.argmax(1)[[2, 0]].tolist()
+    assert sample(logits, [2, 0], [SampleParams(*narrow, uniform)] * 2) == logits.argmax(1)[[2, 0]].tolist()
 
 
 @pytest.mark.parametrize("uniform", [0, 1 - 2**-53])
-def test_masked_tokens_are_never_drawn(draw, uniform):
+def test_masked_tokens_are_never_sampled(sample, uniform):
     logits = torch.full((1, 50), -torch.inf)
     logits[0, [20, 30]] = 0.0
-    assert draw(logits, [0], [Draw(1, 40, 1, 0, uniform)])[0] in (20, 30)
+    assert sample(logits, [0], [SampleParams(1, 40, 1, 0, uniform)])[0] in (20, 30)
 
 
-def test_a_row_of_nans_harms_no_other(draw):
+def test_a_row_of_nans_harms_no_other(sample):
     logits = torch.stack([torch.full((50,), torch.nan), torch.arange(50.0) * 99])
-    broken, sound = draw(logits, [0, 1], [Draw(1, 5, 0.9, 0, 0.5)] * 2)
+    broken, sound = sample(logits, [0, 1], [SampleParams(1, 5, 0.9, 0, 0.5)] * 2)
     assert broken in range(50)
     assert sound == 49

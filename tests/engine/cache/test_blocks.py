@@ -1,13 +1,13 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.cache.blocks import BlockCache
+from engine.cache.blocks import BlockPool
 from engine.sequence import Sequence
 
 
 @given(st.lists(st.tuples(st.booleans(), st.text("ab", min_size=1, max_size=4)), min_size=10))
 def test_a_held_block_keeps_its_content_and_none_is_lost(history):
-    cache, content, holders = BlockCache(7), {}, []
+    cache, content, holders = BlockPool(7), {}, []
     for releases, word in history:
         if releases and holders:
             cache.release(holders.pop(len(word) % len(holders))[1])
@@ -27,7 +27,7 @@ def test_a_held_block_keeps_its_content_and_none_is_lost(history):
 
 
 def test_the_least_recently_used_block_goes_first():
-    cache = BlockCache(2)
+    cache = BlockPool(2)
     for digest in (b"old", b"new"):
         blocks = cache.take(1)
         cache.publish(blocks[0], digest)

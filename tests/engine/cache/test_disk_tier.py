@@ -45,8 +45,7 @@ def test_the_torch_path_resumes_too(tiny, tmp_path, precision):
 
 
 def test_an_evicted_conversation_resumes(tiny, tmp_path, cold):
-    engine = engine_for(tiny, cache_dir=str(tmp_path))
-    engine._loop.scheduler.cache.size = 24
+    engine = engine_for(tiny, cache_dir=str(tmp_path), blocks=24)
     with engine:
         ask(engine)
         eventually(lambda: len(list(tmp_path.glob("*.kv"))) == 21)
@@ -108,7 +107,7 @@ def test_a_full_disk_is_one_warning(tiny, tmp_path, cold, monkeypatch, caplog):
         os.close(descriptor)
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("engine.disk.block_files.os.fdopen", full)
+    monkeypatch.setattr("engine.cache.block_files.os.fdopen", full)
     assert run(tiny, tmp_path) == (0, cold)
     assert (caplog.text.count("No space left"), list(tmp_path.iterdir())) == (1, [])
 

@@ -7,7 +7,7 @@ TEXT = list(range(100, 200))
 
 def test_a_longer_match_earns_a_longer_draft():
     def draft(quoted):
-        return Drafter(TEXT, ()).draft([*TEXT, 5, *TEXT[:quoted]], limit=7, least_chance=0.3)
+        return Drafter(TEXT, ()).draft([*TEXT, 5, *TEXT[:quoted]], limit=7, min_acceptance=0.3)
 
     assert draft(1) == []
     assert draft(4) == TEXT[4:5]
@@ -26,7 +26,7 @@ def test_a_prediction_is_drafted_from_its_start_and_found_again_after_a_change()
     assert drafter.draft([*prompt, *TEXT[:9], 5, 6, *TEXT[30:40]], 2, 0.3) == TEXT[40:42]
 
 
-def test_drafting_stops_while_guesses_miss_and_resumes_when_they_would_hit():
+def test_drafting_stops_while_drafts_miss_and_resumes_when_they_would_hit():
     tokens, drafter, lengths = [], Drafter([], ()), []
     for surprise in range(1000, 1020):
         tokens += TEXT[:8]
@@ -39,7 +39,7 @@ def test_drafting_stops_while_guesses_miss_and_resumes_when_they_would_hit():
     assert drafts[-1] == TEXT[59:66]
 
 
-def test_no_reply_waits_for_anothers_guesses(tiny):
+def test_no_reply_waits_for_anothers_drafts(tiny):
     with engine_for(tiny) as engine:
         known = Reply(engine, [5], seed=1, max_tokens=40, ignore_eos=True).tokens()
     engine = engine_for(tiny)

@@ -1,13 +1,15 @@
 import pytest
 
 from engine import Failed, PromptTooLong, Queued, QueueFull, Request, Unavailable
+from engine.backends.runner import Runner
+from engine.core.scheduler import Scheduler
 from engine.sampling.penalties import Penalties
 from tests.support.models import Reply, engine_for, random_tokens
 from tests.support.puppets import Gate, record_steps
 from tests.support.serving import eventually
 
 
-def test_choices_and_requests_that_arrive_together_read_their_prefix_once(tiny):
+def test_choices_and_requests_that_arrive_together_prefill_their_prefix_once(tiny):
     engine, prompt = engine_for(tiny), random_tokens(321)
     steps = record_steps(engine)
     replies = [Reply(engine, prompt, choices=4, max_tokens=1), Reply(engine, [*prompt, 5], max_tokens=1)]
@@ -17,16 +19,16 @@ def test_choices_and_requests_that_arrive_together_read_their_prefix_once(tiny):
     assert sum(len(span.tokens) for spans in steps for span in spans) == 320 + 4 * 1 + 2
 
 
-def test_a_live_reply_gets_a_token_in_every_step_while_a_prompt_is_read(tiny):
+def test_a_live_reply_gets_a_token_in_every_step_while_a_prompt_is_prefilled(tiny):
     engine = engine_for(tiny)
     steps = record_steps(engine)
     Reply(engine, [5], max_tokens=100, ignore_eos=True)
     long = Reply(engine, random_tokens(900), max_tokens=1)
     with engine:
         long.wait()
-    reading = [spans for spans in steps if len(spans[-1].tokens) > 8]
-    assert len(reading) > 3
-    assert all(len(spans) == 2 and spans[0].sampled for spans in reading)
+    prefilling = [spans for spans in steps if len(spans[-1].tokens) > 8]
+    assert len(prefilling) > 3
+    assert all(len(spans) == 2 and spans[0].sampled for spans in prefilling)
 
 
 def test_the_queue_is_bounded_and_a_waiting_request_is_told(tiny):
@@ -60,7 +62,7 @@ def test_cancelling_frees_running_and_waiting_places_at_the_next_step(tiny):
 
 
 def test_a_fault_in_one_request_fails_it_alone(tiny, monkeypatch):
-    monkeypatch.setattr(Penalties, "apply", lambda *_: 1 / 0)
+    monkeypatch.setattr(Penalties, "shifts", lambda own, _: 1 / 0 if own._sampling.presence_penalty else None)
     engine = engine_for(tiny)
     faulty = Reply(engine, [5], choices=2, presence_penalty=1)
     deaf = engine.submit(Request(prompts=[[5]]), lambda _: 1 / 0)
@@ -77,14 +79,24 @@ def test_a_prompt_that_breaks_the_model_fails_alone(tiny):
     with engine_for(tiny) as engine:
         expected = [Reply(engine, prompt, seed=1, max_tokens=9).tokens() for prompt in prompts]
     engine = engine_for(tiny)
-    forward = engine._loop.runner.forward
-    engine._loop.runner.forward = lambda spans: (
-        1 / 0 if any(s.history.prompt == prompts[1] for s in spans) else forward(spans)
+    forward = engine.runner.forward
+    engine.runner.forward = lambda spans: (
+        1 / 0 if any(s.sequence.tokens == prompts[1] for s in spans) else forward(spans)
     )
     first, faulty, last = (Reply(engine, prompt, seed=1, max_tokens=9) for prompt in prompts)
     with engine:
         assert [first.tokens(), last.tokens()] == expected[::2]
         assert isinstance(faulty.wait().events[-1], Failed)
+
+
+def test_the_runner_is_told_of_every_sequence_that_ends_or_is_preempted(tiny, monkeypatch):
+    released = []
+    monkeypatch.setattr(Runner, "release", lambda _, sequence: released.append(sequence))
+    engine = engine_for(tiny, blocks=4)
+    reply = Reply(engine, [5], choices=2, max_tokens=60, ignore_eos=True)
+    with engine:
+        reply.wait()
+    assert len(released) == 2 + engine.load().preemptions > 2
 
 
 def test_many_choices_starve_nobody(tiny):
@@ -100,15 +112,15 @@ def test_a_failed_step_leaves_nothing_in_the_cache(tiny):
     with engine_for(tiny) as engine:
         expected = Reply(engine, prompt, temperature=0, max_tokens=9).tokens()
     with engine_for(tiny) as engine:
-        forward, engine._loop.runner.forward = engine._loop.runner.forward, lambda _: 1 / 0
+        forward, engine.runner.forward = engine.runner.forward, lambda _: 1 / 0
         assert isinstance(Reply(engine, prompt).wait().events[-1], Failed)
-        engine._loop.runner.forward = forward
+        engine.runner.forward = forward
         assert Reply(engine, prompt, temperature=0, max_tokens=9).tokens() == expected
 
 
-def test_an_engine_that_dies_tells_its_requests(tiny):
+def test_an_engine_that_dies_tells_its_requests(tiny, monkeypatch):
+    monkeypatch.setattr(Scheduler, "schedule", None)
     with engine_for(tiny) as engine:
-        engine._loop.scheduler.schedule = None
         assert isinstance(Reply(engine, [5]).wait().events[-1], Failed)
         assert not engine.healthy
         with pytest.raises(Unavailable):

@@ -3,8 +3,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.cache.blocks import BlockCache
-from engine.core.pacer import MIN_ROWS, Pacer
+from engine.cache.blocks import BlockPool
+from engine.cache.manager import CacheManager
+from engine.core.pacer import MIN_TOKENS, Pacer
 from engine.core.scheduler import Scheduler
 from engine.sequence import Sequence
 
@@ -21,7 +22,7 @@ actions = st.one_of(
 
 class World:
     def __init__(self, blocks, max_batch):
-        self.scheduler = Scheduler(BlockCache(blocks), max_batch)
+        self.scheduler = Scheduler(CacheManager(BlockPool(blocks)), max_batch)
         self.slots, self.lengths = {}, {}
 
     def add(self, request):
@@ -34,25 +35,25 @@ class World:
             self.end(list(self.lengths)[index])
 
     def end(self, sequence):
-        self.scheduler.remove(sequence)
+        self.scheduler.finish(sequence)
         del self.lengths[sequence]
 
     def add_draft(self, sequence, span, length):
         """Right, but for every fifth position."""
         positions = range(len(sequence.tokens), len(sequence.tokens) + length)
-        return self.scheduler.extend(sequence, span, [at % 2 if at % 5 else 9 for at in positions])
+        return self.scheduler.add_draft(span, [at % 2 if at % 5 else 9 for at in positions])
 
     def generate(self, sequence, draft):
         sequence.tokens.append(len(sequence.tokens) % 2)
         if len(sequence.tokens) == self.lengths[sequence]:
             self.end(sequence)
         elif draft[:1] == sequence.tokens[-1:]:
-            self.scheduler.confirm(sequence)
+            self.scheduler.accept_draft_token(sequence)
             self.generate(sequence, draft[1:])
 
     def step(self, budget):
         decoding = [sequence for sequence in self.scheduler.running if sequence.pending == 1]
-        plan = self.scheduler.schedule(budget)
+        plan = [(span.sequence, span) for span in self.scheduler.schedule(budget)]
         assert plan or not self.lengths
         assert len(plan) <= self.scheduler.max_batch
         assert all(span.tokens for _, span in plan)
@@ -69,7 +70,7 @@ class World:
                 assert self.slots[span.blocks[at // 16], at % 16] == sequence.tokens[: at + 1]
             if span.sampled:
                 self.generate(sequence, span.tokens[len(span.tokens) - span.sampled + 1 :])
-        assert self.scheduler.cache.held == len({b for s in self.scheduler.running for b in s.blocks})
+        assert self.scheduler.cache.pool.held == len({b for s in self.scheduler.running for b in s.blocks})
 
 
 @given(st.integers(6, 14), st.integers(1, 5), st.lists(actions, min_size=8, max_size=50))
@@ -81,10 +82,10 @@ def test_every_sequence_reads_its_own_prefix_and_ends(blocks, max_batch, history
         if world.lengths:
             world.step(20)
     assert not world.lengths
-    assert len(world.scheduler.cache.take(blocks)) == blocks
+    assert len(world.scheduler.cache.pool.take(blocks)) == blocks
 
 
-def test_the_newest_sequence_is_the_one_set_aside():
+def test_the_newest_sequence_is_the_one_preempted():
     world = World(blocks=2, max_batch=2)
     world.add(([0] * 16, 5))
     world.add(([1] * 10, 5))
@@ -94,9 +95,9 @@ def test_the_newest_sequence_is_the_one_set_aside():
     assert (world.scheduler.running, list(world.scheduler.waiting)) == ([older], [newer])
 
 
-def test_pieces_shrink_on_a_slow_machine_only_while_someone_is_streaming():
-    pacer = Pacer(max_rows=240)
+def test_prefill_chunks_shrink_on_a_slow_machine_only_while_a_sequence_is_decoding():
+    pacer = Pacer(max_tokens=240)
     pacer.record(240, seconds=0.4)
-    assert (pacer.prompt_rows(streams=1), pacer.prompt_rows(streams=0)) == (60, 240)
+    assert (pacer.prefill_budget(decoding=1), pacer.prefill_budget(decoding=0)) == (60, 240)
     pacer.record(60, seconds=100)
-    assert (pacer.prompt_rows(streams=1), pacer.prompt_rows(streams=10)) == (MIN_ROWS, 30)
+    assert (pacer.prefill_budget(decoding=1), pacer.prefill_budget(decoding=10)) == (MIN_TOKENS, 30)

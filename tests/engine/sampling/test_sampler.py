@@ -1,11 +1,18 @@
 import pytest
 import torch
 
-from engine import Sampling
-from engine.sampling.penalties import BAN, Penalties
+from engine import Request, Sampling
+from engine.sampling.logits import apply_edits
+from engine.sampling.penalties import BAN
+from engine.sampling.state import SamplerState, SamplingPlan
 from tests.support.models import VOCABULARY, Reply, all_logits, engine_for, random_model, save_model
 
 PROMPT, REPLY = [0, 1], [2, 3, 2]
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    return engine_for(tiny).model
 
 
 @pytest.mark.parametrize(
@@ -23,10 +30,14 @@ PROMPT, REPLY = [0, 1], [2, 3, 2]
         ({"no_repeat_ngram_size": 3}, [4, -4, 4, -4]),
     ],
 )
-def test_penalties_count_the_reply_only_unless_told_otherwise(sampling, expected):
-    logits = torch.tensor([4.0, -4, 4, -4])
-    Penalties(Sampling(**sampling), len(PROMPT)).apply(logits, PROMPT + REPLY)
-    assert logits.tolist() == expected
+def test_penalties_count_the_reply_only_unless_told_otherwise(model, sampling, expected):
+    request = Request(prompts=[PROMPT], sampling=Sampling(**sampling, ignore_eos=True))
+    state = SamplerState(SamplingPlan(request, model), 0)
+    for token in REPLY:
+        state.advance(token)
+    logits = torch.tensor([[4.0, -4, 4, -4]] * 2)
+    apply_edits(logits, {1: state.edits()})
+    assert logits.tolist() == [[4, -4, 4, -4], expected]
 
 
 def test_logprobs_are_the_models_own(tiny):
@@ -38,7 +49,7 @@ def test_logprobs_are_the_models_own(tiny):
     assert [token for token, _ in logprob.top] == expected.topk(2).indices.tolist()
 
 
-def test_ids_that_the_tokenizer_lacks_are_never_drawn(tmp_path):
+def test_ids_that_the_tokenizer_lacks_are_never_sampled(tmp_path):
     with engine_for(save_model(tmp_path, random_model(vocab_size=4000))) as engine:
         assert max(Reply(engine, [5], max_tokens=50, ignore_eos=True).tokens()) < VOCABULARY
 

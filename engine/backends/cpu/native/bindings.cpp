@@ -21,7 +21,7 @@ using Vector = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::c
 using Table = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using StridedTable = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
 using SpanFields = std::tuple<std::vector<int>, int, std::vector<int>, int, nb::handle>;
-using DrawFields = std::tuple<float, int, float, float, double>;
+using SampleFields = std::tuple<float, int, float, float, double>;
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
@@ -38,25 +38,25 @@ void construct(Program* program, const std::string& instruction_set, int threads
 
 void run(Program& program, std::vector<SpanFields> fields) {
   std::vector<Span> spans;
-  for (auto& [tokens, start, blocks, sampled, history] : fields) {
+  for (auto& [tokens, start, blocks, sampled, sequence] : fields) {
     spans.push_back({std::move(tokens), start, std::move(blocks), sampled});
   }
   program.run(std::move(spans));
 }
 
-std::vector<int> draw(Program& program, const StridedTable& logits, const std::vector<size_t>& rows,
-                      const std::vector<DrawFields>& fields) {
+std::vector<int> sample(Program& program, const StridedTable& logits, const std::vector<size_t>& rows,
+                        const std::vector<SampleFields>& fields) {
   if (logits.stride(1) != 1) throw std::invalid_argument("a row of logits must be contiguous");
   std::vector<const float*> starts;
   for (size_t row : rows) {
     if (row >= logits.shape(0)) throw std::out_of_range("no such row of logits");
     starts.push_back(logits.data() + row * logits.stride(0));
   }
-  std::vector<Draw> draws;
+  std::vector<SampleParams> params;
   for (auto [temperature, top_k, top_p, min_p, uniform] : fields) {
-    draws.push_back({temperature, top_k, top_p, min_p, uniform});
+    params.push_back({temperature, top_k, top_p, min_p, uniform});
   }
-  return program.draw(starts, int(logits.shape(1)), draws);
+  return program.sample(starts, int(logits.shape(1)), params);
 }
 
 }  // namespace
@@ -106,10 +106,8 @@ NB_MODULE(_native, module) {
                throw std::invalid_argument("the rows have another size");
              program.pack(matrix, first_output, weights.data(), weights.shape(0));
            })
-      .def("reserve_cache",
-           [](Program& program, int layers, int heads, int width, int blocks) {
-             program.reserve_cache({layers, heads, width}, blocks);
-           })
+      .def("reserve_cache", [](Program& program, int layers, int heads, int width,
+                               int blocks) { program.reserve_cache({layers, heads, width}, blocks); })
       .def(
           "view",
           [](Program& program, const Buffer& buffer) {
@@ -137,5 +135,5 @@ NB_MODULE(_native, module) {
       .def("attention", &Program::attention)
       .def("keep_sampled", &Program::keep_sampled)
       .def("run", run, nb::call_guard<nb::gil_scoped_release>())
-      .def("draw", draw);
+      .def("sample", sample);
 }

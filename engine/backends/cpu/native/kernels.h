@@ -84,7 +84,7 @@ struct alignas(64) Partial {
   float peak, total;
 };
 
-struct Draw {
+struct SampleParams {
   float temperature;  // 0 is greedy
   int top_k;          // 0 is off
   float top_p, min_p;
@@ -115,7 +115,7 @@ struct Kernels {
   void (*fold)(Partial& into, const Partial& next, int width);
 
   // `scratch` has room for 3 × (count + MAX_PANEL) floats.
-  int (*draw)(const float* logits, int count, const Draw&, float* scratch);
+  int (*sample)(const float* logits, int count, const SampleParams&, float* scratch);
 };
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }

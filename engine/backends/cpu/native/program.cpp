@@ -26,7 +26,7 @@ Program::Program(const Kernels& kernels, int threads, int max_rows)
       pool_(threads),
       token_limit_(INT_MAX),
       position_limit_(INT_MAX),
-      draw_scratch_(threads) {
+      sample_scratch_(threads) {
   quantized_.scales = scratch_.allocate<float>(max_rows);
   offsets_ = scratch_.allocate<float>(max_rows);
 }
@@ -206,13 +206,13 @@ void Program::run(std::vector<Span> spans) {
   }
 }
 
-std::vector<int> Program::draw(const std::vector<const float*>& logits, int count,
-                               const std::vector<Draw>& draws) {
-  require(logits.size() == draws.size(), "each draw needs one row");
-  for (auto& scratch : draw_scratch_) scratch.resize(3 * size_t(count + MAX_PANEL));
-  std::vector<int> tokens(draws.size());
-  pool_.run(int(draws.size()), [&](int i, int thread) {
-    tokens[i] = kernels_.draw(logits[i], count, draws[i], draw_scratch_[thread].data());
+std::vector<int> Program::sample(const std::vector<const float*>& logits, int count,
+                                 const std::vector<SampleParams>& params) {
+  require(logits.size() == params.size(), "each row needs its parameters");
+  for (auto& scratch : sample_scratch_) scratch.resize(3 * size_t(count + MAX_PANEL));
+  std::vector<int> tokens(params.size());
+  pool_.run(int(params.size()), [&](int i, int thread) {
+    tokens[i] = kernels_.sample(logits[i], count, params[i], sample_scratch_[thread].data());
   });
   return tokens;
 }

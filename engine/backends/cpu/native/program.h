@@ -44,7 +44,8 @@ class Program {
 
   // Running.
   void run(std::vector<Span> spans);
-  std::vector<int> draw(const std::vector<const float*>& logits, int count, const std::vector<Draw>& draws);
+  std::vector<int> sample(const std::vector<const float*>& logits, int count,
+                          const std::vector<SampleParams>& params);
 
  private:
   using RowOp = std::function<void(int row)>;
@@ -72,7 +73,7 @@ class Program {
   float* offsets_;         // and what its common weights give, for each row
   int quantized_groups_ = 0;
   int token_limit_, position_limit_;  // the sizes of the embedding tables
-  std::vector<std::vector<float>> draw_scratch_;
+  std::vector<std::vector<float>> sample_scratch_;
   Batch batch_{};
 };
 

@@ -61,14 +61,14 @@ class Network {
     return all;
   }
 
-  std::vector<int> draws(const std::vector<float>& logits) {
+  std::vector<int> samples(const std::vector<float>& logits) {
     std::vector<const float*> rows;
-    std::vector<Draw> ways;
+    std::vector<SampleParams> ways;
     for (int row = 0; row < TOKENS; row++) {
       rows.push_back(&logits[row * VOCABULARY]);
       ways.push_back({row % 3 * 0.6f, row % 4 * 5, 1 - row % 5 * 0.1f, row % 7 * 0.03f, row * 1.0 / TOKENS});
     }
-    return program_.draw(rows, VOCABULARY, ways);
+    return program_.sample(rows, VOCABULARY, ways);
   }
 
  private:
@@ -119,7 +119,7 @@ class Network {
 }  // namespace
 
 // Prints a line for each variant: the largest error as a share of the largest logit, whether chunks and
-// threads left every bit alone, and whether the draws agree.
+// threads left every bit alone, and whether the sampled tokens agree.
 int main() {
   for (const Variant& variant :
        {Variant{Activation::silu, true, false, 0}, Variant{Activation::gelu, false, true, 37},
@@ -133,6 +133,7 @@ int main() {
     }
     const bool invariant = Network(tested_kernels, 3, variant).logits(1) == actual &&
                            Network(tested_kernels, 2, variant).logits(7) == actual;
-    std::printf("%g %d %d\n", error / peak, invariant, tested.draws(expected) == reference.draws(expected));
+    std::printf("%g %d %d\n", error / peak, invariant,
+                tested.samples(expected) == reference.samples(expected));
   }
 }

@@ -36,9 +36,9 @@ def compare_with_portable(folder, compiler, vector_flags, flags=(), emulator=())
 
     lines = subprocess.check_output([*emulator, folder / "compare"], text=True).splitlines()
     assert len(lines) == 4
-    for error, invariant, same_draws in map(str.split, lines):
+    for error, invariant, same_tokens in map(str.split, lines):
         assert float(error) < 2e-3
-        assert (invariant, same_draws) == ("1", "1")
+        assert (invariant, same_tokens) == ("1", "1")
 
 
 def test_neon(tmp_path):

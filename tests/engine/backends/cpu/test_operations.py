@@ -5,10 +5,12 @@ import torch
 
 from engine.backends.cpu import _native
 from engine.backends.cpu.operations import NativeOps
-from engine.backends.runner import BLOCK_TOKENS, Span
-from engine.backends.torch.attention import PagedCache, StepLayout
+from engine.backends.torch.attention import StepLayout
+from engine.backends.torch.cache import PagedCache
 from engine.backends.torch.operations import TorchOps
-from engine.models.architecture import Architecture, Layer, Rotary
+from engine.models.architecture import KVShape, Rotary
+from engine.sequence import BLOCK_TOKENS
+from tests.support.models import span_of
 
 BLOCKS = 128
 
@@ -17,6 +19,7 @@ BLOCKS = 128
 def compare(request):
     """Runs `network(ops, *inputs)` on both back ends, a step at a time."""
 
+    @torch.inference_mode()
     def run(network, widths, steps, kv_heads=1, head_width=2, tolerance=1e-5):
         program = _native.Program(request.param, 3, 400)
         program.reserve_cache(1, kv_heads, head_width, BLOCKS)
@@ -25,13 +28,9 @@ def compare(request):
         torch.manual_seed(0)
         result = torch.from_numpy(program.view(network(native, *buffers).buffer))
 
-        shape = Architecture(
-            vocab_size=1, context=1, width=1, mlp_width=1, heads=kv_heads, kv_heads=kv_heads,
-            head_width=head_width, layers=(Layer(),), norm_epsilon=0, tied_head=True,
-        )  # fmt: skip
-        cache = PagedCache(shape, torch.device("cpu"), torch.float32)
+        cache = PagedCache(KVShape(1, kv_heads, head_width), torch.device("cpu"), torch.float32)
         cache.max_blocks = BLOCKS
-        cache.grow_to(BLOCKS)
+        cache.prepare(range(BLOCKS))
         reference = TorchOps(cache)
         for seed, spans in enumerate(steps, 1):
             rows = sum(len(span.tokens) for span in spans)
@@ -51,7 +50,7 @@ def compare(request):
 
 def span(rows, start=0, sampled=0, first_block=0):
     blocks = range(first_block, BLOCKS, 2)  # not neighbours
-    return Span([(7 * row) % 50 for row in range(rows)], start, list(blocks)[::-1], sampled)
+    return span_of([(7 * row) % 50 for row in range(rows)], start, list(blocks)[::-1], sampled)
 
 
 def exact_weights(outputs, inputs):
@@ -145,7 +144,8 @@ def test_attention_over_chunks_and_segments(compare, heads, kv_heads, width, win
 
 
 @pytest.mark.parametrize(
-    "bad", [Span([64], 0, [0], 1), Span([-1], 0, [0], 1), Span([1], 16, [0], 1), Span([1], 0, [4], 1)]
+    "bad",
+    [span_of([64], 0, [0], 1), span_of([-1], 0, [0], 1), span_of([1], 16, [0], 1), span_of([1], 0, [4], 1)],
 )
 def test_indices_out_of_range_never_reach_a_kernel(bad):
     program = _native.Program("portable", 1, 4)

@@ -2,11 +2,12 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from engine.backends.runner import Span
 from engine.backends.torch.runner import TorchRunner
-from engine.loading.files import open_weights, read_json, weight_files
+from engine.loading.files import read_json, weight_files
+from engine.loading.tensors import open_weights
 from engine.models.families.hub import describe
 from engine.models.weights import Weights
+from tests.support.models import span_of
 
 
 class CountOperations(TorchDispatchMode):
@@ -22,24 +23,26 @@ def runner(tiny):
     """The meta device holds no values, so reading one back or mixing in a CPU tensor raises."""
     weights = Weights(*describe(read_json(tiny / "config.json")), open_weights(weight_files(tiny)))
     runner = TorchRunner(weights, torch.device("meta"), torch.bfloat16, max_batch=32)
-    runner.reserve(256)
+    runner.allocate_cache(256)
     return runner
 
 
-def decoding(sequences):
-    return [Span([5], 20 + i, [4 * i + block for block in range(4)], 1) for i in range(sequences)]
+def decoding(sequences, context=20):
+    return [span_of([5], context + i, list(range(i, 256)), 1) for i in range(sequences)]
 
 
 def test_a_step_stays_on_its_device_and_never_reads_back(runner):
-    logits = runner.forward([*decoding(3), Span([5] * 40, 0, [200, 201, 202], 1)])
+    logits = runner.forward([*decoding(3), span_of([5] * 40, 0, [200, 201, 202], 1)])
     assert (logits.device.type, logits.shape, logits.dtype) == ("meta", (4, 403), torch.float32)
 
 
-def test_a_step_takes_as_many_operations_for_many_sequences_as_for_two(runner):
-    def operations(sequences):
+@pytest.mark.parametrize("contexts", [[20], [20, 700], [20, 700, 3000]], ids=str)
+def test_a_steps_operations_grow_with_its_length_buckets_and_not_with_its_sequences(runner, contexts):
+    def operations(sequences, contexts):
         with CountOperations() as counted:
-            runner.forward(decoding(sequences))
+            runner.forward([span for context in contexts for span in decoding(sequences, context)])
         return counted.count
 
-    operations(32)
-    assert operations(32) == operations(2)
+    operations(10, contexts)  # the first step also grows the cache
+    assert operations(10, contexts) == operations(2, contexts)
+    assert (operations(2, contexts) > operations(2, [20])) == (len(contexts) > 1)

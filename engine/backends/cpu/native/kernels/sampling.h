@@ -1,4 +1,4 @@
-// Drawing a token. Each filter is a floor on the tokens' weights, found without sorting.
+// Sampling a token. Each filter is a floor on the tokens' weights, found without sorting.
 #pragma once
 
 #include "arithmetic.h"
@@ -6,7 +6,7 @@
 namespace rushlight {
 namespace {
 
-// The tokens still in the draw, in order of id, and zeros up to a whole vector.
+// The tokens that can still be sampled, in order of id, and zeros up to a whole vector.
 // The likeliest has a weight of exactly 1.
 struct Candidates {
   float* weights;
@@ -63,30 +63,31 @@ int first_at(const float* logits, int count, float peak) {
   return 0;
 }
 
-int draw(const float* logits, int count, const Draw& how, float* scratch) {
+int sample(const float* logits, int count, const SampleParams& params, float* scratch) {
   Floats peaks = splat(-INF), sums{};
   for (int i = 0; i < count; i += LANES) peaks = max(load(logits + i, count - i, -INF), peaks);
   const float peak = max_of(peaks);
-  if (how.temperature == 0) return first_at(logits, count, peak);
+  if (params.temperature == 0) return first_at(logits, count, peak);
 
-  const float sharpness = 1 / how.temperature;
+  const float sharpness = 1 / params.temperature;
   for (int i = 0; i < count; i += LANES) {
     const Floats weight = exp((load(logits + i, count - i, -INF) - peak) * sharpness);
     write(scratch + i, weight);
     sums += weight;
   }
   // Tokens under this floor together weigh less than top_p leaves out, or than a float can tell.
-  const float total = sum_of(sums), spare = how.top_k ? 0 : 1 - how.top_p;
+  const float total = sum_of(sums), spare = params.top_k ? 0 : 1 - params.top_p;
   float floor = max(spare, 1e-7f) * total / count;
   const Candidates kept = gather(scratch, count, min(floor, 1.f), scratch + count + MAX_PANEL);
 
-  if (how.top_k) floor = raise_floor(kept, floor, how.top_k, true);
-  if (how.top_p < 1) {
-    floor = raise_floor(kept, floor, how.top_p * (how.top_k ? measure(kept, floor, false) : total), false);
+  if (params.top_k) floor = raise_floor(kept, floor, params.top_k, true);
+  if (params.top_p < 1) {
+    floor =
+        raise_floor(kept, floor, params.top_p * (params.top_k ? measure(kept, floor, false) : total), false);
   }
-  floor = min(max(floor, how.min_p), 1.f);
+  floor = min(max(floor, params.min_p), 1.f);
 
-  double left = how.uniform * measure(kept, floor, false);
+  double left = params.uniform * measure(kept, floor, false);
   int chosen = 0;
   for (int i = 0; i < kept.count && left >= 0; i++) {
     if (kept.weights[i] < floor) continue;

@@ -1,0 +1,122 @@
+"""The batched sampler: turns a step's logits into tokens, and verifies draft tokens."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine.backends.runner import Runner
+from engine.model import Model
+from engine.request import Logprob
+from engine.sampling.audio import sample_codes
+from engine.sampling.logits import apply_edits
+from engine.sampling.logprobs import LogprobTable, score
+from engine.sampling.state import SampledToken, SamplerState
+from engine.sequence import Sequence, Span
+
+
+class BatchEntry(NamedTuple):
+    span: Span
+    state: SamplerState
+
+
+@dataclass(slots=True)
+class SpanResult:
+    tokens: list[SampledToken] = field(default_factory=list)  # several if draft tokens were accepted
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+    error: Exception | None = None  # it fails this span's request alone
+
+
+class RowToSample(NamedTuple):
+    state: SamplerState
+    sequence: Sequence
+    draft: list[int]  # the draft for this row's token and the next ones, whose rows follow this one
+    result: SpanResult
+
+
+Round = dict[int, RowToSample]  # by row of the logits
+
+
+class Sampler:
+    """A draft token is accepted if it is the very token that is sampled, so drafts never change a reply."""
+
+    def __init__(self, model: Model, runner: Runner) -> None:
+        self._model = model
+        self._runner = runner
+        self._gaps = torch.tensor(model.gaps, dtype=torch.long)
+
+    def sample(self, logits: Tensor, batch: list[BatchEntry], results: list[SpanResult]) -> None:
+        """Fill in `results`. `logits` has a row for each sampled row of each span, and is overwritten."""
+        rows: Round = {}
+        first_row = 0
+        for (span, state), result in zip(batch, results, strict=True):
+            # A span's rows first score its prompt, if that was asked for. One row then gives the next token.
+            first_position = span.end - span.sampled
+            scored_tokens = span.sequence.tokens[first_position + 1 : span.end + 1]
+            if scored_tokens:
+                scored_logits = logits[first_row : first_row + len(scored_tokens)]
+                top = state.top_logprobs or 0
+                result.prompt_logprobs = score(scored_logits, scored_tokens, self._model.size, top)
+            if not span.sequence.pending:
+                rows[first_row + len(scored_tokens)] = RowToSample(state, span.sequence, span.draft(), result)
+            first_row += span.sampled
+        while rows:
+            rows = self._sample_round(logits, rows)
+
+    def _sample_round(self, logits: Tensor, rows: Round) -> Round:
+        """Sample a token from each row. Returns the next rows, for sequences whose draft was accepted."""
+        edits = {}
+        for row, each in rows.items():
+            try:
+                edits[row] = each.state.edits()
+            except Exception as error:
+                each.result.error = error
+        rows = {row: rows[row] for row in edits}
+        if not rows:
+            return {}
+
+        tables = self._logprob_tables(logits, rows)
+        candidates = logits[:, : self._model.size]
+        apply_edits(candidates, edits)
+        self._mask_gaps(candidates, list(rows))
+        params = [each.state.params(self._model.size) for each in rows.values()]
+        tokens = dict(zip(rows, self._runner.sample(candidates, list(rows), params), strict=True))
+
+        logprobs: dict[int, Logprob] = {}
+        for top, members, table in tables:
+            logprobs.update(zip(members, table.look_up([tokens[row] for row in members], top), strict=True))
+
+        next_rows = {}
+        for row, each in rows.items():
+            try:
+                sampled = self._advance(row, each, tokens[row], logprobs.get(row))
+            except Exception as error:
+                each.result.error = error
+                continue
+            each.result.tokens.append(sampled)
+            if each.draft and each.draft[0] == sampled.token and not sampled.ends_reply:
+                next_rows[row + 1] = each._replace(draft=each.draft[1:])
+        return next_rows
+
+    def _logprob_tables(self, logits: Tensor, rows: Round) -> list[tuple[int, list[int], LogprobTable]]:
+        """A table for each value of `top_logprobs`, because the order of tied tokens depends on it."""
+        by_top: defaultdict[int, list[int]] = defaultdict(list)
+        for row, each in rows.items():
+            if each.state.top_logprobs is not None:
+                by_top[each.state.top_logprobs].append(row)
+        return [
+            (top, members, LogprobTable(logits[members], self._model.size)) for top, members in by_top.items()
+        ]
+
+    def _mask_gaps(self, logits: Tensor, rows: list[int]) -> None:
+        if len(self._gaps):
+            logits[torch.tensor(rows)[:, None], self._gaps] = -math.inf
+
+    def _advance(self, row: int, each: RowToSample, token: int, logprob: Logprob | None) -> SampledToken:
+        codes = []
+        if self._model.codes:
+            codes = sample_codes(self._model.codes, self._runner, token, row, each.state, each.sequence)
+        return SampledToken(token, logprob, codes, ends_reply=each.state.advance(token))

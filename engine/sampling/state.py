@@ -1,0 +1,111 @@
+"""What the sampler keeps on the host, for each request and for each of its choices."""
+
+import hashlib
+import random
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy
+from numpy.typing import NDArray
+
+from engine.backends.runner import SampleParams
+from engine.model import Model
+from engine.request import Logprob, Request
+from engine.sampling.grammar import GrammarState
+from engine.sampling.penalties import Penalties, TokenValues
+from engine.sampling.thinking_budget import ThinkingBudget
+
+# Below this, dividing by the temperature only risks overflow.
+GREEDY_TEMPERATURE = 1e-5
+
+
+class SampledToken(NamedTuple):
+    token: int
+    logprob: Logprob | None
+    codes: Sequence[int]  # audio codes, if the token stands for sound
+    ends_reply: bool  # it is an end token, or it completes the grammar
+
+
+class LogitEdits(NamedTuple):
+    """The changes to one row of logits, in the order in which they are made."""
+
+    repetition_penalties: TokenValues | None
+    bias: TokenValues | None
+    shifts: TokenValues | None  # from the frequency and presence penalties and the n-gram ban
+    banned: NDArray[numpy.bool_] | None  # a mask over the vocabulary
+
+
+class SamplingPlan:
+    """The part that a request's choices share, worked out once."""
+
+    def __init__(self, request: Request, model: Model) -> None:
+        sampling = request.sampling
+        self.request = request
+        self.model = model
+        self.seed = random.getrandbits(64) if sampling.seed is None else sampling.seed % 2**64
+        self.end_tokens = model.ends_for(sampling)
+        self.bias = TokenValues.of(sampling.logit_bias)
+        is_greedy = sampling.temperature < GREEDY_TEMPERATURE or sampling.top_k == 1 or sampling.top_p == 0
+        self.temperature = 0.0 if is_greedy else sampling.temperature
+
+
+class SamplerState:
+    def __init__(self, plan: SamplingPlan, index: int) -> None:
+        """`index` counts through the choices of all the request's prompts."""
+        request = plan.request
+        prompt_index, self._choice_index = divmod(index, request.choices)
+        self.tokens = list(request.prompts[prompt_index])  # then the reply too, whatever the window drops
+        self.top_logprobs = request.top_logprobs
+        self.end_tokens = plan.end_tokens
+        self._plan = plan
+        self._penalties = Penalties(request.sampling, len(self.tokens))
+        self._grammar = GrammarState(request.grammar, plan.end_tokens) if request.grammar else None
+        self._budget = ThinkingBudget.of(request, plan.model.tokenizer)
+
+    def edits(self) -> LogitEdits:
+        """What to change in the next token's logits."""
+        return LogitEdits(
+            self._penalties.repetition_penalties(self.tokens),
+            self._plan.bias,
+            self._penalties.shifts(self.tokens),
+            self._banned_tokens(),
+        )
+
+    def params(self, candidates: int, stream: int = 0) -> SampleParams:
+        """How to sample the next token. `stream` tells apart several samples at one position.
+
+        The random number depends on the seed, the choice and the position alone, so scheduling cannot
+        change a reply.
+        """
+        key = struct.pack("<QQII", self._plan.seed, self._choice_index, len(self.tokens), stream)
+        random_bits = int.from_bytes(hashlib.blake2b(key, digest_size=8).digest())
+        uniform = (random_bits >> 11) / 2**53
+        sampling = self._plan.request.sampling
+        top_k = sampling.top_k if sampling.top_k < candidates else 0
+        return SampleParams(self._plan.temperature, top_k, sampling.top_p, sampling.min_p, uniform)
+
+    def advance(self, token: int) -> bool:
+        """Take in a sampled token. Returns whether it ends the reply."""
+        self.tokens.append(token)
+        if token in self.end_tokens:
+            return True
+        self._penalties.count_last(self.tokens)
+        if self._budget:
+            self._budget.advance(token)
+        if self._grammar:
+            self._grammar.advance(token)
+            return self._grammar.is_complete
+        return False
+
+    def forced_tokens(self) -> list[int]:
+        """The next tokens, as far as the grammar leaves no choice."""
+        return self._grammar.forced_tokens() if self._grammar else []
+
+    def _banned_tokens(self) -> NDArray[numpy.bool_] | None:
+        closing_token = self._budget.forced_token() if self._budget else None
+        if closing_token is not None:
+            banned = numpy.ones(self._plan.model.size, bool)
+            banned[closing_token] = False
+            return banned
+        return self._grammar.banned_tokens() if self._grammar else None
