@@ -24,7 +24,7 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format .
 
 openapi: $(VENV)/.built
-	$(BIN)/python -m app.openapi > openapi/openapi.json
+	$(BIN)/python -m app.http.openapi > openapi/openapi.json
 
 clean:
 	rm -rf $(VENV) build dist

@@ -9,7 +9,7 @@ import click
 from msgspec import inspect
 
 from app.bench.command import bench
-from app.configure import SETTINGS, Setting, configure
+from app.config.sources import SETTINGS, Setting, configure
 from app.errors import StartupError
 from engine import LoadError
 
@@ -45,7 +45,7 @@ def serve_command(name: str | None, config: str | None, **flags: Any) -> None:
     settings = configure(flags | ({"model": name} if name else {}), os.environ, config)
     # Importing torch makes much to keep and little to collect, so the collector waits.
     gc.disable()
-    from app.server import serve
+    from app.process.server import serve
 
     gc.freeze()
     gc.enable()

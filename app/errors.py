@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from litestar.exceptions import HTTPException
 
 from app import limits
-from app.wire.common import ErrorDetail, ErrorResponse
+from app.api.openai.structs import ErrorDetail, ErrorResponse
 from engine import PromptTooLong, QueueFull, Unavailable, UnknownCharacter
 
 log = logging.getLogger("rushlight")

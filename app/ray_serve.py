@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from ray import serve
 from ray.serve.metrics import Gauge
 
-from app.configure import configure
-from app.factory import create_app
-from app.metrics import Metrics
-from app.server import set_up_process
-from app.service import Service
-from app.settings import Settings
+from app.config.settings import Settings
+from app.config.sources import configure
+from app.http.factory import create_app
+from app.process.server import set_up_process
+from app.serving.metrics import Metrics
+from app.serving.service import Service
 from engine import load_engine
 
 ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"

@@ -16,7 +16,7 @@ def own_data_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         folder = tmp_path_factory.mktemp("data")
         patch.setenv("RUSHLIGHT_DATA_DIR", str(folder))
-        patch.setattr("app.service.user_data_path", lambda _: folder)
+        patch.setattr("app.serving.service.user_data_path", lambda _: folder)
         yield
 
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import msgspec
 
+from app.api.conversations.structs import Conversation
+from app.api.responses.item_structs import Item
+from app.api.responses.structs import Response
 from app.errors import ApiError
 from app.history.database import Database
-from app.wire.conversations import Conversation
-from app.wire.items import Item
-from app.wire.responses import Response
 
 ITEM = msgspec.json.Decoder(Item)
 CHAIN = """

@@ -1,1 +1,1 @@
-"""What every endpoint shares: access, accounting and the sending of replies."""
+"""What every protocol shares: routing, access, accounting, request bodies and streams."""

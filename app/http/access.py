@@ -11,10 +11,10 @@ from litestar.datastructures import Headers
 from litestar.enums import ScopeType
 from litestar.types import ASGIApp, Message, Receive, Scope, Send
 
+from app.config.settings import Settings
 from app.errors import ApiError
 from app.http.exchange import Exchange
 from app.http.sending import send_whole
-from app.settings import Settings
 
 LOCAL_ORIGIN = re.compile(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
 

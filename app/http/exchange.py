@@ -12,9 +12,9 @@ from litestar.datastructures import Headers
 from litestar.enums import ScopeType
 from litestar.types import ASGIApp, HTTPScope, Message, Receive, Scope, Send
 
-from app.generation import Generation
-from app.metrics import Metrics
-from app.wire.common import new_id
+from app.api.openai.structs import new_id
+from app.serving.generation import Generation
+from app.serving.metrics import Metrics
 
 log = logging.getLogger("rushlight.requests")
 GENERATING_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")

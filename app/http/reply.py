@@ -11,8 +11,8 @@ from litestar.types import ASGIApp, Receive, Scope, Send
 from msgspec import Struct
 
 from app.errors import ApiError, as_api_error
-from app.generation import Generation
 from app.http.sending import send_body, send_head, send_whole
+from app.serving.generation import Generation
 from engine import Output
 
 KEEP_ALIVE_SECONDS = 3.0

@@ -46,7 +46,7 @@ def test_a_downloaded_model_starts_without_the_hub(real):
             hub.accept()
 
 
-@pytest.mark.parametrize(("module", "slow"), [("app.cli", "torch"), ("app.server", "transformers")])
+@pytest.mark.parametrize(("module", "slow"), [("app.cli", "torch"), ("app.process.server", "transformers")])
 def test_what_is_slow_to_import_waits_until_it_is_needed(module, slow):
     check = f"import sys, {module}; sys.exit({slow!r} in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0

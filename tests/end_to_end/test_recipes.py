@@ -6,7 +6,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from app.configure import configure
+from app.config.sources import configure
 from engine import load_engine
 from tests.support.checkpoints import (
     own_class,

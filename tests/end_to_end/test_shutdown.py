@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from app.server import warn_if_open
-from app.settings import Settings
+from app.config.settings import Settings
+from app.process.server import warn_if_open
 from tests.app.http.test_endings import read_until
 from tests.support.serving import command, eventually
 

@@ -13,9 +13,9 @@ import httpx
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
-from app.factory import create_app
-from app.service import Service
-from app.settings import Settings
+from app.config.settings import Settings
+from app.http.factory import create_app
+from app.serving.service import Service
 
 CHAT = "/v1/chat/completions"
 

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
+from app.api.chat_completions.writer import ChatWriter
 from app.http import reply
-from app.metrics import OUTCOMES
-from app.routes.chat_writer import ChatWriter
+from app.serving.metrics import OUTCOMES
 from tests.support.models import engine_for
 from tests.support.puppets import Gate
 from tests.support.serving import events_in, eventually, serving
@@ -113,7 +113,7 @@ def test_an_engine_that_dies_or_stalls_ends_its_requests_and_fails_the_probes(ti
 
 
 def test_a_client_that_stops_reading_is_cut_off_and_told(tiny, monkeypatch):
-    monkeypatch.setattr("app.generation.MOST_UNREAD", 300)
+    monkeypatch.setattr("app.serving.generation.MOST_UNREAD", 300)
     fields = {
         "stream": True,
         "n": 128,

@@ -1,0 +1,47 @@
+"""`POST /v1/completions`."""
+
+from typing import Annotated
+
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from app.api.openai.sampling import GenerationRequest, TopLogprobs
+from app.api.openai.structs import FinishReason, StreamOptions, Timings, Usage
+
+
+class CompletionRequest(GenerationRequest, kw_only=True):
+    prompt: str | Annotated[list[str | int | list[int]], Meta(min_length=1)] | None = None
+    stream_options: StreamOptions | None = None
+    echo: bool | None = None
+    logprobs: TopLogprobs | None = None
+
+    # Known so that they can be refused, since ignoring them would change the reply.
+    suffix: str | None = None
+    best_of: int | None = None
+
+
+class CompletionLogprobs(Struct):
+    """An echoed prompt's first token has nothing before it, and so nulls."""
+
+    tokens: list[str] = []
+    token_logprobs: list[float | None] = []
+    top_logprobs: list[dict[str, float] | None] = []
+    text_offset: list[int] = []
+
+
+class CompletionChoice(Struct):
+    index: int
+    text: str
+    logprobs: CompletionLogprobs | None
+    finish_reason: FinishReason | None
+    codes: list[list[int]] | UnsetType = UNSET
+
+
+class Completion(Struct, tag_field="object", tag="text_completion"):
+    """A whole reply, or a chunk of one."""
+
+    id: str
+    created: int
+    model: str
+    choices: list[CompletionChoice]
+    usage: Usage | UnsetType = UNSET
+    timings: Timings | UnsetType = UNSET

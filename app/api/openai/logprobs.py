@@ -1,0 +1,17 @@
+"""Logprobs as chat completions and responses spell them."""
+
+from collections.abc import Sequence
+
+from app.api.openai.structs import TokenLogprob, TopLogprob
+from engine import Logprob, Tokenizer
+
+
+def spelt_out(logprobs: Sequence[Logprob], tokenizer: Tokenizer) -> list[TokenLogprob]:
+    def spell(token: int, logprob: float) -> tuple[str, float, list[int]]:
+        spelt = tokenizer.token_bytes(token)
+        return spelt.decode(errors="backslashreplace"), logprob, list(spelt)
+
+    return [
+        TokenLogprob(*spell(each.token, each.value), [TopLogprob(*spell(*other)) for other in each.top])
+        for each in logprobs
+    ]

@@ -1,0 +1,160 @@
+"""`/v1/responses`."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from app import limits
+from app.api.chat_completions.tool_structs import Name
+from app.api.conversations.structs import InputItems
+from app.api.openai.sampling import GenerationRequest, TopLogprobs
+from app.api.openai.structs import Effort, ErrorDetail, Metadata, Timings, TokenLogprob
+from app.api.responses.item_structs import OutputItem, OutputText, ReasoningText
+
+Truncation = Literal["auto", "disabled"]
+
+
+class ResponseTool(Struct):
+    type: str
+    name: Name | None = None
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class NamedFunction(Struct, tag="function"):
+    name: Name
+
+
+class AllowedFunctions(Struct, tag="allowed_tools"):
+    mode: Literal["auto", "required"]
+    tools: list[NamedFunction]
+
+
+ResponseToolChoice = Literal["none", "auto", "required"] | NamedFunction | AllowedFunctions
+
+
+class TextFormat(Struct, omit_defaults=True):
+    type: Literal["text", "json_object", "json_schema"]
+    name: str | None = None
+    schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class TextOptions(Struct, omit_defaults=True):
+    format: TextFormat | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
+
+
+class ReasoningOptions(Struct):
+    effort: Effort | None = None
+
+
+class ConversationId(Struct):
+    id: str
+
+
+class ResponseRequest(GenerationRequest, kw_only=True):
+    input: str | InputItems | None = None
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    conversation: str | ConversationId | None = None
+    store: bool | None = None
+    metadata: Metadata | None = None
+    max_output_tokens: int | None = None
+    tools: Annotated[list[ResponseTool], Meta(max_length=limits.TOOLS)] | None = None
+    tool_choice: ResponseToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    text: TextOptions | None = None
+    reasoning: ReasoningOptions | None = None
+    truncation: Truncation | None = None
+    include: list[str] | None = None
+    top_logprobs: TopLogprobs | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    # Known so that they can be refused, since ignoring them would change the reply.
+    background: bool | None = None
+    prompt: Any = None
+    context_management: Any = None
+    moderation: Any = None
+
+
+class InputTokensDetails(Struct):
+    cached_tokens: int
+    cache_write_tokens: int = 0  # OpenAI bills these apart; here they are like any other
+
+
+class OutputTokensDetails(Struct):
+    reasoning_tokens: int
+
+
+class ResponseUsage(Struct):
+    input_tokens: int
+    output_tokens: int
+    total_tokens: int
+    input_tokens_details: InputTokensDetails
+    output_tokens_details: OutputTokensDetails
+
+
+class IncompleteDetails(Struct):
+    reason: Literal["max_output_tokens"]
+
+
+class ResponseError(Struct):
+    code: Literal["server_error"]
+    message: str
+
+
+class Response(Struct, kw_only=True, tag_field="object", tag="response"):
+    id: str
+    created_at: int
+    model: str
+    status: Literal["in_progress", "completed", "incomplete", "failed"] = "in_progress"
+    output: list[OutputItem] = []
+    error: ResponseError | None = None
+    incomplete_details: IncompleteDetails | None = None
+    usage: ResponseUsage | None = None
+    timings: Timings | UnsetType = UNSET
+
+    # The request, as it was understood.
+    instructions: str | None
+    previous_response_id: str | None
+    conversation: ConversationId | None
+    store: bool
+    metadata: dict[str, str]
+    max_output_tokens: int | None
+    temperature: float
+    top_p: float
+    tools: list[ResponseTool]
+    tool_choice: ResponseToolChoice
+    parallel_tool_calls: bool
+    text: TextOptions
+    reasoning: ReasoningOptions
+    truncation: Truncation
+
+
+class DeletedResponse(Struct, tag_field="object", tag="response"):
+    id: str
+    deleted: bool = True
+
+
+class ResponseEvent(Struct):
+    """Any event of a stream. Its type says which of the other fields it has."""
+
+    type: str
+    sequence_number: int
+    response: Response | UnsetType = UNSET
+    output_index: int | UnsetType = UNSET
+    item: OutputItem | UnsetType = UNSET
+    item_id: str | UnsetType = UNSET
+    content_index: int | UnsetType = UNSET
+    part: OutputText | ReasoningText | UnsetType = UNSET
+    delta: str | UnsetType = UNSET
+    text: str | UnsetType = UNSET
+    logprobs: list[TokenLogprob] | UnsetType = UNSET
+    name: str | UnsetType = UNSET
+    arguments: str | UnsetType = UNSET
+    code: str | UnsetType | None = UNSET
+    message: str | UnsetType = UNSET
+    param: str | UnsetType | None = UNSET
+    error: ErrorDetail | UnsetType = UNSET

@@ -1,0 +1,58 @@
+"""Every setting, declared once. Each is a flag, an environment variable and a key of the TOML file."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from app.api.openai.sampling import NgramSize, Penalty, RepetitionPenalty, Share, Stop, Temperature
+from app.chat.prompt.formats import BUILT_IN
+from engine import EngineOptions
+
+Text = Annotated[str, Meta(min_length=1)]
+
+
+def about(description: str) -> Meta:
+    return Meta(description=description)
+
+
+class Settings(EngineOptions, frozen=True, kw_only=True):
+    host: Annotated[Text, about("The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535), about("The port to listen on; 0 picks a free one.")] = 8000
+    served_name: Annotated[
+        tuple[Text, ...], about("A name that requests use for the model; by default, its own.")
+    ] = ()
+    api_key: Annotated[tuple[Text, ...], about("A key that clients must send; by default, none.")] = ()
+    cors_origin: Annotated[
+        tuple[Text, ...], about("An origin whose pages may call, or *; by default, pages on localhost.")
+    ] = ()
+    data_dir: Annotated[
+        Text | None,
+        about("Where responses and conversations are stored; by default, the user's data folder."),
+    ] = None
+    retention_days: Annotated[
+        float, Meta(ge=0, le=100_000), about("How long those are kept after their last use; 0 is for ever.")
+    ] = 30
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], about("What is logged.")] = "info"
+    log_format: Annotated[Literal["text", "json"], about("How it is written.")] = "text"
+    drain_seconds: Annotated[
+        float, Meta(ge=0, le=1e6), about("How long open requests may go on after SIGTERM.")
+    ] = 25
+
+    overflow: Annotated[
+        Literal["error", "truncate"], about("What happens to a conversation that outgrows the window.")
+    ] = "error"
+    chat_template: Annotated[
+        Text | None, about(f"A Jinja file, or one of {', '.join(BUILT_IN)}; by default, the model's own.")
+    ] = None
+    system_prompt: Annotated[str | None, about("The system prompt of requests that have none.")] = None
+    temperature: Annotated[Temperature | None, about("The default temperature.")] = None
+    top_p: Annotated[Share | None, about("The default top_p.")] = None
+    top_k: Annotated[int | None, about("The default top_k.")] = None
+    min_p: Annotated[Share | None, about("The default min_p.")] = None
+    frequency_penalty: Annotated[Penalty | None, about("The default frequency_penalty.")] = None
+    presence_penalty: Annotated[Penalty | None, about("The default presence_penalty.")] = None
+    repetition_penalty: Annotated[RepetitionPenalty | None, about("The default repetition_penalty.")] = None
+    repeat_last_n: Annotated[int | None, about("The default repeat_last_n.")] = None
+    no_repeat_ngram_size: Annotated[NgramSize | None, about("The default no_repeat_ngram_size.")] = None
+    max_tokens: Annotated[int | None, about("The default limit on a reply's tokens.")] = None
+    stop: Annotated[tuple[Stop, ...], about("A text that ends every reply, beside a request's own.")] = ()

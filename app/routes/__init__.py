@@ -1,1 +1,0 @@
-"""The endpoints: thin adapters between the wire and the service."""

@@ -1,0 +1,1 @@
+"""The served models, and the requests that are running on them."""

@@ -1,1 +1,0 @@
-"""The JSON that crosses the wire, as structs."""

@@ -1,0 +1,84 @@
+import json
+
+import pytest
+from jsonschema import validate
+
+from tests.app.chat.tools.test_calls import HERMES, OSLO, prompt_for
+from tests.app.chat.tools.test_schemas import held_to
+from tests.support.models import engine_for
+from tests.support.serving import user
+from tests.support.tool_models import CITY, TOOLS, scripted, tool_model
+
+
+@pytest.fixture(
+    scope="module", params=[("hermes", True), ("hermes", False), ("opens", True), ("opens", False)], ids=str
+)
+def model(request, tmp_path_factory):
+    """Whether the model or its template opens the block, and whether the markers are tokens."""
+    folder = tool_model(tmp_path_factory.mktemp("thinker"), *request.param)
+    with scripted(folder) as ask:
+        opening = "" if request.param[0] == "opens" else "<think>\n"
+        yield (
+            lambda text, **fields: ask(opening + text, **fields),
+            lambda text: len(engine_for(folder).model.tokenizer.encode(opening + text)),
+        )
+
+
+def reasoning_tokens(said):
+    return said["reply"]["usage"]["completion_tokens_details"]["reasoning_tokens"]
+
+
+def test_thinking_is_sent_and_counted_apart_and_stops_leave_it_alone(model):
+    ask, count = model
+    said = ask("Hm! So.\n</think>\n\nYes <think>! No", stop="!")
+    assert (said["reasoning"], said["content"], said["finish"]) == ("Hm! So.", "Yes <think>", "stop")
+    assert reasoning_tokens(said) == count("Hm! So.\n</think>")
+    entries = said["reply"]["choices"][0]["logprobs"]["content"]
+    assert "".join(entry["token"] for entry in entries) == said["content"]
+
+
+def test_a_limit_within_the_thinking(model):
+    said = model[0]("and so on, " * 20, max_tokens=20)
+    assert (said["content"], said["finish"], reasoning_tokens(said)) == ("", "length", 20)
+
+
+def test_schemas_and_tools_apply_to_the_answer_only(model):
+    ask, _ = model
+    said = ask(f"Not JSON.</think>\n\n{OSLO}", **held_to(CITY))
+    assert (said["reasoning"], said["content"], said["finish"]) == ("Not JSON.", OSLO, "stop")
+    mulled = HERMES.replace('"city"', "what")
+    for choice in ("auto", "required"):
+        said = ask(f"{mulled}</think>\n{HERMES}", tools=TOOLS, tool_choice=choice)
+        assert (said["reasoning"], said["content"], said["calls"]) == (mulled, "", [("weather", OSLO)])
+
+
+@pytest.mark.parametrize("fields", [{}, held_to(CITY)], ids=["free", "schema"])
+def test_the_effort_bounds_the_thinking_and_an_answer_follows(model, fields):
+    said = model[0]("🦊 on and on " * 40, reasoning_effort="minimal", max_tokens=900, **fields)
+    assert 64 <= reasoning_tokens(said) <= 64 + 3 + len("</think>")
+    assert said["content"]
+    if fields:
+        validate(json.loads(said["content"]), CITY)
+
+
+@pytest.mark.parametrize(
+    "off", [{"reasoning_effort": "none"}, {"chat_template_kwargs": {"enable_thinking": False}}]
+)
+def test_thinking_is_switched_off_even_if_the_template_does_not_listen(model, off):
+    said = model[0]("I must think. " * 3, **off)
+    assert (said["reasoning"], bool(said["content"])) == ("", True)
+
+
+@pytest.mark.parametrize(
+    "earlier",
+    [
+        {"content": "Yes", "reasoning_content": "Hm"},
+        {"content": "Yes", "reasoning": "Hm"},
+        {"content": "<think>\nHm\n</think>\n\nYes"},
+    ],
+)
+def test_earlier_thinking_reaches_the_template_however_it_is_sent(tmp_path, earlier):
+    _, text = prompt_for(
+        tool_model(tmp_path, "hermes"), [*user("A"), {"role": "assistant", **earlier}, *user("B")]
+    )
+    assert text == "[user:A][assistant:<think>Hm</think>Yes][user:B]"

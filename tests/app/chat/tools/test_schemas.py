@@ -1,0 +1,111 @@
+"""A model with random weights knows no JSON, so whatever it gets right is the grammar's doing."""
+
+import json
+import re
+
+import pytest
+from jsonschema import Draft202012Validator, validate
+
+from app.chat.tools.schemas import FORMATS
+from tests.support.checkpoints import save_checkpoint, write_tokenizer
+from tests.support.home_made import Config, NanoGpt
+from tests.support.models import engine_for
+from tests.support.serving import serving
+from tests.support.tool_models import CITY, scripted
+
+SAFE = 2**53
+SHORT = {"type": "string", "maxLength": 6}
+SCHEMAS = {
+    "references": {
+        "$defs": {"stop": CITY},
+        "type": "object",
+        "properties": {
+            "stops": {"type": "array", "items": {"$ref": "#/$defs/stop"}, "minItems": 1, "maxItems": 2}
+        },
+        "required": ["stops"],
+    },
+    "choices": {"anyOf": [{"type": "null"}, {"enum": ["é🦊", "<|im_end|>", 'a"b']}, CITY]},
+    "bounds": {"type": "integer", "minimum": -SAFE, "maximum": SAFE},
+    "pattern": {"type": "string", "pattern": "^[A-Z]\\w{1,4}$"},
+    "date": {"type": "string", "format": "date"},
+    "annotations": SHORT | {"format": "path", "x-guidance": {"whitespace_pattern": "x"}},
+    "merged": {
+        "allOf": [{"properties": {"a": SHORT}, "required": ["a"], "type": "object"}, {"maxProperties": 1}]
+    },
+    "keywords as names": {
+        "type": "object",
+        "properties": {"format": SHORT, "pattern": SHORT},
+        "required": ["format"],
+    },
+}
+
+
+def held_to(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}}
+
+
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_replies_that_stop_are_valid(client, name):
+    fields = held_to(SCHEMAS[name]) | {"temperature": 2, "n": 3, "max_tokens": 600, "ignore_eos": True}
+    choices = [each for seed in range(4) for each in client.reply(**fields, seed=seed)["choices"]]
+    for choice in choices:
+        assert choice["finish_reason"] == "stop"
+        value = json.loads(choice["message"]["content"])
+        validate(value, SCHEMAS[name], format_checker=Draft202012Validator.FORMAT_CHECKER)
+
+
+def test_drafts_and_batch_mates_change_nothing(tiny, client):
+    fields = held_to(SCHEMAS["references"]) | {"temperature": 1, "seed": 4, "max_tokens": 600}
+    with serving(engine_for(tiny, draft_tokens=0)) as undrafted:
+        expected = undrafted.text(**fields)
+    drafted = client.reply(**fields, prediction={"content": expected[:30] + "} no JSON"})
+    assert drafted["choices"][0]["message"]["content"] == expected == client.text(**fields, n=5)
+    assert drafted["usage"]["completion_tokens_details"]["accepted_prediction_tokens"] > 0
+
+
+def test_padding_and_unlisted_keys_are_bounded_and_a_stop_that_cuts_is_length(tiny):
+    with scripted(tiny) as ask:
+        assert not re.search(r"\s{18}", ask("{" + " \n" * 200, **held_to(CITY))["content"])
+        assert "more" not in json.loads(ask('{"city": "a", "more": 1}', **held_to(CITY))["content"])
+        assert ask('{"city": "a"}', stop="}", **held_to(CITY))["finish"] == "length"
+        assert ask('{"a": [1]} and', response_format={"type": "json_object"})["content"] == '{"a": [1]}'
+
+
+@pytest.mark.parametrize("tokenizer", ["sentencepiece", "characters"])
+def test_other_tokenizers(tmp_path, tokenizer):
+    write_tokenizer(tmp_path, tokenizer, [chr(code) for code in range(10, 127)])
+    with serving(engine_for(save_checkpoint(tmp_path, NanoGpt(Config(block_size=256)), None))) as client:
+        for choice in client.reply(**held_to(CITY), temperature=1, seed=0, n=6, max_tokens=200)["choices"]:
+            validate(json.loads(choice["message"]["content"]), CITY)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_library_knows_each_format(client, name):
+    assert client.text(**held_to({"type": "string", "format": name})).startswith('"')
+
+
+CHAIN = {
+    "$ref": "#/$defs/0",
+    "$defs": {str(i): {"allOf": [{"$ref": f"#/$defs/{i + 1}"}], "type": "object"} for i in range(5000)},
+}
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"$ref": "#/$defs/missing"}, "/$defs/missing"),
+        ({"$ref": "#"}, "no text fits"),
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"type": "string", "pattern": "(?=a)"}, "look-around"),
+        ({"type": "string", "minLength": 3, "maxLength": 1}, "minLength"),
+        ({"type": "object", "properties": 3, "required": 1, "format": []}, "cannot be enforced"),
+        ({"enum": ["a" * 600_000]}, "larger than 512 KiB"),
+        (CHAIN, "too complex"),
+        ({"allOf": [{"pattern": f"a{i}"} for i in range(300)]}, "too complex"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_schema_that_cannot_be_enforced_is_a_400(client, schema, cause):
+    refused = client.chat(stream=True, **held_to(schema))
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "response_format")
+    assert cause in refused.json()["error"]["message"]

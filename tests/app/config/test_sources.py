@@ -1,0 +1,49 @@
+from pathlib import Path
+
+import pytest
+
+from app.config.sources import SETTINGS, configure
+from app.errors import StartupError
+
+ROOT = Path(__file__).parents[3]
+
+
+def test_flags_beat_the_environment_which_beats_the_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "a.toml").write_bytes(
+        b'\xef\xbb\xbfport = 1\r\nmax-batch = 1\r\nmax_queue = 1\r\nstop = "a,b"\r\n'
+    )
+    environment = {"RUSHLIGHT_PORT": "2", "RUSHLIGHT_MAX_BATCH": "2", "RUSHLIGHT_API_KEY": "x, y"}
+    settings = configure({"port": "3", "top_p": ".5", "host": None}, environment, "~/a.toml")
+    assert (settings.port, settings.max_batch, settings.max_queue, settings.top_p) == (3, 2, 1, 0.5)
+    assert (settings.api_key, settings.stop) == (("x", "y"), ("a,b",))
+
+
+@pytest.mark.parametrize(
+    ("flags", "environment", "toml", "message"),
+    [
+        ({}, {}, b"max-bacth = 1", "Did you mean max_batch"),
+        ({}, {"RUSHLIGHT_PROT": "1"}, b"", "Did you mean RUSHLIGHT_PORT"),
+        ({"precision": "int4"}, {}, b"", "--precision. Choose one of .*int8"),
+        ({"temperature": "nan"}, {}, b"", "--temperature"),
+        ({}, {"RUSHLIGHT_THREADS": "0"}, b"", "RUSHLIGHT_THREADS.*>= 1"),
+        ({}, {}, b"max-batch = 1\nmax_batch = 2", "max_batch is set twice"),
+        ({}, {}, b'data_dir = "~nobody-at-all/x"', "--data-dir"),
+        ({}, {}, b'model = "a\\u0000"', "--model"),
+        ({}, {}, b"port = ", "not valid TOML"),
+        ({}, {}, "port = 1".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_a_bad_setting_is_named(tmp_path, flags, environment, toml, message):
+    (tmp_path / "a.toml").write_bytes(toml)
+    with pytest.raises(StartupError, match=message):
+        configure(flags, environment, str(tmp_path / "a.toml"))
+
+
+def test_the_example_file_is_valid():
+    assert configure({}, {}, str(ROOT / "config/rushlight.toml")).served_name
+
+
+def test_every_setting_is_documented():
+    page = (ROOT / "docs/settings.md").read_text()
+    assert [setting.flag for setting in SETTINGS.values() if f"`{setting.flag}`" not in page] == []
