@@ -15,7 +15,7 @@ RUN test -n "${TORCH_SOURCE}" || { echo "Set the build argument TORCH_SOURCE; se
 COPY config/constraints.txt .
 RUN /opt/rushlight/bin/pip install --no-cache-dir --constraint constraints.txt ${TORCH_SOURCE} torch
 
-COPY pyproject.toml CMakeLists.txt README.md ./
+COPY pyproject.toml CMakeLists.txt README.md rushlight.py ./
 COPY app app
 COPY engine engine
 RUN /opt/rushlight/bin/pip install --no-cache-dir --constraint constraints.txt .

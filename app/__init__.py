@@ -1,1 +1,1 @@
-"""Speaks OpenAI over HTTP. It touches no tensor."""
+"""Serves the engine over HTTP, in the protocols that clients speak. It touches no tensor."""

@@ -1,6 +1,5 @@
 """The `rushlight` command."""
 
-import gc
 import os
 import sys
 from typing import Any
@@ -11,20 +10,22 @@ from msgspec import inspect
 from app.bench.command import bench
 from app.config.sources import SETTINGS, Setting, configure
 from app.errors import StartupError
-from engine import LoadError
+from engine import LoadError, locate
 
 
 def as_option(setting: Setting) -> click.Option:
-    """Values stay text here: `configure` checks them alike, wherever they come from."""
+    """Values stay text here, so that `configure` checks them alike wherever they come from."""
     description = setting.description
     if setting.default not in (None, ()):
         description += f" [default: {setting.default}]"
+    if setting.repeatable:
+        description += " [repeatable]"
     kinds = {inspect.IntType: "N", inspect.FloatType: "X"}
     return click.Option(
         [setting.flag],
         multiple=setting.repeatable,
         metavar="|".join(setting.choices) or kinds.get(type(setting.kind), "TEXT"),
-        help=description + " [repeatable]" * setting.repeatable,
+        help=description,
     )
 
 
@@ -42,13 +43,12 @@ def serve_command(name: str | None, config: str | None, **flags: Any) -> None:
 
     Each option can also be set as RUSHLIGHT_<NAME>, or in the --config file.
     """
-    settings = configure(flags | ({"model": name} if name else {}), os.environ, config)
-    # Importing torch makes much to keep and little to collect, so the collector waits.
-    gc.disable()
+    if name:
+        flags["model"] = name
+    settings = configure(flags, os.environ, config)
+    # The HTTP stack is slow to import, and `--help` or a mistyped setting should not wait for it.
     from app.process.server import serve
 
-    gc.freeze()
-    gc.enable()
     serve(settings)
 
 
@@ -56,8 +56,6 @@ def serve_command(name: str | None, config: str | None, **flags: Any) -> None:
 @click.argument("model")
 def download(model: str) -> None:
     """Fetch MODEL from the hub, so that it can be served with no network."""
-    from engine import locate
-
     click.echo(locate(model))
 
 

@@ -1,23 +1,35 @@
-"""Errors, and the one place where they become HTTP."""
+"""The app's errors. None is in any protocol's format: each protocol renders them in its own."""
 
-import logging
 from collections.abc import Mapping
-
-from litestar.exceptions import HTTPException
-
-from app import limits
-from app.api.openai.structs import ErrorDetail, ErrorResponse
-from engine import PromptTooLong, QueueFull, Unavailable, UnknownCharacter
-
-log = logging.getLogger("rushlight")
-TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+from enum import Enum, auto
 
 
 class StartupError(Exception):
     """The server cannot start. The message is all that the user sees."""
 
 
+class Subject(Enum):
+    """A part of a request, which each protocol calls by a field name of its own."""
+
+    PROMPT = auto()
+    TOOLS = auto()
+    TOOL_CHOICE = auto()
+    SCHEMA = auto()
+    CONTINUATION = auto()
+
+
+class InvalidInput(Exception):
+    """The client must change a part of its request. This is for code that does not know the protocol."""
+
+    def __init__(self, message: str, subject: Subject, code: str | None = None) -> None:
+        super().__init__(message)
+        self.subject = subject
+        self.code = code
+
+
 class ApiError(Exception):
+    """An error with its HTTP status, and with the name of the field at fault in `param`."""
+
     def __init__(
         self,
         message: str,
@@ -28,19 +40,11 @@ class ApiError(Exception):
         headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(message)
+        self.message = message
         self.status = status
+        self.param = param
+        self.code = code
         self.headers = dict(headers or {})
-        kind = "server_error" if status >= 500 else TYPES.get(status, "invalid_request_error")
-        self.body = ErrorResponse(ErrorDetail(message, kind, param, code))
-
-    @staticmethod
-    def too_long(error: PromptTooLong, param: str) -> "ApiError":
-        return ApiError(
-            f"The prompt is too long: {error.tokens} tokens. This model's maximum context length is "
-            f"{error.context} tokens, the reply included. Shorten the {param}.",
-            param=param,
-            code="context_length_exceeded",
-        )
 
 
 def required(param: str) -> ApiError:
@@ -52,37 +56,7 @@ def unsupported(param: str, message: str) -> ApiError:
 
 
 def refuse_unsupported(asked: Mapping[str, object]) -> None:
+    """`asked` says, for each field, whether the request has a value for it that cannot be honoured."""
     for name, is_asked in asked.items():
         if is_asked:
             raise unsupported(name, f"This server does not support that value of '{name}'. Leave it out.")
-
-
-def as_api_error(error: Exception) -> ApiError:
-    match error:
-        case ApiError():
-            return error
-        case PromptTooLong():
-            return ApiError.too_long(error, "messages")
-        case UnknownCharacter():
-            message = f"This model has no token for the character {error.character!r}. Leave it out."
-            return ApiError(message, code="unknown_character")
-        case QueueFull():
-            message = "The server's queue is full. Try again shortly."
-            return ApiError(message, status=429, code="queue_full", headers={"Retry-After": "1"})
-        case Unavailable():
-            return ApiError(
-                "The server is shutting down, or its engine has stopped.", status=503, code="unavailable"
-            )
-        case HTTPException(status_code=404):
-            message = "There is no such route. The API is under /v1, and /openapi.json describes it."
-            return ApiError(message, status=404, code="unknown_url")
-        case HTTPException(status_code=405):
-            message = "This route does not take that method. /openapi.json describes it."
-            return ApiError(message, status=405, code="method_not_allowed", headers=error.headers)
-        case HTTPException(status_code=413):
-            message = f"The body is larger than {limits.BODY_BYTES >> 20} MiB. Send less."
-            return ApiError(message, status=413, code="request_too_large")
-        case HTTPException() if error.status_code < 500:
-            return ApiError(error.detail, status=error.status_code)
-    log.error("A request failed", exc_info=error)
-    return ApiError("The server failed. Its log has the cause.", status=500, code="internal_error")

@@ -1,5 +1,9 @@
 """Bounds on a request, each well above what clients really send."""
 
+from typing import Annotated, Any
+
+from msgspec import Meta
+
 BODY_BYTES = 16 << 20
 NESTING = 64
 VALUES = 500_000  # counted roughly, by the commas and brackets in the body
@@ -11,3 +15,24 @@ STOP_LENGTH = 1000
 NGRAM_SIZE = 100
 TOOLS = 512
 SCHEMA_BYTES = 512 << 10  # the tools and the response format together
+
+# The ranges of the sampling fields, in requests and in settings alike.
+Temperature = Annotated[float, Meta(ge=0, le=2)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+RepetitionPenalty = Annotated[float, Meta(ge=0.01, le=100)]
+NgramSize = Annotated[int, Meta(ge=0, le=NGRAM_SIZE)]
+Stop = Annotated[str, Meta(max_length=STOP_LENGTH)]
+TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
+
+
+def is_nested_too_deeply(value: dict[str, Any] | list[Any]) -> bool:
+    level = [value]
+    for _ in range(NESTING):
+        children: list[Any] = []
+        for container in level:
+            children += container.values() if isinstance(container, dict) else container
+        level = [child for child in children if isinstance(child, dict | list)]
+        if not level:
+            return False
+    return True

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from ray import serve
 from ray.serve.metrics import Gauge
 
+from app.api.table import ROUTES
 from app.config.settings import Settings
 from app.config.sources import configure
 from app.http.factory import create_app
@@ -45,19 +46,20 @@ class Replica:
         # Replicas on one machine would each count all its cores as their own.
         cores = int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1))
         settings = replace(settings, threads=settings.threads or max(cores, 1))
-        self._service = Service(settings, load_engine(settings).__enter__())
+        self._engine = load_engine(settings).__enter__()
+        self._service = Service(settings, self._engine)
         self._exporter = asyncio.create_task(export(self._service.metrics))
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return create_app(self._service)
+        return create_app(self._service, ROUTES)
 
     def check_health(self) -> None:
-        if not self._service.engine.healthy:
+        if not self._engine.healthy:
             raise RuntimeError("The engine has stopped.")
 
     def __del__(self) -> None:
-        if hasattr(self, "_service"):
-            self._service.engine.__exit__()
+        if hasattr(self, "_engine"):
+            self._engine.__exit__()
 
 
 async def export(metrics: Metrics) -> None:

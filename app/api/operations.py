@@ -1,36 +1,47 @@
-"""The routes for those who run the server: probes, metrics and the spec."""
+"""The routes for those who run the server: probes, metrics and the OpenAPI document."""
 
 from typing import Any
 
-from litestar import Response, get
+from litestar import Response
 from litestar.di import NamedDependency
+from msgspec import Struct
 
-from app.api.openai.structs import Status
+from app.api.openai.errors import openai_errors
 from app.errors import ApiError
+from app.http.context import Context
 from app.http.openapi import specification
-from app.serving.service import Service
+from app.http.routing import Router, RouteTable
 from engine import Unavailable
 
+router = Router(openai_errors())
 
-@get("/health")
-async def health(service: NamedDependency[Service]) -> Status:
-    if not service.engine.healthy:
+
+class Status(Struct):
+    status: str
+
+
+@router.route("GET", "/health", response=Status, is_public=True, is_polled=True)
+async def health(context: Context) -> Status:
+    """Whether the engine is alive."""
+    if not all(served.engine.healthy for served in context.service.models):
         raise ApiError("The engine has stopped. Restart the server.", status=503, code="unavailable")
     return Status("ok")
 
 
-@get("/ready")
-async def ready(service: NamedDependency[Service]) -> Status:
-    if not service.engine.admitting:
+@router.route("GET", "/ready", response=Status, is_public=True, is_polled=True)
+async def ready(context: Context) -> Status:
+    """Whether the server takes new requests."""
+    if not all(served.engine.admitting for served in context.service.models):
         raise Unavailable
     return Status("ok")
 
 
-@get("/metrics")
-async def metrics(service: NamedDependency[Service]) -> Response[bytes]:
-    return Response(service.metrics.exposition(), media_type="text/plain; version=0.0.4")
+@router.route("GET", "/metrics", response=str, is_public=True, is_polled=True)
+async def metrics(context: Context) -> Response[bytes]:
+    """Metrics in Prometheus's text format."""
+    return Response(context.service.metrics.exposition(), media_type="text/plain; version=0.0.4")
 
 
-@get("/openapi.json")
-async def openapi() -> dict[str, Any]:
-    return specification()
+@router.route("GET", "/openapi.json")
+async def openapi(routes: NamedDependency[RouteTable]) -> dict[str, Any]:
+    return specification(routes)

@@ -2,17 +2,14 @@
 
 from pathlib import Path
 
-from litestar import Response, get
-from litestar.handlers import HTTPRouteHandler
+from litestar import Response
+
+from app.api.openai.errors import openai_errors
+from app.http.routing import Router
 
 FOLDER = Path(__file__).parents[1] / "page"
-TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
-FILES = {
-    "/" if file.suffix == ".html" else f"/page/{file.name}": file
-    for file in FOLDER.iterdir()
-    if file.suffix in TYPES
-}
-# No inline code, nothing from elsewhere, and no way to turn a string into markup.
+MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+# This allows no inline code, nothing from another origin, and no way to turn a string into markup.
 POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
@@ -23,11 +20,17 @@ HEADERS = {
     "cache-control": "no-cache",
 }
 
+router = Router(openai_errors())
 
-def file_route(path: str) -> HTTPRouteHandler:
-    content = FILES[path].read_bytes()
 
+def add_file(file: Path) -> None:
+    content = file.read_bytes()
+
+    @router.route("GET", "/" if file.name == "index.html" else f"/page/{file.name}", is_public=True)
     async def send_file() -> Response[bytes]:
-        return Response(content, media_type=TYPES[FILES[path].suffix], headers=HEADERS)
+        return Response(content, media_type=MEDIA_TYPES[file.suffix], headers=HEADERS)
 
-    return get(path, name=path)(send_file)
+
+for file in FOLDER.iterdir():
+    if file.suffix in MEDIA_TYPES:
+        add_file(file)

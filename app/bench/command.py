@@ -1,5 +1,6 @@
 """The command line of the benchmark, its progress bar and its table."""
 
+import signal
 from typing import BinaryIO
 
 import click
@@ -35,6 +36,8 @@ def bench(
 
     Each is given as [NAME=]URL[#MODEL]. Without a model, the first that it lists is used.
     """
+    # Ctrl-C must unwind, so that the progress bar gives the terminal its cursor back.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     workloads = [name.strip() for name in only.split(",")]
     if unknown := set(workloads) - WORKLOADS.keys():
         raise click.UsageError(f"There is no workload {min(unknown)!r}. Choose from {', '.join(WORKLOADS)}.")

@@ -65,7 +65,7 @@ def solo(server: Server, random: Random) -> Outcome:
 
 
 def prefill(server: Server, random: Random) -> Outcome:
-    """One new prompt of 1,000 words; prompt tokens read."""
+    """One new prompt of 1,000 words; prompt tokens prefilled."""
     reply = server.chat([question(random, 1000)], 4)
     return [reply], reply.prompt_tokens / (reply.arrivals[0] - reply.sent)
 

@@ -1,119 +1,120 @@
-"""Turns a conversation, with its tools, schema and reasoning, into a request for the engine."""
+"""Turns a chat into a request for the engine, with a parser for each of its replies."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 from msgspec.structs import replace
 
-from app.api.openai.structs import Effort
-from app.chat.prompt.calls import INVENTED_RESULTS
+from app.chat import reasoning
+from app.chat.messages import Message
 from app.chat.prompt.prompter import Prompter
-from app.chat.prompt.template import Message
 from app.chat.prompt.truncation import Truncation
-from app.chat.reply import ReplyReader
-from app.chat.tools.grammars import Demands, Grammars
-from app.chat.tools.parser import CallParser
+from app.chat.reply import ReplyParser
+from app.chat.tools.grammars import GrammarCache, GrammarSpec
+from app.chat.tools.plan import plan_tools
 from app.chat.tools.schemas import Schema
 from app.chat.tools.toolbox import Toolbox
-from app.errors import ApiError
+from app.errors import InvalidInput, Subject
 from engine import THINK_CLOSE, THINK_OPEN, GrammarCompiler, Model, Request, Sampling, Thinking
-
-# Tokens of thinking, after which the block is closed for the model.
-BUDGETS: dict[Effort | None, int] = {"none": 0, "minimal": 64, "low": 512, "medium": 2048, "high": 8192}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Question:
-    """What a request asks, in no endpoint's words."""
+class ChatInput:
+    """A chat request, in no protocol's terms."""
 
     messages: list[Message]
     sampling: Sampling
     toolbox: Toolbox = field(default_factory=Toolbox)
-    schema: Schema | None = None
-    schema_param: str = "response_format"
-    effort: Effort | None = None
-    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
-    continues: bool = False
+    schema: Schema | None = None  # of the answer
+    effort: reasoning.Effort | None = None
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    continues: bool = False  # the reply continues the last message
     choices: int = 1
     top_logprobs: int | None = None
     prediction: str = ""
     cache_salt: str = ""
     truncates: bool = False
 
+    @property
+    def is_constrained(self) -> bool:
+        """The answer must be a tool call or fit the schema, so it cannot be free text."""
+        return self.toolbox.required or self.schema is not None
+
 
 @dataclass(frozen=True)
-class Work:
+class PreparedChat:
     request: Request
-    readers: list[ReplyReader]  # one for each choice
-    dropped_tokens: int | None  # None unless it may be truncated
+    parsers: list[ReplyParser]  # one for each choice
+    dropped_tokens: int | None  # None unless truncation was allowed
 
 
-class Dialogue:
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    # Both are None unless truncation was allowed.
+    dropped_tokens: int | None = None
+    system_tokens: int | None = None
+
+
+class ChatProcessor:
     def __init__(self, model: Model, prompter: Prompter) -> None:
-        self._prompter, self._tokenizer, self._context = prompter, model.tokenizer, model.context
-        added, markers = model.tokenizer.added, (THINK_OPEN, THINK_CLOSE, *prompter.syntax.markers)
+        self._model = model
+        self._prompter = prompter
+        added = model.tokenizer.added
+        markers = (THINK_OPEN, THINK_CLOSE, *prompter.call_markers)
+        # These may be special tokens, but the parsers need to see their text.
         self._spoken = frozenset(added[marker] for marker in markers if marker in added)
         compiler = GrammarCompiler(model.tokenizer, model.size, self._spoken)
-        self._grammars = Grammars(compiler, prompter.syntax, prompter.pads_reply)
-        self._closing = compiler.tokens_for(THINK_CLOSE)
+        self._grammars = GrammarCache(compiler)
+        self._think_close_tokens = compiler.tokens_for(THINK_CLOSE)
 
-    def work_for(self, question: Question) -> Work:
-        toolbox, bound = question.toolbox, question.toolbox.required or question.schema is not None
-        if question.continues and bound:
+    def prepare(self, chat: ChatInput) -> PreparedChat:
+        if chat.continues and chat.is_constrained:
             message = "A continued message cannot be held to a schema or a required tool. Leave one out."
-            raise ApiError(message, param="continue_final_message")
-        sampling = question.sampling
-        if toolbox.tools and not self._prompter.knows_tools:
-            # Where only a call may follow a call, a model that was never trained to end its turn does not.
-            # Left free, it often drops the markers, of which it has only been told.
-            toolbox = replace(toolbox, parallel=toolbox.parallel and not bound, bare=not bound)
-            sampling = sampling if bound else replace(sampling, stop=(*sampling.stop, *INVENTED_RESULTS))
-        variables = {"enable_thinking": question.effort != "none"} if question.effort else {}
-        variables |= question.variables
-        budget = 0 if variables.get("enable_thinking") is False else BUDGETS.get(question.effort) or None
-
-        encode = partial(
-            self._prompter.prompt, variables=variables, continues=question.continues, toolbox=toolbox
-        )
-        prompt, dropped, keeps = (
-            Truncation(question.messages, encode, self._context, sampling.max_tokens).fit()
-            if question.truncates
-            else (encode(question.messages), None, None)
-        )
-        block = self._thinking_block(question, prompt, budget)
+            raise InvalidInput(message, Subject.CONTINUATION)
+        tools = plan_tools(chat.toolbox, self._prompter.own_syntax, chat.is_constrained)
+        variables = reasoning.template_variables(chat.effort, chat.template_variables)
+        prompt = self._prompt(chat, variables)
+        block, thinking = self._thinking(chat, prompt.tokens, reasoning.budget_for(chat.effort, variables))
+        drops_space = self._prompter.format.drops_space and not chat.continues
+        spec = GrammarSpec(tools.toolbox, tools.syntax, chat.schema, block, drops_space)
         request = Request(
-            prompts=[prompt],
-            sampling=sampling,
-            choices=question.choices,
-            top_logprobs=question.top_logprobs,
-            drops_space=self._prompter.pads_reply and not question.continues,
-            prediction=self._prompter.prediction(question.prediction),
+            prompts=[prompt.tokens],
+            sampling=self._sampling(chat, tools.stops),
+            choices=chat.choices,
+            top_logprobs=chat.top_logprobs,
+            drops_space=drops_space,
+            prediction=self._prompter.prediction(chat.prediction),
             spoken=self._spoken,
-            cache_salt=question.cache_salt,
-            keeps=keeps,
-            thinking=None
-            if question.continues and block != "open"
-            else Thinking(block == "open", budget, self._closing),
-            grammar=self._grammars.grammar(Demands(toolbox, question.schema, question.schema_param, block)),
+            thinking=thinking,
+            grammar=self._grammars.get(spec),
+            cache_salt=chat.cache_salt,
+            keeps=prompt.system_tokens,
         )
-        names = [tool.name for tool in toolbox.tools]
-        new_parser = partial(CallParser, self._prompter.syntax, names, toolbox.bare)
-        parsers = [new_parser() if names else None for _ in range(question.choices)]
-        return Work(request, [ReplyReader(parser, toolbox.required, bound) for parser in parsers], dropped)
+        parsers = [ReplyParser(tools, chat.is_constrained) for _ in range(chat.choices)]
+        return PreparedChat(request, parsers, prompt.dropped_tokens)
 
-    def _thinking_block(
-        self, question: Question, prompt: list[int], budget: int | None
-    ) -> Literal["none", "may_open", "open"]:
-        if question.continues:
-            begun = question.messages[-1]["content"].lstrip()
-            return "open" if begun.startswith(THINK_OPEN) and THINK_CLOSE not in begun else "none"
-        ending = b"".join(map(self._tokenizer.token_bytes, prompt[-16:])).decode(errors="replace").rstrip()
-        if ending.endswith(THINK_OPEN):
-            return "open"
-        return (
-            "may_open"
-            if self._prompter.thinks and budget != 0 and not ending.endswith(THINK_CLOSE)
-            else "none"
+    def _prompt(self, chat: ChatInput, variables: Mapping[str, Any]) -> Prompt:
+        encode = partial(
+            self._prompter.prompt, variables=variables, continues=chat.continues, toolbox=chat.toolbox
         )
+        if not chat.truncates:
+            return Prompt(encode(chat.messages))
+        return Prompt(*Truncation(chat.messages, encode, self._model.context, chat.sampling.max_tokens).fit())
+
+    def _thinking(
+        self, chat: ChatInput, prompt: list[int], budget: int | None
+    ) -> tuple[reasoning.Block, Thinking | None]:
+        if chat.continues:
+            block = reasoning.block_in_continued(chat.messages[-1])
+            if block == "none":
+                return block, None  # the answer has begun, so a later `<think>` is only text
+        else:
+            may_reason = self._prompter.can_reason and budget != 0
+            block = reasoning.block_after_prompt(prompt, self._model, may_reason)
+        return block, Thinking(block == "open", budget, self._think_close_tokens)
+
+    def _sampling(self, chat: ChatInput, tool_stops: tuple[str, ...]) -> Sampling:
+        return replace(chat.sampling, stop=(*chat.sampling.stop, *self._prompter.format.stops, *tool_stops))

@@ -1,11 +1,14 @@
-"""Reads one choice's outputs as thinking, content, codes and tool calls, for any endpoint's writer."""
+"""Parses one choice's outputs into reasoning, content, audio and tool calls, for any protocol's writer."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from app.api.openai.structs import new_id
 from app.chat.tools.parser import Arguments, CallParser, CallStart, Piece, Text
+from app.chat.tools.plan import ToolPlan
+from app.ids import new_id
 from engine import Logprob, Output
+
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class Reasoning(NamedTuple):
@@ -17,12 +20,12 @@ class Content(NamedTuple):
     logprobs: Sequence[Logprob]
 
 
-class Frame(NamedTuple):
+class AudioFrame(NamedTuple):
     codes: Sequence[int]
 
 
 class Call(NamedTuple):
-    number: int
+    number: int  # within the reply
     id: str
     name: str
 
@@ -32,41 +35,52 @@ class MoreArguments(NamedTuple):
     text: str
 
 
-Part = Reasoning | Content | Frame | Call | MoreArguments
+Part = Reasoning | Content | AudioFrame | Call | MoreArguments
 
 
-class ReplyReader:
-    def __init__(self, parser: CallParser | None, only_calls: bool, bound: bool) -> None:
-        """A `bound` answer is valid only if it is whole."""
-        self._parser, self._only_calls, self._bound = parser, only_calls, bound
+class ReplyParser:
+    def __init__(self, tools: ToolPlan, is_constrained: bool) -> None:
+        self.finish_reason: FinishReason | None = None
+        names = [tool.name for tool in tools.toolbox.tools]
+        self._call_parser = CallParser(tools.syntax, names) if names else None
+        self._allows_text = not tools.toolbox.required
+        self._is_constrained = is_constrained
         self._calls = 0
-        self._logprobs: list[Logprob] = []  # of text that the parser holds back
-        self.finish_reason: Literal["stop", "length", "tool_calls"] | None = None
+        self._held_logprobs: list[Logprob] = []  # of text that the call parser holds back
 
-    def read(self, output: Output) -> list[Part]:
+    def parse(self, output: Output) -> list[Part]:
         parts: list[Part] = [Reasoning(output.reasoning)] if output.reasoning else []
-        self._logprobs += output.logprobs
+        self._held_logprobs += output.logprobs
         for piece in self._pieces(output):
-            logprobs, self._logprobs = self._logprobs, []
+            logprobs, self._held_logprobs = self._held_logprobs, []
             match piece:
-                case Text(text) if not self._only_calls:
+                case Text(text) if self._allows_text:
                     parts.append(Content(text, logprobs))
                 case CallStart(name):
                     parts.append(Call(self._calls, new_id("call"), name))
                     self._calls += 1
                 case Arguments(text):
                     parts.append(MoreArguments(self._calls - 1, text))
-        if self._parser and self._parser.in_call:
-            self._logprobs = []
+        if self._call_parser and self._call_parser.in_call:
+            self._held_logprobs = []
         if output.codes:
-            parts.append(Frame(output.codes))
+            parts.append(AudioFrame(output.codes))
         if output.finish_reason:
-            cut_short = (self._bound and output.met_stop) or (self._parser and self._parser.in_arguments)
-            whole = output.finish_reason == "stop" and not cut_short
-            self.finish_reason = "length" if not whole else "tool_calls" if self._calls else "stop"
+            self.finish_reason = self._finish_reason(output)
         return parts
 
     def _pieces(self, output: Output) -> list[Piece]:
-        if not self._parser:
+        if not self._call_parser:
             return [Text(output.text)] if output.text else []
-        return self._parser.push(output.text) + (self._parser.finish() if output.finish_reason else [])
+        pieces = self._call_parser.push(output.text)
+        if output.finish_reason:
+            pieces += self._call_parser.finish()
+        return pieces
+
+    def _finish_reason(self, last: Output) -> FinishReason:
+        """Clients take `stop` to mean that the JSON is whole, so a reply that was cut short gets `length`."""
+        cut_by_stop_string = self._is_constrained and last.met_stop
+        cut_in_arguments = self._call_parser is not None and self._call_parser.in_arguments
+        if last.finish_reason == "length" or cut_by_stop_string or cut_in_arguments:
+            return "length"
+        return "tool_calls" if self._calls else "stop"

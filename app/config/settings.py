@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from app.api.openai.sampling import NgramSize, Penalty, RepetitionPenalty, Share, Stop, Temperature
 from app.chat.prompt.formats import BUILT_IN
+from app.limits import NgramSize, Penalty, RepetitionPenalty, Share, Stop, Temperature
 from engine import EngineOptions
 
 Text = Annotated[str, Meta(min_length=1)]

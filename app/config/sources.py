@@ -96,8 +96,11 @@ def read_file(path: Path) -> dict[str, Any]:
 
 
 def beside(file: Path, name: str) -> str:
-    """A relative path in a settings file means what lies beside that file, if anything does."""
-    return str(file.parent / name) if os.path.exists(file.parent / re.sub(r":\w+$", "", name)) else name  # noqa: PTH110
+    """A relative path in a settings file is relative to that file, if such a path exists."""
+    without_class_name = re.sub(r":\w+$", "", name)
+    # Unlike `Path.exists`, this never raises, whatever the name holds.
+    exists = os.path.exists(file.parent / without_class_name)  # noqa: PTH110
+    return str(file.parent / name) if exists else name
 
 
 def find(key: str, source: str, known: Mapping[str, Setting]) -> Setting:
@@ -111,7 +114,7 @@ def suggestion(key: str, known: Iterable[str]) -> str:
 
 
 def split(text: str) -> Any:
-    """Several values in one variable: a JSON list, or else parted by commas."""
+    """Several values in one variable: a JSON list, or else values separated by commas."""
     try:
         if isinstance(values := json.loads(text), list):
             return values

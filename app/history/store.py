@@ -1,19 +1,16 @@
-"""One API key's responses, conversations and their items. Every query is limited to that owner."""
+"""One API key's responses, conversations and their items. Every query is limited to that owner.
+
+Their JSON is stored as it is given, and is never parsed here.
+"""
 
 import sqlite3
 import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import msgspec
-
-from app.api.conversations.structs import Conversation
-from app.api.responses.item_structs import Item
-from app.api.responses.structs import Response
 from app.errors import ApiError
 from app.history.database import Database
 
-ITEM = msgspec.json.Decoder(Item)
 CHAIN = """
     WITH RECURSIVE chain AS (
         SELECT id, previous_id, conversation_id, conversation_end FROM responses WHERE id = ? AND owner = ?
@@ -23,10 +20,15 @@ CHAIN = """
 """
 
 
+class Record(NamedTuple):
+    id: str
+    body: bytes
+
+
 class Past(NamedTuple):
     """What a new response follows."""
 
-    items: list[Item]
+    items: list[bytes]
     previous_id: str | None = None
     conversation_id: str | None = None
     conversation_end: int | None = None  # the place of the conversation's last item
@@ -43,7 +45,7 @@ class Store:
     def __init__(self, database: Database, owner: str) -> None:
         self._database, self._owner = database, owner
 
-    def prepare(self) -> None:
+    def check_writable(self) -> None:
         """Fail before a reply is generated, if it could not be stored."""
         with self._database.transaction():
             pass
@@ -62,7 +64,7 @@ class Store:
                 rows += sql.execute("SELECT body FROM items WHERE response_id = ? ORDER BY place", [each])
                 # A conversation that goes on must not lose its beginning.
                 sql.execute("UPDATE responses SET used_at = ? WHERE id = ?", [time.time(), each])
-        return Past([ITEM.decode(body) for (body,) in rows], previous_id=response_id)
+        return Past([body for (body,) in rows], previous_id=response_id)
 
     def after_conversation(self, conversation_id: str) -> Past:
         with self._database.transaction(creates=False) as sql:
@@ -70,21 +72,17 @@ class Store:
             rows = sql.execute(
                 "SELECT place, body FROM items WHERE conversation_id = ? ORDER BY place", [conversation_id]
             ).fetchall()
-        return Past(
-            [ITEM.decode(body) for _, body in rows], None, conversation_id, rows[-1][0] if rows else 0
-        )
+        return Past([body for _, body in rows], None, conversation_id, rows[-1][0] if rows else 0)
 
-    def item(self, item_id: str) -> Item:
+    def item(self, item_id: str) -> bytes:
         with self._database.transaction(creates=False) as sql:
-            item: Item = ITEM.decode(self._body(sql, "item", item_id, "input"))
-        return item
+            return self._body(sql, "item", item_id, "input")
 
-    def add_response(self, response: Response, inputs: list[Item], past: Past) -> None:
-        """In one transaction, so that requests on one conversation never interleave their items."""
-        items = [*inputs, *response.output]
+    def add_turn(self, response: Record | None, items: list[Record], past: Past) -> None:
+        """This is one transaction, so that requests on one conversation never interleave their items."""
         with self._database.transaction() as sql:
-            if response.store:
-                row = [response.id, self._owner, time.time(), msgspec.json.encode(response), *past[1:]]
+            if response:
+                row = [response.id, self._owner, time.time(), response.body, *past[1:]]
                 sql.execute("INSERT INTO responses VALUES (?, ?, ?, ?, ?, ?, ?)", row)
                 self._insert(sql, items, response_id=response.id)
             if past.conversation_id:
@@ -106,9 +104,9 @@ class Store:
             )
             sql.execute("DELETE FROM responses WHERE id = ?", [response_id])
 
-    def add_conversation(self, conversation: Conversation, items: list[Item]) -> None:
+    def add_conversation(self, conversation: Record, items: list[Record]) -> None:
         with self._database.transaction() as sql:
-            row = [conversation.id, self._owner, time.time(), msgspec.json.encode(conversation)]
+            row = [conversation.id, self._owner, time.time(), conversation.body]
             sql.execute("INSERT INTO conversations VALUES (?, ?, ?, ?)", row)
             self._insert(sql, items, conversation_id=conversation.id)
 
@@ -121,7 +119,7 @@ class Store:
             self._body(sql, "conversation", conversation_id)
             sql.execute("DELETE FROM conversations WHERE id = ?", [conversation_id])
 
-    def add_items(self, conversation_id: str, items: list[Item]) -> None:
+    def add_items(self, conversation_id: str, items: list[Record]) -> None:
         with self._database.transaction(creates=False) as sql:
             if not self._append(sql, conversation_id, items):
                 raise not_found("conversation", conversation_id)
@@ -132,7 +130,7 @@ class Store:
             sql.execute("DELETE FROM items WHERE place = ?", [place_of(sql, conversation_id, item_id)])
         return conversation
 
-    def items(self, conversation_id: str, after: str | None, limit: int, newest_first: bool) -> list[Item]:
+    def items(self, conversation_id: str, after: str | None, limit: int, newest_first: bool) -> list[bytes]:
         beyond, order = ("<", "DESC") if newest_first else (">", "ASC")
         with self._database.transaction(creates=False) as sql:
             self._body(sql, "conversation", conversation_id)
@@ -145,7 +143,7 @@ class Store:
                     "limit": limit,
                 },
             )
-            return [ITEM.decode(body) for (body,) in rows]
+            return [body for (body,) in rows]
 
     def _body(self, sql: sqlite3.Connection, kind: str, given: str, param: str | None = None) -> bytes:
         row = sql.execute(
@@ -155,7 +153,7 @@ class Store:
             raise not_found(kind, given, param)
         return bytes(row[0])
 
-    def _append(self, sql: sqlite3.Connection, conversation_id: str, items: list[Item]) -> bool:
+    def _append(self, sql: sqlite3.Connection, conversation_id: str, items: list[Record]) -> bool:
         """Returns whether the conversation is still there."""
         touch = "UPDATE conversations SET used_at = ? WHERE id = ? AND owner = ?"
         if found := sql.execute(touch, [time.time(), conversation_id, self._owner]).rowcount > 0:
@@ -165,13 +163,11 @@ class Store:
     def _insert(
         self,
         sql: sqlite3.Connection,
-        items: Iterable[Item],
+        items: Iterable[Record],
         conversation_id: str | None = None,
         response_id: str | None = None,
     ) -> None:
-        rows = (
-            [item.id, self._owner, msgspec.json.encode(item), conversation_id, response_id] for item in items
-        )
+        rows = ([item.id, self._owner, item.body, conversation_id, response_id] for item in items)
         sql.executemany("INSERT INTO items VALUES (NULL, ?, ?, ?, ?, ?)", rows)
 
 

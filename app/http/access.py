@@ -4,7 +4,6 @@ import hashlib
 import hmac
 import ipaddress
 import re
-from collections.abc import Iterable
 
 import msgspec
 from litestar.datastructures import Headers
@@ -31,17 +30,18 @@ def fingerprint(key: bytes) -> bytes:
 
 
 class Access:
-    def __init__(self, app: ASGIApp, settings: Settings, open_paths: Iterable[str]) -> None:
-        self._app, self._open_paths = app, frozenset(open_paths)
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app = app
         self._keys = [fingerprint(key.encode()) for key in settings.api_key]
         self._origins = {origin.rstrip("/").lower() for origin in settings.cors_origin}
-        self._public = not is_loopback(settings.host)
+        self._is_loopback = is_loopback(settings.host)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != ScopeType.HTTP:
             await self._app(scope, receive, send)
             return
         headers = Headers.from_scope(scope)
+        exchange = Exchange.of(scope)
         try:
             if origin := headers.get("origin"):
                 self._check_origin(origin, headers.get("host", ""))
@@ -49,26 +49,31 @@ class Access:
                 if scope.get("method") == "OPTIONS" and "access-control-request-method" in headers:
                     await send_whole(send, 204, b"", preflight_headers(headers))
                     return
-            if self._keys and scope["path"] not in self._open_paths:
-                Exchange.of(scope).owner = self._owner_of(headers.get("authorization", ""))
+            is_public = exchange.route is not None and exchange.route.is_public
+            if self._keys and not is_public:
+                exchange.owner = self._owner_of(headers.get("authorization", ""))
         except ApiError as error:
-            await send_whole(send, error.status, msgspec.json.encode(error.body), error.headers)
+            body = msgspec.json.encode(exchange.errors.render(error))
+            await send_whole(send, error.status, body, error.headers)
             return
         await self._app(scope, receive, send)
 
     def _check_origin(self, origin: str, host: str) -> None:
-        local = LOCAL_ORIGIN.fullmatch(origin) is not None
-        # On loopback a foreign name that matches the Host header is a rebinding attack, not our own page.
-        own_page = origin.partition("://")[2] == host and (local or self._public)
-        if not (own_page or (self._origins & {"*", origin.lower()} if self._origins else local)):
+        is_local = LOCAL_ORIGIN.fullmatch(origin) is not None
+        # On loopback, a foreign name that matches the Host header is DNS rebinding, not our own page.
+        is_own_page = origin.partition("://")[2] == host and (is_local or not self._is_loopback)
+        is_listed = "*" in self._origins or origin.lower() in self._origins
+        is_allowed = is_listed if self._origins else is_local
+        if not is_own_page and not is_allowed:
             message = f"Pages at {origin[:200]} may not call this server. Allow them with --cors-origin."
             raise ApiError(message, status=403, code="origin_not_allowed")
 
     def _owner_of(self, authorization: str) -> str:
         scheme, _, key = authorization.partition(" ")
         given = fingerprint(key.strip().encode("latin-1"))
-        matches = sum(hmac.compare_digest(given, known) for known in self._keys)
-        if scheme.lower() != "bearer" or not matches:
+        # Every key is compared, so that the time taken does not tell which one matched.
+        matches = [hmac.compare_digest(given, known) for known in self._keys]
+        if scheme.lower() != "bearer" or not any(matches):
             message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
             raise ApiError(
                 message, status=401, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"}

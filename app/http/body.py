@@ -19,7 +19,7 @@ TOO_DEEP = f"The body is nested more than {limits.NESTING} levels deep. Flatten 
 
 
 def decode(body: bytes, kind: type[T]) -> T:
-    # Asked first, because parsing holds the GIL, and so every stream, for as long as it takes.
+    # This is checked first, because parsing holds the GIL, and so pauses every stream while it runs.
     if len(body) > limits.VALUES and sum(map(body.count, b",[{")) > limits.VALUES:
         raise ApiError(
             f"The body holds more than {limits.VALUES:,} values. Send less.",
@@ -29,7 +29,8 @@ def decode(body: bytes, kind: type[T]) -> T:
     fields = parse(body.removeprefix(codecs.BOM_UTF8))
     if not isinstance(fields, dict):
         raise ApiError("The body must be a JSON object.")
-    check_nesting(fields)
+    if limits.is_nested_too_deeply(fields):
+        raise ApiError(TOO_DEEP)
     fields = {name: int(v) if isinstance(v, float) and v.is_integer() else v for name, v in fields.items()}
     try:
         return msgspec.convert(fields, kind)
@@ -51,17 +52,8 @@ def parse(body: bytes) -> Any:
         raise ApiError(f"The body is not valid JSON ({error}).") from None
 
 
-def check_nesting(value: Any) -> None:
-    level = [value]
-    for _ in range(limits.NESTING):
-        inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
-        if not (level := [item for item in inner if isinstance(item, dict | list)]):
-            return
-    raise ApiError(TOO_DEEP)
-
-
 def name_field(message: str) -> ApiError:
-    """msgspec writes "CAUSE - at `$.PATH`"."""
+    """Turn msgspec's "CAUSE - at `$.PATH`" into an error that names the field."""
     cause, _, path = message.rpartition(" - at `$") if " - at `$" in message else (message, "", "")
     path = path.rstrip("`").removesuffix("[...]")
     if missing := re.fullmatch(r"Object missing required field `(\w+)`", cause):

@@ -1,4 +1,4 @@
-"""Responses in plain ASGI, for where Litestar's own are not at hand or not exact enough."""
+"""Sends responses in plain ASGI, for the middleware and for replies that are written as they come."""
 
 from collections.abc import Mapping
 

@@ -1,14 +1,13 @@
-"""Ends the server so that no client is left with half a reply and no word."""
+"""Ends the server so that every open request gets either its reply or an error."""
 
 import logging
-import math
 import signal
 import time
 from types import FrameType
 
 import uvicorn
 
-from engine import Engine
+from app.serving.registry import ModelRegistry
 
 log = logging.getLogger("rushlight")
 
@@ -16,26 +15,35 @@ log = logging.getLogger("rushlight")
 class DrainingServer(uvicorn.Server):
     """Keeps listening while it drains, so that a load balancer sees `/ready` fail."""
 
-    def __init__(self, config: uvicorn.Config, engine: Engine, drain_seconds: float) -> None:
+    def __init__(self, config: uvicorn.Config, models: ModelRegistry, drain_seconds: float) -> None:
         super().__init__(config)
-        self._engine, self._drain_seconds = engine, drain_seconds
-        self._deadline = math.inf
-        self._announced = False
+        self._models = models
+        self._drain_seconds = drain_seconds
+        self._deadline: float | None = None
+        self._is_draining = False
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Ctrl-C, or a second signal, does not wait. A handler may take no lock, so the next tick acts."""
-        waits = sig == signal.SIGTERM and self._deadline == math.inf
-        self._deadline = time.monotonic() + self._drain_seconds * waits
+        """A signal handler may take no lock, so this only sets the deadline that the next tick acts on."""
+        is_first_sigterm = sig == signal.SIGTERM and self._deadline is None
+        grace_seconds = self._drain_seconds if is_first_sigterm else 0
+        self._deadline = time.monotonic() + grace_seconds
 
     async def on_tick(self, counter: int) -> bool:
-        if self._deadline == math.inf:
+        if self._deadline is None:
             return await super().on_tick(counter)
-        self._engine.drain()
-        load = self._engine.load()
-        if not self._announced:
-            self._announced = True
-            log.info("Shutting down", extra={"facts": {"open_requests": load.running + load.waiting}})
+        if not self._is_draining:
+            self._start_draining()
         if self.server_state.tasks and time.monotonic() < self._deadline:
             return False
-        self._engine.stop("The server is shutting down.")
+        for served in self._models:
+            served.engine.stop("The server is shutting down.")
         return True
+
+    def _start_draining(self) -> None:
+        self._is_draining = True
+        open_requests = 0
+        for served in self._models:
+            served.engine.drain()
+            load = served.engine.load()
+            open_requests += load.running + load.waiting
+        log.info("Shutting down", extra={"facts": {"open_requests": open_requests}})

@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import AsyncIterator
 
 from app.errors import ApiError
-from app.serving.stats import Tally
+from app.serving.stats import RequestStats
 from engine import Engine, Event, Failed, Output, Queued, Request, Started
 
-# Tokens that may wait for a client, beyond what the socket's buffers hold.
-MOST_UNREAD = 4096
+# The tokens that may wait for a slow client, beyond what the socket's buffers hold.
+MAX_UNREAD = 4096
 TOO_SLOW = "The reply was read too slowly, so it was ended."
-# For each cause, the outcome that is counted, the status and the code.
+# For each cause of failure: the outcome that is counted, the status and the code.
 FAILURES = {
     "fault": ("failed", 500, "generation_failed"),
     "grammar": ("rejected", 400, "invalid_json_schema"),
@@ -19,13 +19,13 @@ FAILURES = {
 
 
 class Generation:
-    def __init__(self, engine: Engine, request: Request, tally: Tally) -> None:
-        self.tally = tally
+    def __init__(self, engine: Engine, request: Request, stats: RequestStats) -> None:
+        self.stats = stats
         self.outcome: str | None = None  # set by whatever ends it first
-        self._unfinished = len(request.prompts) * request.choices
-        self.failure: ApiError | None = None
+        self._failure: ApiError | None = None
+        self._unfinished_choices = len(request.prompts) * request.choices
         self._unread: list[Output | Queued] = []
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
         loop = asyncio.get_running_loop()
         self._job = engine.submit(request, lambda event: loop.call_soon_threadsafe(self._receive, event))
 
@@ -33,50 +33,52 @@ class Generation:
         self._end("cancelled")
 
     def fail(self) -> None:
-        """The reply could not be delivered, however the engine fared."""
-        if not self.failure:
+        """The reply could not be delivered, so it counts as failed even if the engine completed it."""
+        if not self._failure:
             self._end("failed")
             self.outcome = "failed"
 
     async def events(self) -> AsyncIterator[list[Output | Queued]]:
-        """All that has come since the last batch, so that a slow reader gets fewer, larger writes."""
+        """Yields all that has come since the last batch, so that a slow client gets fewer, larger writes."""
         while self._unread or not self.outcome:
             if self._unread:
                 batch, self._unread = self._unread, []
                 yield batch
             else:
-                self._news.clear()
-                await self._news.wait()
-        if self.failure:
-            raise self.failure
+                self._changed.clear()
+                await self._changed.wait()
+        if self._failure:
+            raise self._failure
 
     def _receive(self, event: Event) -> None:
         match event:
             case Started():
-                self.tally.start(event)
+                self.stats.record_start(event)
             case Failed():
                 outcome, status, code = FAILURES[event.cause]
                 self._end(outcome, ApiError(event.message, status=status, code=code))
             case Queued():
                 self._deliver(event)
             case Output():
-                self.tally.count(event)
-                self._unfinished -= event.finish_reason is not None
+                self.stats.record_output(event)
+                if event.finish_reason:
+                    self._unfinished_choices -= 1
                 self._deliver(event)
 
     def _deliver(self, event: Output | Queued) -> None:
         if self.outcome:
             return
         self._unread.append(event)
-        self._news.set()
-        if not self._unfinished:
+        self._changed.set()
+        if not self._unfinished_choices:
             self._end("completed")
-        elif len(self._unread) > MOST_UNREAD:
+        elif len(self._unread) > MAX_UNREAD:
             self._unread.clear()
             self._end("cancelled", ApiError(TOO_SLOW, status=408, code="slow_reader"))
 
     def _end(self, outcome: str, failure: ApiError | None = None) -> None:
         if not self.outcome:
-            self.outcome, self.failure = outcome, failure
+            self.outcome = outcome
+            self._failure = failure
             self._job.cancel()
-            self._news.set()
+            self._changed.set()

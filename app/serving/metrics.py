@@ -18,34 +18,31 @@ TOKENS_PER_SECOND = (1, 2, 5, 10, 15, 20, 30, 40, 50, 75, 100, 125, 150, 200, 30
 
 
 class Metrics:
-    def __init__(self, engine: Engine, model: str) -> None:
-        self._registry = registry = CollectorRegistry()
-        registry.register(EngineCollector(engine, model))
-        ProcessCollector(registry=registry)
+    """The process's metrics. Each has a series for every model."""
 
-        def histogram(name: str, about: str, buckets: tuple[float, ...] = SECONDS) -> Histogram:
-            return Histogram(name, about, ["model"], "rushlight", registry=registry, buckets=buckets).labels(
-                model
+    def __init__(self) -> None:
+        self._registry = CollectorRegistry()
+        self._engines = EngineCollector()
+        self._registry.register(self._engines)
+        ProcessCollector(registry=self._registry)
+        self._histograms: dict[str, Histogram] = {}
+        self._counters: dict[str, Counter] = {}
+
+    def add_model(self, name: str, engine: Engine) -> "ModelMetrics":
+        self._engines.by_model[name] = engine
+        return ModelMetrics(self, name)
+
+    def histogram(self, name: str, about: str, buckets: tuple[float, ...], model: str) -> Histogram:
+        if name not in self._histograms:
+            self._histograms[name] = Histogram(
+                name, about, ["model"], "rushlight", registry=self._registry, buckets=buckets
             )
+        return self._histograms[name].labels(model)
 
-        def counter(name: str, about: str) -> Counter:
-            return Counter(name, about, ["model"], "rushlight", registry=registry).labels(model)
-
-        self.first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.")
-        self.inter_token = histogram("inter_token_seconds", "Between two tokens of a choice.")
-        self.queue = histogram("queue_seconds", "From joining the queue to the start of the prompt.")
-        self.request = histogram("request_seconds", "From arrival to the end, for admitted requests.")
-        self.speed = histogram("tokens_per_second", "Per choice, after its first token.", TOKENS_PER_SECOND)
-        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached ones included.")
-        self.cached_tokens = counter("cached_prompt_tokens", "Prompt tokens found in the cache.")
-        self.generated_tokens = counter("generated_tokens", "Tokens generated.")
-        self.accepted_tokens = counter("accepted_draft_tokens", "Drafted tokens that proved right.")
-        self.rejected_tokens = counter("rejected_draft_tokens", "Drafted tokens that were thrown away.")
-        requests = Counter(
-            "requests", "Requests to generate, by how they ended.", ["model", "outcome"], "rushlight",
-            registry=registry,
-        )  # fmt: skip
-        self.requests = {outcome: requests.labels(model, outcome) for outcome in OUTCOMES}
+    def counter(self, name: str, about: str, **labels: str) -> Counter:
+        if name not in self._counters:
+            self._counters[name] = Counter(name, about, list(labels), "rushlight", registry=self._registry)
+        return self._counters[name].labels(**labels)
 
     def samples(self) -> list[Sample]:
         families = (family for family in self._registry.collect() if family.name.startswith("rushlight_"))
@@ -55,25 +52,52 @@ class Metrics:
         return generate_latest(self._registry)
 
 
-class EngineCollector(Collector):
-    """Reads the engine's own state at each scrape, so the gauges cannot drift from it."""
+class ModelMetrics:
+    """One model's series."""
 
-    def __init__(self, engine: Engine, model: str) -> None:
-        self._engine, self._model = engine, model
+    def __init__(self, metrics: Metrics, model: str) -> None:
+        def histogram(name: str, about: str, buckets: tuple[float, ...] = SECONDS) -> Histogram:
+            return metrics.histogram(name, about, buckets, model)
+
+        def counter(name: str, about: str, **labels: str) -> Counter:
+            return metrics.counter(name, about, model=model, **labels)
+
+        self.first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.")
+        self.inter_token = histogram("inter_token_seconds", "Between two tokens of a choice.")
+        self.queue = histogram("queue_seconds", "From joining the queue to the start of prefill.")
+        self.request = histogram("request_seconds", "From arrival to the end, for admitted requests.")
+        self.speed = histogram("tokens_per_second", "Per choice, after its first token.", TOKENS_PER_SECOND)
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached ones included.")
+        self.cached_tokens = counter("cached_prompt_tokens", "Prompt tokens found in the prefix cache.")
+        self.generated_tokens = counter("generated_tokens", "Tokens generated.")
+        self.accepted_tokens = counter("accepted_draft_tokens", "Draft tokens that were accepted.")
+        self.rejected_tokens = counter("rejected_draft_tokens", "Draft tokens that were rejected.")
+        self.requests = {
+            outcome: counter("requests", "Requests to generate, by how they ended.", outcome=outcome)
+            for outcome in OUTCOMES
+        }
+
+
+class EngineCollector(Collector):
+    """Reads the engines' own state at each scrape, so that the gauges cannot drift from it."""
+
+    def __init__(self) -> None:
+        self.by_model: dict[str, Engine] = {}
 
     def collect(self) -> Iterator[Metric]:
-        load = self._engine.load()
-        for kind, name, about, value in (
-            (GaugeMetricFamily, "requests_running", "Requests in the batch.", load.running),
-            (GaugeMetricFamily, "requests_waiting", "Requests queued or set aside.", load.waiting),
-            (
-                GaugeMetricFamily,
-                "kv_cache_usage_ratio",
-                "The share that running requests hold.",
-                load.cache_usage,
-            ),
-            (CounterMetricFamily, "preemptions", "Sequences set aside for lack of cache.", load.preemptions),
-        ):
-            family = kind(f"rushlight_{name}", about, labels=["model"])
-            family.add_metric([self._model], value)
-            yield family
+        def gauge(name: str, about: str) -> GaugeMetricFamily:
+            return GaugeMetricFamily(f"rushlight_{name}", about, labels=["model"])
+
+        running = gauge("requests_running", "Requests in the batch.")
+        waiting = gauge("requests_waiting", "Requests that are queued or preempted.")
+        usage = gauge("kv_cache_usage_ratio", "The share of the KV cache that running requests hold.")
+        preemptions = CounterMetricFamily(
+            "rushlight_preemptions", "Sequences preempted for lack of KV cache.", labels=["model"]
+        )
+        for model, engine in self.by_model.items():
+            load = engine.load()
+            running.add_metric([model], load.running)
+            waiting.add_metric([model], load.waiting)
+            usage.add_metric([model], load.cache_usage)
+            preemptions.add_metric([model], load.preemptions)
+        yield from (running, waiting, usage, preemptions)

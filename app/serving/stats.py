@@ -1,86 +1,92 @@
-"""Counts and times one request's tokens, for its usage, its timings and the metrics alike."""
+"""Counts and times one request's tokens, for its usage, its log line and the metrics alike."""
 
 import time
 from dataclasses import dataclass
 
-from app.api.openai.structs import CompletionTokensDetails, PromptTokensDetails, Timings, Usage
-from app.serving.metrics import Metrics
+from app.serving.metrics import ModelMetrics
 from engine import Output, Started
 
 
 @dataclass
-class ChoiceTally:
-    first: float
-    last: float
+class ChoiceStats:
+    first_token_at: float
+    last_token_at: float
     tokens: int = 1
+    reasoning_tokens: int = 0
 
 
-class Tally:
-    def __init__(self, metrics: Metrics, arrived: float, prompt_tokens: int) -> None:
-        self._metrics = metrics
-        self._arrived = arrived
-        self._queued = self._started = self._first = self._last = time.perf_counter()
-        self._choices: dict[int, ChoiceTally] = {}
-        self._reasoning: dict[int, int] = {}  # tokens, by choice
+class RequestStats:
+    """Its times are seconds, on the `time.perf_counter` clock."""
+
+    def __init__(self, metrics: ModelMetrics, arrived: float, prompt_tokens: int) -> None:
         self.prompt_tokens = prompt_tokens
-        self.cached_tokens = self.generated_tokens = self._accepted = self._rejected = 0
+        self.cached_tokens = 0
+        self.generated_tokens = 0
+        self.accepted_draft_tokens = 0
+        self.rejected_draft_tokens = 0
+        self._metrics = metrics
+        self._choices: dict[int, ChoiceStats] = {}
+        self._arrived_at = arrived
+        self._queued_at = self._first_token_at = self._last_token_at = time.perf_counter()
+        self._started_at: float | None = None
 
-    def start(self, event: Started) -> None:
-        if self._started == self._queued:  # the first of its prompts
-            self._started = event.time
-            self._metrics.queue.observe(event.time - self._queued)
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(choice.reasoning_tokens for choice in self._choices.values())
+
+    @property
+    def time_to_first_token(self) -> float:
+        return self._first_token_at - self._arrived_at
+
+    @property
+    def prefill_time(self) -> float:
+        return self._first_token_at - (self._started_at or self._queued_at)
+
+    @property
+    def decode_time(self) -> float:
+        return self._last_token_at - self._first_token_at
+
+    @property
+    def decode_rate(self) -> float:
+        """Tokens a second, over all choices. A choice's first token comes from prefill, so it is left out."""
+        decoded = self.generated_tokens - len(self._choices)
+        return decoded / self.decode_time if self.decode_time else 0.0
+
+    def record_start(self, event: Started) -> None:
+        if self._started_at is None:
+            self._started_at = event.time
+            self._metrics.queue.observe(event.time - self._queued_at)
         self.cached_tokens += event.cached_tokens
         self._metrics.prompt_tokens.inc(event.prompt_tokens)
         self._metrics.cached_tokens.inc(event.cached_tokens)
 
-    def count(self, output: Output) -> None:
+    def record_output(self, output: Output) -> None:
+        self._last_token_at = output.time
         if output.token is None:
-            self._first = self._last = output.time
+            self._first_token_at = output.time
             return
         if not self._choices:
-            self._first = output.time
-            self._metrics.first_token.observe(output.time - self._arrived)
-        self._last = output.time
+            self._first_token_at = output.time
+            self._metrics.first_token.observe(self.time_to_first_token)
         self.generated_tokens += 1
-        self._reasoning[output.choice] = output.reasoning_tokens
         self._metrics.generated_tokens.inc()
-        if output.accepted or output.rejected:
-            self._accepted += output.accepted
-            self._rejected += output.rejected
-            self._metrics.accepted_tokens.inc(output.accepted)
+        if output.accepted:
+            self.accepted_draft_tokens += 1
+            self._metrics.accepted_tokens.inc()
+        if output.rejected:
+            self.rejected_draft_tokens += output.rejected
             self._metrics.rejected_tokens.inc(output.rejected)
+        self._record_in_choice(output)
 
-        if not (choice := self._choices.get(output.choice)):
-            self._choices[output.choice] = ChoiceTally(output.time, output.time)
-            return
-        self._metrics.inter_token.observe(output.time - choice.last)
-        choice.last, choice.tokens = output.time, choice.tokens + 1
-        if output.finish_reason and choice.last > choice.first:
-            self._metrics.speed.observe((choice.tokens - 1) / (choice.last - choice.first))
-
-    def usage(self) -> Usage:
-        total = self.prompt_tokens + self.generated_tokens
-        return Usage(
-            self.prompt_tokens,
-            self.generated_tokens,
-            total,
-            PromptTokensDetails(self.cached_tokens),
-            CompletionTokensDetails(sum(self._reasoning.values()), self._accepted, self._rejected),
-        )
-
-    def timings(self) -> Timings:
-        decoding = self._last - self._first
-        after_first = self.generated_tokens - len(self._choices)
-        return Timings(
-            time_to_first_token_ms=milliseconds(self._first - self._arrived),
-            prompt_n=self.prompt_tokens - self.cached_tokens,
-            prompt_ms=milliseconds(self._first - self._started),
-            cache_n=self.cached_tokens,
-            predicted_n=self.generated_tokens,
-            predicted_ms=milliseconds(decoding),
-            predicted_per_second=round(after_first / decoding, 2) if decoding else 0.0,
-        )
-
-
-def milliseconds(seconds: float) -> float:
-    return round(seconds * 1000, 2)
+    def _record_in_choice(self, output: Output) -> None:
+        choice = self._choices.get(output.choice)
+        if choice is None:
+            choice = self._choices[output.choice] = ChoiceStats(output.time, output.time)
+        else:
+            self._metrics.inter_token.observe(output.time - choice.last_token_at)
+            choice.last_token_at = output.time
+            choice.tokens += 1
+        choice.reasoning_tokens = output.reasoning_tokens
+        decode_time = choice.last_token_at - choice.first_token_at
+        if output.finish_reason and decode_time > 0:
+            self._metrics.speed.observe((choice.tokens - 1) / decode_time)

@@ -82,9 +82,9 @@ def test_the_torch_path_batches_caches_and_preempts_to_the_same_tokens(tiny):
     with engine_for(tiny, precision="float32") as engine:
         expected = [ask(engine, prompt, temperature=0).tokens() for prompt in PROMPTS]
     engine = engine_for(tiny, precision="float32", blocks=44)
-    replies = [ask(engine, prompt, temperature=0) for prompt in PROMPTS * 2]
+    replies = [ask(engine, prompt, temperature=0) for prompt in PROMPTS for _ in range(2)]
     with engine:
-        assert [reply.tokens() for reply in replies] == expected * 2
+        assert [reply.tokens() for reply in replies] == [tokens for tokens in expected for _ in range(2)]
         assert engine.load().preemptions > 0
     assert any(
         event.cached_tokens for reply in replies for event in reply.events if isinstance(event, Started)

@@ -14,7 +14,7 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from app.config.settings import Settings
-from app.http.factory import create_app
+from app.process.server import uvicorn_config
 from app.serving.service import Service
 
 CHAT = "/v1/chat/completions"
@@ -29,6 +29,14 @@ def eventually(holds, seconds=30):
     while not holds():
         assert time.monotonic() < deadline, "the condition never came to hold"
         time.sleep(0.01)
+
+
+def read_until(link, wanted):
+    seen = b""
+    while wanted not in seen:
+        seen += (piece := link.recv(65536))
+        assert piece, seen
+    return seen
 
 
 def events_in(text):
@@ -81,8 +89,7 @@ class Client(httpx.Client):
 
 @contextmanager
 def serving(engine, settings=None, **changes):
-    app = create_app(Service(settings or Settings(**changes), engine))
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", timeout_graceful_shutdown=1))
+    server = uvicorn.Server(uvicorn_config(Service(settings or Settings(**changes), engine)))
     with engine, socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener.dup()],))

@@ -1,4 +1,4 @@
-"""`POST /v1/chat/completions`."""
+"""The JSON of chat completions."""
 
 from typing import Annotated, Any, Literal
 
@@ -14,10 +14,15 @@ from app.api.chat_completions.tool_structs import (
     ToolCallDelta,
     ToolChoice,
 )
-from app.api.openai.sampling import GenerationRequest, TopLogprobs
-from app.api.openai.structs import ContentPart, Effort, StreamOptions, Timings, TokenLogprob, Usage
-
-FinishReason = Literal["stop", "length", "tool_calls"]
+from app.api.openai.audio import Codes, CodesPart, TextPart
+from app.api.openai.content import ContentPart
+from app.api.openai.logprobs import TokenLogprob
+from app.api.openai.sampling import GenerationRequest
+from app.api.openai.structs import StreamOptions
+from app.api.openai.usage import Timings, Usage
+from app.chat.reasoning import Effort
+from app.chat.reply import FinishReason
+from app.limits import TopLogprobs
 
 
 class ChatMessage(Struct):
@@ -66,14 +71,6 @@ class Logprobs(Struct):
     refusal: None = None
 
 
-class TextPart(Struct, tag="text"):
-    text: str
-
-
-class CodesPart(Struct, tag="codes"):
-    codes: list[list[int]]  # a list for each codebook
-
-
 class ReplyMessage(Struct, tag_field="role", tag="assistant"):
     content: str | None
     refusal: None = None
@@ -103,7 +100,7 @@ class Delta(Struct):
     content: str | UnsetType = UNSET
     reasoning_content: str | UnsetType = UNSET
     tool_calls: list[ToolCallDelta] | UnsetType = UNSET
-    codes: list[list[int]] | UnsetType = UNSET
+    codes: Codes | UnsetType = UNSET
 
 
 class ChunkChoice(Struct):

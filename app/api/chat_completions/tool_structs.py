@@ -1,14 +1,14 @@
 """Tools and response formats, as chat completions have them."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec import UNSET, Struct, UnsetType
 
-Name = Annotated[str, Meta(min_length=1, max_length=128)]
+from app.api.openai.structs import ToolName
 
 
 class FunctionDefinition(Struct):
-    name: Name
+    name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
@@ -20,7 +20,7 @@ class ChatTool(Struct):
 
 
 class FunctionName(Struct):
-    name: Name
+    name: ToolName
 
 
 class NamedTool(Struct, tag="function"):

@@ -1,9 +1,8 @@
-"""`POST /v1/chat/completions`: from the engine's outputs to the wire."""
+"""Writes the engine's outputs as a chat completion, or as its chunks."""
 
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from itertools import groupby
 
 from app.api.chat_completions.structs import (
     ChatChunk,
@@ -11,63 +10,74 @@ from app.api.chat_completions.structs import (
     ChatRequest,
     Choice,
     ChunkChoice,
-    CodesPart,
     Delta,
     Logprobs,
     ReplyMessage,
-    TextPart,
 )
 from app.api.chat_completions.tool_structs import Function, FunctionDelta, ToolCall, ToolCallDelta
-from app.api.openai.logprobs import spelt_out
-from app.chat.processor import Work
-from app.chat.reply import Call, Content, Frame, MoreArguments, Part, Reasoning
+from app.api.openai.audio import by_codebook, interleaved
+from app.api.openai.errors import ErrorResponse, error_body
+from app.api.openai.logprobs import token_logprobs
+from app.api.openai.usage import timings_of, usage_of
+from app.chat.reply import AudioFrame, Call, Content, MoreArguments, Part, Reasoning, ReplyParser
+from app.errors import ApiError
 from app.http.reply import Writer
-from app.serving.stats import Tally
-from engine import Logprob, Model, Output
+from app.serving.registry import Lease
+from app.serving.stats import RequestStats
+from engine import Logprob, Output
 
 
 class ChatWriter(Writer):
-    def __init__(self, request: ChatRequest, work: Work, name: str, model: Model, tally: Tally) -> None:
-        self._request, self._model, self._tally = request, model, tally
-        self._head = (f"chatcmpl-{uuid.uuid4().hex}", int(time.time()), name)
-        self._readers = work.readers
-        self._opened: set[int] = set()
+    def __init__(
+        self, body: ChatRequest, parsers: list[ReplyParser], lease: Lease, stats: RequestStats
+    ) -> None:
+        self._body = body
+        self._parsers = parsers
+        self._model = lease.served.model
+        self._stats = stats
+        # The reply and each of its chunks start with these: id, created and model.
+        self._head = (f"chatcmpl-{uuid.uuid4().hex}", int(time.time()), lease.name)
+        self._begun_choices: set[int] = set()
 
     def chunks(self, output: Output) -> Iterator[ChatChunk]:
-        index, reader = output.choice, self._readers[output.choice]
-        if index not in self._opened:
-            self._opened.add(index)
+        index = output.choice
+        parser = self._parsers[index]
+        if index not in self._begun_choices:
+            self._begun_choices.add(index)
             yield ChatChunk(*self._head, [ChunkChoice(index, Delta(role="assistant", content=""))])
-        for part in reader.read(output):
+        for part in parser.parse(output):
             logprobs = self._logprobs(part.logprobs) if isinstance(part, Content) else None
             yield ChatChunk(*self._head, [ChunkChoice(index, delta_of(part), logprobs)])
-        if reader.finish_reason:
-            chunk = ChatChunk(*self._head, [ChunkChoice(index, Delta(), None, reader.finish_reason)])
-            if all(each.finish_reason for each in self._readers):
-                chunk.timings = self._tally.timings()
+        if parser.finish_reason:
+            chunk = ChatChunk(*self._head, [ChunkChoice(index, Delta(), None, parser.finish_reason)])
+            if all(each.finish_reason for each in self._parsers):
+                chunk.timings = timings_of(self._stats)
             yield chunk
 
-    def last_chunks(self) -> list[ChatChunk]:
-        options = self._request.stream_options
-        return [ChatChunk(*self._head, [], self._tally.usage())] if options and options.include_usage else []
+    def last_chunks(self) -> Iterator[ChatChunk]:
+        options = self._body.stream_options
+        if options and options.include_usage:
+            yield ChatChunk(*self._head, [], usage_of(self._stats))
+
+    def failure_chunks(self, error: ApiError) -> list[ErrorResponse]:
+        return [error_body(error)]
 
     def whole(self, outputs: list[Output]) -> ChatCompletion:
-        by_choice: list[list[Part]] = [[] for _ in self._readers]
+        parts_by_choice: list[list[Part]] = [[] for _ in self._parsers]
         for output in outputs:
-            by_choice[output.choice] += self._readers[output.choice].read(output)
-        choices = []
-        for index, parts in enumerate(by_choice):
-            message = message_of(parts)
-            if self._model.codes:
-                message.parts = in_order(parts)
-            logprobs = [each for part in parts if isinstance(part, Content) for each in part.logprobs]
-            choices.append(
-                Choice(index, message, self._logprobs(logprobs), self._readers[index].finish_reason or "stop")
-            )
-        return ChatCompletion(*self._head, choices, self._tally.usage(), self._tally.timings())
+            parts_by_choice[output.choice] += self._parsers[output.choice].parse(output)
+        choices = [self._choice(index, parts) for index, parts in enumerate(parts_by_choice)]
+        return ChatCompletion(*self._head, choices, usage_of(self._stats), timings_of(self._stats))
+
+    def _choice(self, index: int, parts: list[Part]) -> Choice:
+        message = message_of(parts)
+        if self._model.codes:
+            message.parts = interleaved(parts)
+        logprobs = [each for part in parts if isinstance(part, Content) for each in part.logprobs]
+        return Choice(index, message, self._logprobs(logprobs), self._parsers[index].finish_reason or "stop")
 
     def _logprobs(self, logprobs: Sequence[Logprob]) -> Logprobs | None:
-        return Logprobs(spelt_out(logprobs, self._model.tokenizer)) if self._request.logprobs else None
+        return Logprobs(token_logprobs(logprobs, self._model.tokenizer)) if self._body.logprobs else None
 
 
 def delta_of(part: Part) -> Delta:
@@ -76,8 +86,8 @@ def delta_of(part: Part) -> Delta:
             return Delta(content=text)
         case Reasoning(text):
             return Delta(reasoning_content=text)
-        case Frame(codes):
-            return Delta(codes=[[code] for code in codes])
+        case AudioFrame(codes):
+            return Delta(codes=by_codebook([codes]))
         case Call(number, call_id, name):
             first = ToolCallDelta(index=number, id=call_id, type="function", function=FunctionDelta(name))
             return Delta(tool_calls=[first])
@@ -96,14 +106,6 @@ def message_of(parts: list[Part]) -> ReplyMessage:
         elif isinstance(part, MoreArguments):
             calls[part.number].function.arguments += part.text
     if calls:
-        message.content, message.tool_calls = message.content or None, calls
+        message.tool_calls = calls
+        message.content = message.content or None
     return message
-
-
-def in_order(parts: list[Part]) -> list[TextPart | CodesPart]:
-    """A choice's text and codes, with neighbours of one kind merged."""
-    pieces = [part[0] for part in parts if isinstance(part, Content | Frame)]
-    return [
-        TextPart("".join(map(str, run))) if is_text else CodesPart(list(map(list, zip(*run, strict=True))))
-        for is_text, run in groupby(pieces, key=lambda piece: isinstance(piece, str))
-    ]

@@ -1,11 +1,14 @@
-"""`POST /v1/completions`."""
+"""The JSON of completions."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from app.api.openai.sampling import GenerationRequest, TopLogprobs
-from app.api.openai.structs import FinishReason, StreamOptions, Timings, Usage
+from app.api.openai.audio import Codes
+from app.api.openai.sampling import GenerationRequest
+from app.api.openai.structs import StreamOptions
+from app.api.openai.usage import Timings, Usage
+from app.limits import TopLogprobs
 
 
 class CompletionRequest(GenerationRequest, kw_only=True):
@@ -32,8 +35,8 @@ class CompletionChoice(Struct):
     index: int
     text: str
     logprobs: CompletionLogprobs | None
-    finish_reason: FinishReason | None
-    codes: list[list[int]] | UnsetType = UNSET
+    finish_reason: Literal["stop", "length"] | None
+    codes: Codes | UnsetType = UNSET
 
 
 class Completion(Struct, tag_field="object", tag="text_completion"):

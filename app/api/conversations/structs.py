@@ -1,14 +1,11 @@
-"""`/v1/conversations`."""
+"""The JSON of conversations."""
 
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from app import limits
 from app.api.openai.structs import Metadata
-from app.api.responses.item_structs import InputItem, Item
-
-InputItems = Annotated[list[InputItem], Meta(max_length=limits.MESSAGES)]
+from app.api.responses.item_structs import InputItems, Item
 
 
 class ConversationRequest(Struct):

@@ -1,35 +1,39 @@
-"""`GET /v1/models`."""
+"""The routes that describe the served models."""
 
 import msgspec
-from litestar import get
-from litestar.di import NamedDependency
 from litestar.params import FromPath
 
 from app.api.models.structs import DefaultSampling, ModelCard, ModelList
-from app.serving.service import Service
+from app.api.openai.errors import openai_errors
+from app.http.context import Context
+from app.http.routing import Router
+from app.serving.served_model import ServedModel
+
+router = Router(openai_errors())
 
 
-@get("/v1/models")
-async def list_models(service: NamedDependency[Service]) -> ModelList:
-    return ModelList([card(service, name) for name in service.names])
+@router.route("GET", "/v1/models", response=ModelList)
+async def list_models(context: Context) -> ModelList:
+    """List the names of the served model."""
+    return ModelList([card(served, name) for served in context.service.models for name in served.names])
 
 
-@get("/v1/models/{name:path}")
-async def retrieve_model(name: FromPath[str], service: NamedDependency[Service]) -> ModelCard:
-    return card(service, service.served_name(name.removeprefix("/")))
+@router.route("GET", "/v1/models/{model:path}", response=ModelCard)
+async def retrieve_model(model: FromPath[str], context: Context) -> ModelCard:
+    """Describe the served model."""
+    name = model.removeprefix("/")
+    return card(context.service.models.find(name), name)
 
 
-def card(service: Service, name: str) -> ModelCard:
-    model = service.model
-    defaults = msgspec.convert(service.defaults, DefaultSampling, from_attributes=True)
+def card(served: ServedModel, name: str) -> ModelCard:
     return ModelCard(
-        name,
-        service.created,
-        "rushlight",
-        model.context,
-        model.parameters,
-        model.precision,
-        defaults,
-        service.settings.system_prompt,
-        service.prompter.format.reversed_words,
+        id=name,
+        created=served.created,
+        owned_by="rushlight",
+        context_length=served.model.context,
+        parameters=served.model.parameters,
+        precision=served.model.precision,
+        default_sampling=msgspec.convert(served.sampling, DefaultSampling, from_attributes=True),
+        default_system_prompt=served.system_prompt,
+        reversed_words=served.prompter.format.reversed_words,
     )

@@ -1,4 +1,4 @@
-"""`GET /v1/models`."""
+"""The JSON that describes a model."""
 
 from msgspec import Struct
 

@@ -3,11 +3,13 @@
 All but `InputItem` are stored as their JSON, so a field that is added needs a default.
 """
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from app.api.openai.structs import ContentPart, TokenLogprob
+from app import limits
+from app.api.openai.content import ContentPart
+from app.api.openai.logprobs import TokenLogprob
 
 Role = Literal["system", "developer", "user", "assistant"]
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
@@ -25,6 +27,9 @@ class InputItem(Struct):
     name: str | None = None
     arguments: str | None = None
     output: str | list[ContentPart] | None = None
+
+
+InputItems = Annotated[list[InputItem], Meta(max_length=limits.MESSAGES)]
 
 
 class InputText(Struct, tag="input_text"):

@@ -1,9 +1,10 @@
-"""Between the items that clients send, those that are stored, and the messages that templates read."""
+"""Converts between the items that clients send, those that are stored, and a template's messages."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 
-from app.api.chat_completions.messages import ROLES, plain_call, text_of, texts_of
-from app.api.openai.structs import new_id
+import msgspec
+
+from app.api.openai.content import ROLES, text_of, texts_of
 from app.api.responses.item_structs import (
     FunctionCall,
     FunctionOutput,
@@ -15,73 +16,88 @@ from app.api.responses.item_structs import (
     ReasoningItem,
     ReasoningText,
 )
-from app.chat.prompt.template import Message
+from app.chat.messages import Message, tool_call
 from app.errors import required, unsupported
+from app.history.store import Record, Store
+from app.ids import new_id
+
+ITEM_DECODER = msgspec.json.Decoder(Item)
 
 
-def items_of(given: Sequence[InputItem], param: str, look_up: Callable[[str], Item]) -> list[Item]:
-    """Each gets an id of its own, whatever the client called it."""
-    return [item_of(each, f"{param}[{index}]", look_up) for index, each in enumerate(given)]
+def encode_items(items: Iterable[Item]) -> list[Record]:
+    return [Record(item.id, msgspec.json.encode(item)) for item in items]
 
 
-def item_of(given: InputItem, param: str, look_up: Callable[[str], Item]) -> Item:
-    match given.type or ("item_reference" if given.id and not given.role else "message"):
+def decode_items(bodies: Iterable[bytes]) -> list[Item]:
+    return list(map(ITEM_DECODER.decode, bodies))
+
+
+def items_of(given: Sequence[InputItem], param: str, store: Store) -> list[Item]:
+    """Each item gets a new id, whatever the client called it."""
+    return [item_of(each, f"{param}[{index}]", store) for index, each in enumerate(given)]
+
+
+def type_of(given: InputItem) -> str:
+    if given.type:
+        return given.type
+    return "item_reference" if given.id and not given.role else "message"
+
+
+def item_of(given: InputItem, param: str, store: Store) -> Item:
+    match type_of(given):
         case "message":
-            if not given.role or given.content is None:
-                raise required(f"{param}.content" if given.role else f"{param}.role")
-            kind = OutputText if given.role == "assistant" else InputText
-            return MessageItem(
-                new_id("msg"),
-                given.role,
-                [kind(text) for text in texts_of(given.content, f"{param}.content")],
-            )
+            if not given.role:
+                raise required(f"{param}.role")
+            if given.content is None:
+                raise required(f"{param}.content")
+            part_type = OutputText if given.role == "assistant" else InputText
+            texts = texts_of(given.content, f"{param}.content")
+            return MessageItem(new_id("msg"), given.role, [part_type(text) for text in texts])
         case "function_call":
-            if not given.name or not given.call_id:
-                raise required(f"{param}.call_id" if given.name else f"{param}.name")
+            if not given.name:
+                raise required(f"{param}.name")
+            if not given.call_id:
+                raise required(f"{param}.call_id")
             return FunctionCall(new_id("fc"), given.call_id, given.name, given.arguments or "")
         case "function_call_output":
             if not given.call_id:
                 raise required(f"{param}.call_id")
-            return FunctionOutput(
-                new_id("fco"), given.call_id, text_of(given.output or "", f"{param}.output")
-            )
+            output = text_of(given.output or "", f"{param}.output")
+            return FunctionOutput(new_id("fco"), given.call_id, output)
         case "reasoning":
             texts = texts_of(given.content or given.summary or [], f"{param}.content")
             return ReasoningItem(new_id("rs"), [ReasoningText(text) for text in texts])
         case "item_reference":
-            item = look_up(given.id or "")
+            item: Item = ITEM_DECODER.decode(store.item(given.id or ""))
             item.id = new_id(item.id.partition("_")[0])
             return item
         case other:
-            raise unsupported(
-                f"{param}.type",
-                f"Items of the type {other[:40]!r} are not supported. Send text or function calls.",
-            )
+            message = f"Items of the type {other[:40]!r} are not supported. Send text or function calls."
+            raise unsupported(f"{param}.type", message)
 
 
 def messages_of(items: Sequence[Item]) -> list[Message]:
-    """The thinking, text and calls of one reply are separate items, but one message."""
+    """The reasoning, the text and the calls of one reply are separate items, but make one message."""
     messages: list[Message] = []
 
-    def reply(without: tuple[str, ...] = ()) -> Message:
-        if not messages or messages[-1]["role"] != "assistant" or any(map(messages[-1].get, without)):
+    def open_reply(*closed_by: str) -> Message:
+        """The last message, or a new one if that is not the assistant's or has one of these fields set."""
+        if not messages or messages[-1]["role"] != "assistant" or any(map(messages[-1].get, closed_by)):
             messages.append({"role": "assistant", "content": ""})
         return messages[-1]
 
     for item in items:
         match item:
             case MessageItem(role="assistant"):
-                reply(without=("content",))["content"] = text_in(item)
+                open_reply("content")["content"] = text_in(item)
             case MessageItem():
                 messages.append({"role": ROLES.get(item.role, item.role), "content": text_in(item)})
             case ReasoningItem() if item.content:
-                reply(without=("content", "tool_calls", "reasoning_content"))["reasoning_content"] = text_in(
-                    item
-                )
+                reply = open_reply("content", "tool_calls", "reasoning_content")
+                reply["reasoning_content"] = text_in(item)
             case FunctionCall():
-                reply().setdefault("tool_calls", []).append(
-                    plain_call(item.call_id, item.name, item.arguments)
-                )
+                calls = open_reply().setdefault("tool_calls", [])
+                calls.append(tool_call(item.call_id, item.name, item.arguments))
             case FunctionOutput():
                 messages.append({"role": "tool", "content": item.output, "tool_call_id": item.call_id})
     return messages

@@ -1,29 +1,32 @@
-"""`/v1/responses`."""
+"""The JSON of responses, and of their streams' events."""
 
 from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from app import limits
-from app.api.chat_completions.tool_structs import Name
-from app.api.conversations.structs import InputItems
-from app.api.openai.sampling import GenerationRequest, TopLogprobs
-from app.api.openai.structs import Effort, ErrorDetail, Metadata, Timings, TokenLogprob
-from app.api.responses.item_structs import OutputItem, OutputText, ReasoningText
+from app.api.openai.errors import ErrorDetail
+from app.api.openai.logprobs import TokenLogprob
+from app.api.openai.sampling import GenerationRequest
+from app.api.openai.structs import Metadata, ToolName
+from app.api.openai.usage import Timings
+from app.api.responses.item_structs import InputItems, OutputItem, OutputText, ReasoningText
+from app.chat.reasoning import Effort
+from app.limits import TopLogprobs
 
 Truncation = Literal["auto", "disabled"]
 
 
 class ResponseTool(Struct):
     type: str
-    name: Name | None = None
+    name: ToolName | None = None
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
 class NamedFunction(Struct, tag="function"):
-    name: Name
+    name: ToolName
 
 
 class AllowedFunctions(Struct, tag="allowed_tools"):

@@ -1,11 +1,13 @@
-"""`/v1/responses`: from the engine's outputs to the wire."""
+"""Writes the engine's outputs as a response, and as the events that build it."""
 
-from collections.abc import Callable, Iterable, Iterator
+import asyncio
+from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Any
 
-from app.api.openai.logprobs import spelt_out
-from app.api.openai.structs import new_id
+from app.api.openai.errors import error_body
+from app.api.openai.logprobs import token_logprobs
+from app.api.openai.usage import timings_of
 from app.api.responses.item_structs import (
     FunctionCall,
     ItemStatus,
@@ -24,10 +26,12 @@ from app.api.responses.structs import (
     ResponseEvent,
     ResponseUsage,
 )
-from app.chat.reply import Call, Content, MoreArguments, Reasoning, ReplyReader
+from app.api.responses.translate import PreparedResponse
+from app.chat.reply import Call, Content, MoreArguments, Reasoning
 from app.errors import ApiError
 from app.http.reply import Writer
-from app.serving.stats import Tally
+from app.ids import new_id
+from app.serving.stats import RequestStats
 from engine import Output, Tokenizer
 
 Events = Iterator[ResponseEvent]
@@ -38,16 +42,12 @@ class ResponseWriter(Writer):
 
     names_events = True
 
-    def __init__(
-        self,
-        response: Response,
-        reader: ReplyReader,
-        tokenizer: Tokenizer,
-        tally: Tally,
-        save: Callable[[], None] | None,
-    ) -> None:
-        self._response, self._reader, self._save = response, reader, save
-        self._tokenizer, self._tally = tokenizer, tally
+    def __init__(self, prepared: PreparedResponse, tokenizer: Tokenizer, stats: RequestStats) -> None:
+        self._response = prepared.response
+        self._save = prepared.save
+        [self._parser] = prepared.chat.parsers
+        self._tokenizer = tokenizer
+        self._stats = stats
         self._numbers = count()
         self._open: OutputItem | None = None
 
@@ -56,7 +56,7 @@ class ResponseWriter(Writer):
             yield self._event(name, response=self._response)
 
     def chunks(self, output: Output) -> Events:
-        for part in self._reader.read(output):
+        for part in self._parser.parse(output):
             match part, self._open:
                 case Call(_, call_id, name), _:
                     yield from self._begin(FunctionCall(new_id("fc"), call_id, name, ""))
@@ -65,25 +65,24 @@ class ResponseWriter(Writer):
                     yield self._about_item("function_call_arguments.delta", delta=text)
                 case Content() | Reasoning(), _:
                     yield from self._write(part)
-        if self._reader.finish_reason:
+        if self._parser.finish_reason:
             if not self._response.output:
                 yield from self._begin(MessageItem(new_id("msg"), "assistant", []))
-            yield from self._end("incomplete" if self._reader.finish_reason == "length" else "completed")
+            yield from self._end("incomplete" if self._parser.finish_reason == "length" else "completed")
 
     def last_chunks(self) -> Iterable[ResponseEvent]:
-        self._conclude()
         return [self._event(self._response.status, response=self._response)]
 
     def whole(self, outputs: list[Output]) -> Response:
         for output in outputs:
             for _ in self.chunks(output):
                 pass
-        self._conclude()
         return self._response
 
-    def failure(self, error: ApiError) -> Events:
-        detail = error.body.error
-        self._response.status, self._response.error = "failed", ResponseError("server_error", detail.message)
+    def failure_chunks(self, error: ApiError) -> Events:
+        detail = error_body(error).error
+        self._response.status = "failed"
+        self._response.error = ResponseError("server_error", detail.message)
         yield self._event("failed", response=self._response)
         # The SDK raises on `error`, and other clients read the fields beside it.
         yield ResponseEvent(
@@ -95,24 +94,23 @@ class ResponseWriter(Writer):
             error=detail,
         )
 
-    def _conclude(self) -> None:
+    async def conclude(self) -> None:
         """The client hears that the response is over only when it is on the disk."""
-        response, usage = self._response, self._tally.usage()
-        response.status, response.timings = "completed", self._tally.timings()
-        if self._reader.finish_reason == "length":
-            response.status, response.incomplete_details = (
-                "incomplete",
-                IncompleteDetails("max_output_tokens"),
-            )
+        response, stats = self._response, self._stats
+        response.status = "completed"
+        if self._parser.finish_reason == "length":
+            response.status = "incomplete"
+            response.incomplete_details = IncompleteDetails("max_output_tokens")
+        response.timings = timings_of(stats)
         response.usage = ResponseUsage(
-            usage.prompt_tokens,
-            usage.completion_tokens,
-            usage.total_tokens,
-            InputTokensDetails(usage.prompt_tokens_details.cached_tokens),
-            OutputTokensDetails(usage.completion_tokens_details.reasoning_tokens),
+            input_tokens=stats.prompt_tokens,
+            output_tokens=stats.generated_tokens,
+            total_tokens=stats.prompt_tokens + stats.generated_tokens,
+            input_tokens_details=InputTokensDetails(stats.cached_tokens),
+            output_tokens_details=OutputTokensDetails(stats.reasoning_tokens),
         )
         if self._save:
-            self._save()
+            await asyncio.to_thread(self._save)
 
     def _write(self, part: Content | Reasoning) -> Events:
         if isinstance(part, Content) and not isinstance(self._open, MessageItem):
@@ -123,14 +121,16 @@ class ResponseWriter(Writer):
         written = self._open.content[0]
         written.text += part.text
         if isinstance(part, Content) and isinstance(written, OutputText):
-            written.logprobs += (logprobs := spelt_out(part.logprobs, self._tokenizer))
+            logprobs = token_logprobs(part.logprobs, self._tokenizer)
+            written.logprobs += logprobs
             yield self._about_part("output_text.delta", delta=part.text, logprobs=logprobs)
         else:
             yield self._about_part("reasoning_text.delta", delta=part.text)
 
     def _begin(self, item: OutputItem) -> Events:
         yield from self._end("completed")
-        self._open, item.status = item, "in_progress"
+        self._open = item
+        item.status = "in_progress"
         self._response.output.append(item)
         yield self._event("output_item.added", output_index=len(self._response.output) - 1, item=item)
         if isinstance(item, MessageItem):
@@ -152,7 +152,8 @@ class ResponseWriter(Writer):
             else:
                 yield self._about_part("reasoning_text.done", text=part.text)
             yield self._about_part("content_part.done", part=part)
-        self._open, item.status = None, status
+        self._open = None
+        item.status = status
         yield self._event("output_item.done", output_index=len(self._response.output) - 1, item=item)
 
     def _about_part(self, kind: str, /, **fields: Any) -> ResponseEvent:

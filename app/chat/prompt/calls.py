@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from app.chat.prompt.template import Message, Refused, Template
+from app.chat.messages import Message
+from app.chat.prompt.template import Template, TemplateRefusal
 from app.chat.prompt.turns import merged
 from app.chat.tools.syntax import HERMES, LLAMA3, MISTRAL, CallSyntax, pattern
 from app.chat.tools.toolbox import Tool
@@ -29,11 +30,9 @@ DEMONSTRATION: list[Message] = [
     {"role": "user", "content": RESULT % "4806 m"},
     {"role": "assistant", "content": "Mont Blanc is 4806 m high."},
 ]
-# Such a model may also go on to make up the result itself.
-INVENTED_RESULTS = tuple(f"</tool_call>{gap}<tool_response>" for gap in ("", "\n", "\n\n"))
 
 
-def own_syntax(template: Template) -> CallSyntax | None:
+def detect_syntax(template: Template) -> CallSyntax | None:
     """The syntax in which a template writes a trial call, if it shows the tools too."""
     call = {"id": "abcdefghi", "type": "function", "function": {"name": "trial", "arguments": {"key": 1}}}
     messages: list[Message] = [
@@ -45,14 +44,14 @@ def own_syntax(template: Template) -> CallSyntax | None:
     tools = [Tool("trial", "Its purpose", parameters).described()]
     try:
         text = template.render(messages, {"tools": tools}, opens_reply=True)
-    except Refused:
+    except TemplateRefusal:
         return None
     written = (each for each in (HERMES, MISTRAL, LLAMA3) if re.search(pattern(each.first, ["trial"]), text))
     return next(written, None) if "Its purpose" in text else None
 
 
 def taught(messages: list[Message], tools: list[dict[str, Any]], required: bool) -> list[Message]:
-    """For a template that knows no tools. They are described at the end of the first system message."""
+    """The messages for a template that knows no tools. The first system message gains a lesson on them."""
     start = 1 if messages[0]["role"] == "system" else 0
     system, turns = messages[:start], messages[start:]
     if tools:
@@ -65,7 +64,7 @@ def taught(messages: list[Message], tools: list[dict[str, Any]], required: bool)
 
 
 def as_text(messages: list[Message], syntax: CallSyntax) -> list[Message]:
-    """With calls written into the assistant's text, and results into the user's."""
+    """The messages with their calls written into the assistant's text, and their results into the user's."""
     plain: list[Message] = []
     for are_results, run in groupby(messages, key=lambda message: message["role"] == "tool"):
         if are_results:
@@ -87,7 +86,10 @@ def arguments_text(arguments: Any) -> str:
 
 
 def own_forms(messages: list[Message], syntax: CallSyntax) -> Iterator[list[Message]]:
-    """For a template that knows tools, least changed first. Some take one call a turn, or no text with it."""
+    """The forms of the messages to offer a template that knows tools, least changed first.
+
+    Some templates take only one call a turn, or no text beside a call.
+    """
     if syntax.short_ids:
         messages = list(map(with_short_ids, messages))
     yield messages
@@ -105,14 +107,12 @@ def one_thing_each(message: Message) -> list[Message]:
 
 def with_short_ids(message: Message) -> Message:
     def short(given: str) -> str:
-        return (
-            given
-            if re.fullmatch("[0-9A-Za-z]{9}", given)
-            else hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
-        )
+        if re.fullmatch("[0-9A-Za-z]{9}", given):
+            return given
+        return hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
 
     if "tool_calls" in message:
         return message | {"tool_calls": [call | {"id": short(call["id"])} for call in message["tool_calls"]]}
-    return (
-        message | {"tool_call_id": short(message["tool_call_id"])} if message["role"] == "tool" else message
-    )
+    if message["role"] == "tool":
+        return message | {"tool_call_id": short(message["tool_call_id"])}
+    return message

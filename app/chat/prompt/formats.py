@@ -2,12 +2,9 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from app.errors import StartupError
-
-if TYPE_CHECKING:
-    from engine import Model
+from engine import Model
 
 TEMPLATES = Path(__file__).parent / "templates"
 
@@ -16,7 +13,7 @@ TEMPLATES = Path(__file__).parent / "templates"
 class ChatFormat:
     template: str = ""
     stops: tuple[str, ...] = ()  # what ends a turn, and what starts another's
-    pads_reply: bool = False  # a space parts the reply from the prompt
+    drops_space: bool = False  # the model writes a space between the prompt and its reply
     reversed_words: bool = False
     tool_template: str | None = None  # some models keep another for requests with tools
     notices: tuple[str, ...] = ()
@@ -24,24 +21,27 @@ class ChatFormat:
 
 BUILT_IN = {
     "chatml": ChatFormat(stops=("<|im_end|>", "<|im_start|>")),
-    "llama2": ChatFormat(stops=("[INST]",), pads_reply=True),
+    "llama2": ChatFormat(stops=("[INST]",), drops_space=True),
     "end-of-turn": ChatFormat(stops=("<|endofturn|>", "<|endoftext|>", "<|user|>")),
     "reversed-words": ChatFormat(
-        stops=(" Instruction:", "Instruction:"), pads_reply=True, reversed_words=True
+        stops=(" Instruction:", "Instruction:"), drops_space=True, reversed_words=True
     ),
     "transcript": ChatFormat(
-        stops=("\n\nUser:", "\nUser:", "\n\nAssistant:", "\nAssistant:"), pads_reply=True
+        stops=("\n\nUser:", "\nUser:", "\n\nAssistant:", "\nAssistant:"), drops_space=True
     ),
 }
 NO_TEMPLATE = "The model has no chat template, so chats are a plain transcript; --chat-template sets one."
 
 
-def chat_format(asked: str | None, model: "Model") -> ChatFormat:
+def chat_format(asked: str | None, model: Model) -> ChatFormat:
     if asked:
-        return named_format(asked)
-    if model.chat_template:
-        return ChatFormat(model.chat_template, tool_template=model.tool_template)
-    return replace(named_format("transcript"), notices=(NO_TEMPLATE,))
+        chosen = named_format(asked)
+    elif model.chat_template:
+        chosen = ChatFormat(model.chat_template, tool_template=model.tool_template)
+    else:
+        chosen = replace(named_format("transcript"), notices=(NO_TEMPLATE,))
+    # If the tokenizer puts a space before every text, the model has learnt to start its replies with one.
+    return replace(chosen, drops_space=True) if model.tokenizer.pads_start else chosen
 
 
 def named_format(name: str) -> ChatFormat:

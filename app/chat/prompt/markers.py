@@ -16,7 +16,7 @@ GUARD = "\udc00"
 class Markers:
     def __init__(self, tokenizer: Tokenizer, template: str) -> None:
         self._tokenizer = tokenizer
-        # Some control tokens, such as <tool_call>, are not flagged as special; the template gives them away.
+        # Some control tokens, such as <tool_call>, are not flagged as special, but the template uses them.
         self._markers = {
             text
             for text, token in tokenizer.added.items()
@@ -36,9 +36,9 @@ class Markers:
         if not isinstance(value, str):
             return value
         text = self._starts.sub(rf"\1{GUARD}", value)
-        bare = text.rstrip()  # templates often trim
-        if any(bare[-size:] in self._beginnings for size in range(1, self._longest)):
-            return bare + GUARD + text[len(bare) :]
+        trimmed = text.rstrip()  # as a template may trim it
+        if any(trimmed[-size:] in self._beginnings for size in range(1, self._longest)):
+            return trimmed + GUARD + text[len(trimmed) :]
         return text
 
     def encode(self, rendered: str) -> list[int]:

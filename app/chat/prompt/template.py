@@ -11,12 +11,11 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from app.chat.messages import Message
 from app.errors import StartupError
 
-Message = dict[str, Any]
 
-
-class Refused(Exception):
+class TemplateRefusal(Exception):
     """The template cannot render these messages."""
 
 
@@ -31,7 +30,7 @@ class GenerationTag(Extension):
 
 
 def raise_exception(message: str) -> NoReturn:
-    raise Refused(message)
+    raise TemplateRefusal(message)
 
 
 def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
@@ -59,4 +58,4 @@ class Template:
         try:
             return self._template.render({"tools": None, "documents": None, **variables, **fixed})
         except Exception as error:  # a template may do anything with what a request gives it
-            raise Refused(str(error)) from None
+            raise TemplateRefusal(str(error)) from None

@@ -1,120 +1,157 @@
-"""Cuts a conversation down to the window, in a way that the next turn will mostly repeat."""
+"""Cuts a conversation down to the context window, so that the next turn mostly hits the prefix cache."""
 
 from bisect import bisect_left
 from collections.abc import Callable
 from itertools import accumulate, takewhile
 from typing import NamedTuple
 
-from app.chat.prompt.template import Message
+from app.chat.messages import Message
 from engine import PromptTooLong
 
 Encode = Callable[[list[Message]], list[int]]
 ELLIPSIS = "\n...\n"
 # A system prompt that leaves fewer tokens than this is itself too long.
-LEAST_ROOM = 32
-TRIMS = 12
+MIN_ROOM = 32
+MAX_TRIMS = 12
+# A trimmed text keeps a little under half of its allowance at each end, so that one trim is usually enough.
+END_SHARE = 0.47
+TEMPLATE_TOKENS_PER_TURN = 4
 
 
 class Fitted(NamedTuple):
     tokens: list[int]
     dropped: int
-    system_tokens: int  # how many of the first stay when the reply reaches the end of the window
+    system_tokens: int  # the leading tokens that a context shift must keep
+
+
+class Measured(NamedTuple):
+    tokens: list[int]  # empty if the prompt is too huge to tokenise
+    length: int  # an estimate in that case
 
 
 def reply_room(window: int, max_tokens: int | None) -> int:
-    return max(min(max_tokens, window // 2) if max_tokens else window // 4, 1)
+    """How many of the window's tokens truncation leaves free for the reply."""
+    wanted = min(max_tokens, window // 2) if max_tokens else window // 4
+    return max(wanted, 1)
 
 
 class Truncation:
     def __init__(self, messages: list[Message], encode: Encode, context: int, max_tokens: int | None) -> None:
-        first = next(
-            (at for at, message in enumerate(messages) if message["role"] == "system"), len(messages)
-        )
-        self._system = list(takewhile(lambda message: message["role"] == "system", messages[first:]))
-        self._turns = messages[:first] + messages[first + len(self._system) :]
-        self._whole, self._encode, self._context = messages, encode, context
-        self._opening, fixed = self._measure(self._with_user(""))
-        self._trims_system = fixed > context - LEAST_ROOM
-        self._free = context if self._trims_system else context - fixed
+        self._messages = messages
+        self._encode = encode
+        self._context = context
+        roles = [message["role"] for message in messages]
+        first_system = roles.index("system") if "system" in roles else len(messages)
+        self._system = list(takewhile(lambda message: message["role"] == "system", messages[first_system:]))
+        self._turns = messages[:first_system] + messages[first_system + len(self._system) :]
+
+        # This is what every prompt costs, however few turns it keeps.
+        self._skeleton, overhead = self._measure(self._with_only(""))
+        self._trims_system = overhead > context - MIN_ROOM
+        self._free = context if self._trims_system else context - overhead
         self._budget = context - reply_room(self._free, max_tokens)
 
     def fit(self) -> Fitted:
-        tokens, whole = self._measure(self._whole)
-        if whole > self._budget:
-            tokens = self._shortened(tokens, whole)
-        shared = takewhile(lambda pair: pair[0] == pair[1], zip(tokens, self._opening, strict=False))
-        return Fitted(tokens, max(whole - len(tokens), 0), len(list(shared)))
+        whole = self._measure(self._messages)
+        tokens = whole.tokens if whole.length <= self._budget else self._drop_turns(whole)
+        shared = takewhile(lambda pair: pair[0] == pair[1], zip(tokens, self._skeleton, strict=False))
+        return Fitted(tokens, max(whole.length - len(tokens), 0), len(list(shared)))
 
-    def _with_user(self, text: str) -> list[Message]:
-        last: list[Message] = [{"role": "assistant", "content": ""}] * (
-            self._whole[-1]["role"] == "assistant"
-        )
-        return [*self._system, {"role": "user", "content": text}, *last]
+    def _with_only(self, user_text: str) -> list[Message]:
+        messages = [*self._system, {"role": "user", "content": user_text}]
+        if self._messages[-1]["role"] == "assistant":
+            messages.append({"role": "assistant", "content": ""})  # it may be the one to continue
+        return messages
 
-    def _measure(self, messages: list[Message]) -> tuple[list[int], int]:
-        """The tokens and their number. Of a huge prompt there is only an estimate."""
+    def _measure(self, messages: list[Message]) -> Measured:
         try:
-            return (tokens := self._encode(messages)), len(tokens)
+            tokens = self._encode(messages)
         except PromptTooLong as error:
-            return [], error.tokens
+            return Measured([], error.tokens)
+        return Measured(tokens, len(tokens))
 
-    def _shortened(self, tokens: list[int], count: int) -> list[int]:
-        kept = self._whole
+    def _drop_turns(self, measured: Measured) -> list[int]:
+        kept = self._messages
         for cut in self._cuts():
-            # Where the cut falls within one turn's calls, what the user asked for stays.
-            asked = [turn for turn in self._turns[: cut + 1] if turn["role"] == "user"][-1:]
-            kept = self._system + (asked if self._turns[cut]["role"] != "user" else []) + self._turns[cut:]
-            tokens, count = self._measure(kept)
-            if count <= self._budget:
-                return tokens
-        return self._trimmed(kept.copy(), tokens, count)
+            turns = self._turns[cut:]
+            if turns[0]["role"] != "user":
+                # The cut falls among one turn's tool calls, so the user's message that began them stays.
+                turns = [turn for turn in self._turns[:cut] if turn["role"] == "user"][-1:] + turns
+            kept = self._system + turns
+            measured = self._measure(kept)
+            if measured.length <= self._budget:
+                return measured.tokens
+        return self._trim_texts(kept.copy(), measured)
 
     def _cuts(self) -> list[int]:
-        """Where to try to start, a stride apart. Strides count from the beginning, so they never move."""
-        if not (allowed := allowed_cuts(self._turns)):
-            return []
-        sample = (
-            "".join(turn["content"][: self._context] for turn in self._turns)[: self._context // 2] or "a"
-        )
-        per_character = max(self._measure(self._with_user(sample))[1] - len(self._opening), 1) / len(sample)
-        sizes = (
-            4 + per_character * (len(turn["content"]) + len(str(turn.get("tool_calls", ""))))
-            for turn in self._turns
-        )
-        starts, stride = [0.0, *accumulate(sizes)], max(self._free // 3, 1)
-        # A cut that leaves several windows' worth is not worth rendering.
-        marks = range(max(int(starts[-1] - 3 * self._free) // stride, 1) * stride, int(starts[-1]), stride)
-        places = {bisect_left(allowed, float(mark), key=lambda cut: starts[cut]) for mark in marks}
-        return sorted({allowed[place] for place in places if place < len(allowed)} | {allowed[-1]})
+        """The turns to try to start at, about a third of the window apart.
 
-    def _trimmed(self, messages: list[Message], tokens: list[int], count: int) -> list[int]:
+        The strides count from the conversation's beginning, so a cut stays where it is as turns are added.
+        """
+        allowed = allowed_cuts(self._turns)
+        if not allowed:
+            return []
+        offsets = [0.0, *accumulate(self._estimated_sizes())]
+        total = int(offsets[-1])
+        stride = max(self._free // 3, 1)
+        # A cut that leaves over three windows' worth is not worth rendering.
+        first_stride = max((total - 3 * self._free) // stride, 1)
+        cuts = {allowed[-1]}
+        for offset in range(first_stride * stride, total, stride):
+            index = bisect_left(allowed, float(offset), key=lambda cut: offsets[cut])
+            if index < len(allowed):
+                cuts.add(allowed[index])
+        return sorted(cuts)
+
+    def _estimated_sizes(self) -> list[float]:
+        """Each turn's tokens, at the rate per character of the conversation's beginning."""
+        beginning = "".join(turn["content"][: self._context] for turn in self._turns)
+        sample = beginning[: self._context // 2] or "a"
+        sample_tokens = max(self._measure(self._with_only(sample)).length - len(self._skeleton), 1)
+        rate = sample_tokens / len(sample)
+        lengths = [len(turn["content"]) + len(str(turn.get("tool_calls", ""))) for turn in self._turns]
+        return [TEMPLATE_TOKENS_PER_TURN + rate * length for length in lengths]
+
+    def _trim_texts(self, messages: list[Message], measured: Measured) -> list[int]:
         """The last resort: the longest texts lose their middles."""
-        places = [at for at, each in enumerate(messages) if self._trims_system or each["role"] != "system"]
-        for _ in range(TRIMS if places else 0):
-            longest = max(len(messages[at]["content"]) for at in places)
-            if count <= self._budget or longest <= 2 * len(ELLIPSIS):
+        trimmable = [
+            index for index, each in enumerate(messages) if self._trims_system or each["role"] != "system"
+        ]
+        room = self._budget if self._trims_system else self._budget - len(self._skeleton)
+        for _ in range(MAX_TRIMS):
+            longest = max((len(messages[index]["content"]) for index in trimmable), default=0)
+            if measured.length <= self._budget or longest <= 2 * len(ELLIPSIS):
                 break
-            room = self._budget - (0 if self._trims_system else len(self._opening))
-            # A little under half at each end.
-            ends = int(longest * 0.47 * room / (count - self._budget + room))
-            for at in places:
-                if len(text := messages[at]["content"]) > 2 * ends + len(ELLIPSIS):
-                    messages[at] = messages[at] | {
-                        "content": text[:ends] + ELLIPSIS + text[len(text) - ends :]
-                    }
-            tokens, count = self._measure(messages)
-        if count >= self._context:
-            raise PromptTooLong(count, self._context)
-        return tokens
+            excess = measured.length - self._budget
+            end_length = int(longest * END_SHARE * room / (room + excess))
+            for index in trimmable:
+                messages[index] = without_middle(messages[index], end_length)
+            measured = self._measure(messages)
+        if measured.length >= self._context:
+            raise PromptTooLong(measured.length, self._context)
+        return measured.tokens
+
+
+def without_middle(message: Message, end_length: int) -> Message:
+    text = message["content"]
+    if len(text) <= 2 * end_length + len(ELLIPSIS):
+        return message
+    return message | {"content": text[:end_length] + ELLIPSIS + text[len(text) - end_length :]}
 
 
 def allowed_cuts(turns: list[Message]) -> list[int]:
-    """At a user's message, or after the last, at the assistant's. Never between a call and its result."""
-    last_user = max((at for at, turn in enumerate(turns) if turn["role"] == "user"), default=0)
-    cuts, awaits_call = [], False
-    for at in range(len(turns) - 1, 0, -1):
-        role = turns[at]["role"]
-        awaits_call = role == "tool" or (awaits_call and role != "assistant")
-        if not awaits_call and (role == "user" or (at > last_user and role == "assistant")):
-            cuts.append(at)
+    """The turns that a conversation may start at: a user's, or an assistant's after the last user's.
+
+    A cut never falls between a tool call and its result.
+    """
+    last_user = max((index for index, turn in enumerate(turns) if turn["role"] == "user"), default=0)
+    cuts = []
+    result_needs_call = False
+    for index in range(len(turns) - 1, 0, -1):
+        role = turns[index]["role"]
+        if role in ("tool", "assistant"):
+            result_needs_call = role == "tool"
+        may_start = role == "user" or (role == "assistant" and index > last_user)
+        if may_start and not result_needs_call:
+            cuts.append(index)
     return cuts[::-1]

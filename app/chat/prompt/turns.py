@@ -4,14 +4,15 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, groupby
 
-from app.chat.prompt.template import Message, Refused
+from app.chat.messages import Message
+from app.chat.prompt.template import TemplateRefusal
 
 Render = Callable[[Sequence[Message]], str]
 
 
 def fit_turns(variants: Iterable[list[Message]], render: Render) -> list[Message]:
-    """The least changed form of a conversation's first variant that the template renders in full."""
-    refusal = Refused()
+    """The first form of a conversation, least changed first, of which the template shows every message."""
+    refusal = TemplateRefusal()
     for form in chain.from_iterable(map(forms, variants)):
         # A tag stands in for each text, because a template may rewrite the real one.
         with_text = [index for index, each in enumerate(form) if each["content"] or "tool_calls" not in each]
@@ -20,12 +21,12 @@ def fit_turns(variants: Iterable[list[Message]], render: Render) -> list[Message
             tagged[index] = form[index] | {"content": f"turn{index}tag"}
         try:
             shown = set(map(int, re.findall(r"turn(\d+)tag", render(tagged))))
-        except Refused as error:
+        except TemplateRefusal as error:
             refusal = error
             continue
         if not (dropped := [form[index] for index in with_text if index not in shown]):
             return form
-        refusal = Refused(f"it leaves out a message of the role {dropped[0]['role']}")
+        refusal = TemplateRefusal(f"it leaves out a message of the role {dropped[0]['role']}")
     raise refusal
 
 
@@ -40,10 +41,13 @@ def forms(messages: list[Message]) -> Iterator[list[Message]]:
 
 def merged(messages: list[Message]) -> list[Message]:
     """Join neighbours of one role, unless they hold calls or results."""
+
+    def merge_key(message: Message) -> object:
+        stands_alone = "tool_calls" in message or message["role"] == "tool"
+        return object() if stands_alone else message["role"]
+
     joined = []
-    for _, run in groupby(
-        messages, key=lambda m: object() if "tool_calls" in m or m["role"] == "tool" else m["role"]
-    ):
+    for _, run in groupby(messages, key=merge_key):
         first, *rest = run
         joined.append(first | {"content": "\n\n".join(each["content"] for each in [first, *rest])})
     return joined

@@ -1,31 +1,34 @@
-"""How each kind of model writes a call. The grammar and the parser are made from the same patterns."""
+"""How each kind of model writes a tool call. The grammar and the parser are made from the same shapes.
+
+A shape is a regular expression with three additions. A space stands for a little whitespace or none,
+NAME stands for a tool's quoted name, and the part between [[ and ]] may be left out.
+"""
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-# In the patterns below, a space stands for a little whitespace or none, NAME for a tool's quoted name,
-# and what is between [[ and ]] may be left out.
 GAP = r"[\x20\t\r\n]{0,8}"
 
 
 @dataclass(frozen=True)
 class CallSyntax:
-    first: str  # a pattern for all that comes before the first call's arguments
+    first: str  # the shape of all that comes before the first call's arguments
     later: str  # and before those of each further call
     tail: str  # after a call's arguments
-    written: str  # a call, as the model would write it
+    written: str  # a format string for a call, as the model would write it
     end: str = ""  # after the last call
-    markers: tuple[str, ...] = ()  # what may be a token of its own
-    amid_text: bool = True  # a call may follow text, and not only start the reply
+    markers: tuple[str, ...] = ()  # texts that may be tokens of their own
+    amid_text: bool = True  # a call may follow text, and not only start the answer
     short_ids: bool = False  # the template insists on ids of nine letters and digits
+    alternative: "CallSyntax | None" = None  # another way to write one call that is the whole answer
 
     def write(self, name: str, arguments: str) -> str:
         return self.written % (json.dumps(name, ensure_ascii=False), arguments)
 
 
 def pattern(shape: str, names: Iterable[str] = ()) -> str:
-    """Written so that Python and llguidance read it alike. The name is its only group that captures."""
+    """A regular expression that Python and llguidance read alike. Its only capturing group is the name."""
     plain = shape.replace("[[ ", "(?:").replace("]] ", ")?").replace(" ", GAP)
     quoted = (escaped(json.dumps(name, ensure_ascii=False)) for name in names)
     return plain.replace("NAME", f"({'|'.join(quoted)})")
@@ -37,6 +40,7 @@ def up_to_name(shape: str) -> str:
 
 
 def from_name(shape: str, name: str) -> str:
+    """The rest of that pattern, for one tool."""
     return escaped(json.dumps(name, ensure_ascii=False)[1:]) + pattern(shape.partition("NAME")[2])
 
 
@@ -45,7 +49,10 @@ def escaped(text: str) -> str:
 
 
 def lexemes(shape: str, name: str = "") -> str:
-    """In Lark, word by word. Its lexer never backs up, so only then can a JSON answer start the same way."""
+    """A shape in Lark, with a lexeme for each word.
+
+    The lexer never backtracks. With one long lexeme, a JSON answer could not start the way a call does.
+    """
     brackets = {"[[": "(", "]]": ")?"}
     return " ".join(brackets.get(word) or f"/{pattern(word, [name])}/ /{GAP}/" for word in shape.split())
 
@@ -54,7 +61,7 @@ CALL = r'\{ "name" : NAME , "arguments" :'
 CALL_END = r" \}"
 LLAMA_CALL = r'\{ [[ "type" : "function" , ]] "name" : NAME , "(?:parameters|arguments)" :'
 
-# Qwen's too, and the one that a model with none of its own is taught in the prompt.
+# Qwen uses this one too.
 HERMES = CallSyntax(
     first=f"<tool_call> {CALL}",
     later=f" <tool_call> {CALL}",
@@ -62,6 +69,8 @@ HERMES = CallSyntax(
     written='<tool_call>\n{"name": %s, "arguments": %s}\n</tool_call>',
     markers=("<tool_call>", "</tool_call>"),
 )
+# A model that knows Hermes's syntax only from its prompt often leaves the markers out.
+TAUGHT = replace(HERMES, alternative=replace(HERMES, first=CALL, tail=CALL_END, amid_text=False))
 MISTRAL = CallSyntax(
     first=rf"\[TOOL_CALLS\] \[ {CALL}",
     later=f" , {CALL}",

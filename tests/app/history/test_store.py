@@ -96,6 +96,7 @@ def test_retention_counts_from_the_last_turn(client, monkeypatch):
     assert [client.get(f"/v1/{path}").status_code for path in paths] == [404, 404, 200]
 
 
+@pytest.mark.slow
 def test_what_was_acknowledged_survives_a_kill_in_mid_write(tiny, tmp_path):
     acknowledged = []
 

@@ -5,11 +5,11 @@ import sys
 import pytest
 
 from app.api.chat_completions.writer import ChatWriter
-from app.http import reply
+from app.http import sse
 from app.serving.metrics import OUTCOMES
 from tests.support.models import engine_for
 from tests.support.puppets import Gate
-from tests.support.serving import events_in, eventually, serving
+from tests.support.serving import events_in, eventually, read_until, serving
 
 
 @pytest.fixture
@@ -28,14 +28,6 @@ def settles_at(client, **counts):
     gauges = ("requests_running", "requests_waiting", "kv_cache_usage_ratio")
     eventually(lambda: not any(map(client.metric, gauges)))
     return True
-
-
-def read_until(link, wanted):
-    seen = b""
-    while wanted not in seen:
-        seen += (piece := link.recv(65536))
-        assert piece, seen
-    return seen
 
 
 def test_completed_and_rejected(gated):
@@ -66,7 +58,7 @@ def test_a_client_that_leaves_in_mid_body(gated):
 
 
 def test_a_waiting_stream_gets_comments(gated, monkeypatch):
-    monkeypatch.setattr(reply, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(sse, "KEEP_ALIVE_SECONDS", 0.01)
     with gated.open_socket(ignore_eos=True, max_tokens=900):
         eventually(lambda: gated.metric("requests_running"))
         with gated.open_socket(stream=True) as link:
@@ -113,7 +105,7 @@ def test_an_engine_that_dies_or_stalls_ends_its_requests_and_fails_the_probes(ti
 
 
 def test_a_client_that_stops_reading_is_cut_off_and_told(tiny, monkeypatch):
-    monkeypatch.setattr("app.serving.generation.MOST_UNREAD", 300)
+    monkeypatch.setattr("app.serving.generation.MAX_UNREAD", 300)
     fields = {
         "stream": True,
         "n": 128,

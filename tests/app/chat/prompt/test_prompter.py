@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from app.chat.prompt.formats import ChatFormat, chat_format, named_format
 from app.chat.prompt.prompter import Prompter
-from app.errors import ApiError
+from app.errors import InvalidInput, Subject
 from engine import PromptTooLong
 from engine.text.json_tokenizer import JsonTokenizer
 from tests.support.models import CHATML, REAL_MODEL, byte_level_tokenizer, engine_for, metaspace_tokenizer
@@ -140,10 +140,10 @@ def test_the_default_system_prompt_yields_to_a_requests_own(prompter):
 @pytest.mark.parametrize(
     "template", ["{{ raise_exception('no') }}", "{{ messages.__class__.__mro__ }}", "fixed"]
 )
-def test_a_template_that_fails_or_escapes_is_a_400(prompter, template):
-    with pytest.raises(ApiError, match="chat template") as caught:
+def test_a_template_that_fails_or_escapes_is_blamed_on_the_messages(prompter, template):
+    with pytest.raises(InvalidInput, match="chat template") as caught:
         prompter(template).prompt(user("Hi"))
-    assert caught.value.status == 400
+    assert caught.value.subject is Subject.PROMPT
 
 
 def test_a_huge_prompt_is_refused_without_tokenising_it_all(prompter):

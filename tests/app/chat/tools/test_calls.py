@@ -3,9 +3,8 @@ import json
 import pytest
 from jsonschema import validate
 
-from app.api.chat_completions.messages import plain_messages
-from app.api.chat_completions.routes import toolbox_of
 from app.api.chat_completions.structs import ChatRequest
+from app.api.chat_completions.translate import messages_of, toolbox_of
 from app.chat.prompt.formats import chat_format
 from app.chat.prompt.prompter import Prompter
 from app.http.body import decode
@@ -124,7 +123,7 @@ def prompt_for(folder, messages, **fields):
     model = engine_for(folder).model
     chat = decode(json.dumps({"messages": messages, **fields}).encode(), ChatRequest)
     ids = Prompter(model, chat_format(None, model), None).prompt(
-        plain_messages(chat.messages), toolbox=toolbox_of(chat)
+        messages_of(chat.messages), toolbox=toolbox_of(chat)
     )
     return ids, b"".join(map(model.tokenizer.token_bytes, ids)).decode()
 

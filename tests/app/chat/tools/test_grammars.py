@@ -7,17 +7,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from app import limits
-from app.chat.tools.grammars import Demands, Grammars
+from app.chat.tools.grammars import GrammarCache, GrammarSpec
 from app.chat.tools.parser import CallParser
-from app.chat.tools.syntax import HERMES, LLAMA3, MISTRAL
+from app.chat.tools.syntax import HERMES, LLAMA3, MISTRAL, TAUGHT
 from app.chat.tools.toolbox import Tool, Toolbox
 from engine import GrammarCompiler
 from engine.sampling.grammar import GrammarState
 from tests.support.models import PROSE, REAL_MODEL, engine_for
 
+pytestmark = pytest.mark.slow
 END = 2
 WORDS = sorted(set(filter(str.isalpha, PROSE.split())))
-KINDS = {"hermes": HERMES, "taught": HERMES, "mistral": MISTRAL, "llama": LLAMA3}
+KINDS = {"hermes": HERMES, "taught": TAUGHT, "mistral": MISTRAL, "llama": LLAMA3}
 SCRAPS = [
     "<tool_call>", "[TOOL_CALLS][", '{"name": "', 'a", "arguments":', 'ab", "parameters":',
     'z", "arguments":', '{"name": "a", "arguments":', "a", '"', "{", " ", "\n", "text",
@@ -42,11 +43,11 @@ def kind(request):
 
 @pytest.fixture(scope="module")
 def grammar_for(compiler, kind):
-    grammars = Grammars(compiler, KINDS[kind], pads_reply=False)
+    grammars = GrammarCache(compiler)
 
     def grammar_for(names, required=False):
-        toolbox = Toolbox(list(map(Tool, names)), required, bare=kind == "taught" and not required)
-        return grammars.grammar(Demands(toolbox, None, "response_format", "none"))
+        toolbox = Toolbox(list(map(Tool, names)), required)
+        return grammars.get(GrammarSpec(toolbox, KINDS[kind], None, "none", drops_space=False))
 
     return grammar_for
 
@@ -62,7 +63,7 @@ def allowed_after(grammar, model, text):
 @settings(max_examples=60)
 @given(scraps=st.lists(st.sampled_from(SCRAPS), max_size=8))
 def test_the_grammar_binds_exactly_when_the_parser_sees_a_call(grammar_for, model, kind, scraps):
-    parser, text = CallParser(KINDS[kind], ["a", "ab"], bare=kind == "taught"), ""
+    parser, text = CallParser(KINDS[kind], ["a", "ab"]), ""
     for scrap in scraps:
         if not parser.in_call:
             parser.push(scrap)

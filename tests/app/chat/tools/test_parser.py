@@ -6,10 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from app.chat.tools.parser import Arguments, CallParser, CallStart
-from app.chat.tools.syntax import HERMES, LLAMA3, MISTRAL
+from app.chat.tools.syntax import HERMES, LLAMA3, MISTRAL, TAUGHT
 
 NAMES = ["a", "ab", 'é/"(']
-SYNTAXES = pytest.mark.parametrize("syntax", [HERMES, MISTRAL, LLAMA3], ids=["hermes", "mistral", "llama"])
+SYNTAXES = pytest.mark.parametrize(
+    "syntax", [HERMES, TAUGHT, MISTRAL, LLAMA3], ids=["hermes", "taught", "mistral", "llama"]
+)
 SCRAPS = [
     "<tool_call>", "</tool_call>", "[TOOL_CALLS][", "<|python_tag|>", '{"name": "a", "arguments":',
     '{"name": "ab"', ', "parameters": ', '{"name": "z", "arguments": {}}', "{}", "{", "}", "]", '"',
@@ -20,8 +22,8 @@ values = st.recursive(
 )
 
 
-def parse(syntax, pieces, bare=False):
-    parser, text, calls = CallParser(syntax, NAMES, bare), "", []
+def parse(syntax, pieces):
+    parser, text, calls = CallParser(syntax, NAMES), "", []
     for piece in [found for each in pieces for found in parser.push(each)] + parser.finish():
         if isinstance(piece, CallStart):
             calls.append([piece.name, ""])
@@ -33,17 +35,17 @@ def parse(syntax, pieces, bare=False):
 
 
 @SYNTAXES
-@settings(max_examples=400)
-@given(data=st.data(), bare=st.booleans())
-def test_one_result_however_the_text_is_cut(syntax, data, bare):
+@settings(max_examples=200)
+@given(data=st.data())
+def test_one_result_however_the_text_is_cut(syntax, data):
     whole_calls = st.sampled_from([syntax.write(name, '{"k": "}"}') for name in NAMES])
     text = "".join(
         data.draw(st.lists(st.sampled_from(SCRAPS) | whole_calls | whole_calls.map(lambda call: call[:-1])))
     )
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)))))
-    whole = parse(syntax, [text], bare)
-    assert parse(syntax, [text[a:b] for a, b in pairwise([0, *cuts, len(text)])], bare) == whole
-    assert parse(syntax, text, bare) == whole
+    whole = parse(syntax, [text])
+    assert parse(syntax, [text[a:b] for a, b in pairwise([0, *cuts, len(text)])]) == whole
+    assert parse(syntax, text) == whole
     assert whole[1] or whole[0] == text
 
 

@@ -1,0 +1,112 @@
+"""Translates a chat completion request into the terms of `app.chat`."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from app.api.chat_completions.structs import ChatMessage, ChatRequest
+from app.api.chat_completions.tool_structs import EarlierCall, NamedTool, ResponseFormat, SomeTools
+from app.api.openai.content import ROLES, text_of
+from app.api.openai.sampling import sampling_for
+from app.chat.messages import Message, tool_call
+from app.chat.processor import ChatInput
+from app.chat.tools.schemas import Schema
+from app.chat.tools.toolbox import Tool, Toolbox, choose_tools
+from app.errors import ApiError, refuse_unsupported, required, unsupported
+from app.serving.served_model import ServedModel
+
+
+def chat_input(body: ChatRequest, served: ServedModel) -> ChatInput:
+    check_supported(body)
+    if body.max_completion_tokens and body.max_completion_tokens > 0:
+        body = replace(body, max_tokens=body.max_completion_tokens)
+    return ChatInput(
+        sampling=sampling_for(body, served),
+        messages=messages_of(body.messages),
+        toolbox=toolbox_of(body),
+        schema=schema_of(body.response_format),
+        effort=body.reasoning_effort,
+        template_variables=body.chat_template_kwargs or {},
+        continues=bool(body.continue_final_message),
+        choices=body.n or 1,
+        top_logprobs=(body.top_logprobs or 0) if body.logprobs else None,
+        prediction=text_of(body.prediction.content, "prediction.content") if body.prediction else "",
+        cache_salt=body.cache_salt or "",
+        truncates=served.truncates,
+    )
+
+
+def check_supported(body: ChatRequest) -> None:
+    if body.functions:
+        raise unsupported("functions", "'functions' has been replaced. Send them as 'tools'.")
+    refuse_unsupported(
+        {
+            "modalities": set(body.modalities or ()) - {"text"},
+            "audio": body.audio is not None,
+            "web_search_options": body.web_search_options is not None,
+            "moderation": body.moderation is not None,
+            "verbosity": body.verbosity not in (None, "medium"),
+        }
+    )
+    if body.top_logprobs and not body.logprobs:
+        raise ApiError("'top_logprobs' needs 'logprobs' to be true.", param="top_logprobs")
+
+
+def messages_of(messages: Sequence[ChatMessage]) -> list[Message]:
+    return [message_of(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def message_of(given: ChatMessage, param: str) -> Message:
+    role = ROLES.get(given.role, given.role)
+    if given.content is None and role not in ("assistant", "tool"):
+        raise required(f"{param}.content")
+    message: Message = {
+        "role": role,
+        "content": text_of(given.content or given.refusal or "", f"{param}.content"),
+    }
+    if given.name:
+        message["name"] = given.name
+    if role == "tool":
+        message["tool_call_id"] = given.tool_call_id or ""
+    if role != "assistant":
+        return message
+
+    reasoning = given.reasoning_content or given.reasoning
+    if reasoning and isinstance(reasoning, str):
+        message["reasoning_content"] = reasoning
+    calls = given.tool_calls
+    if not calls and given.function_call:
+        calls = [EarlierCall(given.function_call)]
+    if calls:
+        message["tool_calls"] = [
+            tool_call(call.id, call.function.name, call.function.arguments) for call in calls
+        ]
+        message["content"] = message["content"].strip()
+    return message
+
+
+def toolbox_of(body: ChatRequest) -> Toolbox:
+    tools = []
+    for index, tool in enumerate(body.tools or ()):
+        function = tool.function
+        if not function:
+            raise required(f"tools[{index}].function")
+        tools.append(Tool(function.name, function.description, function.parameters, bool(function.strict)))
+    parallel = body.parallel_tool_calls is not False
+    match body.tool_choice:
+        case NamedTool(named):
+            return choose_tools(tools, "required", [named.name], parallel=False)
+        case SomeTools(allowed):
+            return choose_tools(tools, allowed.mode, [each.function.name for each in allowed.tools], parallel)
+        case mode:
+            return choose_tools(tools, mode or "auto", None, parallel)
+
+
+def schema_of(wanted: ResponseFormat | None) -> Schema | None:
+    if not wanted or wanted.type == "text":
+        return None
+    if wanted.type == "json_object":
+        return {"type": "object"}
+    if not wanted.json_schema:
+        raise required("response_format.json_schema")
+    return wanted.json_schema.schema or {"type": "object"}

@@ -1,0 +1,88 @@
+"""Translates a completion request into a request for the engine. No chat template is involved."""
+
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from app import limits
+from app.api.completions.structs import CompletionRequest
+from app.api.openai.sampling import sampling_for
+from app.chat.prompt.truncation import reply_room
+from app.errors import ApiError, unsupported
+from app.serving.served_model import ServedModel
+from engine import PromptTooLong, Request
+
+DEFAULT_MAX_TOKENS = 16  # OpenAI's, for this route alone
+Prompt = str | list[int]
+
+
+@dataclass(frozen=True)
+class PreparedCompletion:
+    prompts: list[Prompt]  # as the client sent them
+    request: Request
+    dropped_tokens: int | None  # None unless truncation was allowed
+
+
+def prepare(body: CompletionRequest, served: ServedModel) -> PreparedCompletion:
+    prompts = prompts_of(body)
+    check_supported(body, len(prompts))
+    sampling = sampling_for(body, served)
+    only_scores = body.echo and body.max_tokens == 0
+    max_tokens = 0 if only_scores else sampling.max_tokens or DEFAULT_MAX_TOKENS
+    # A truncated prompt could not be echoed as the model read it.
+    truncates = served.truncates and not body.echo
+
+    tokens = [tokens_of(prompt, served, any_length=truncates) for prompt in prompts]
+    bos_tokens = len(served.model.tokenizer.start)
+    dropped_tokens = None
+    if truncates:
+        context = served.model.context
+        room = max(context - reply_room(context, max_tokens) - bos_tokens, 1)
+        whole_length = sum(map(len, tokens))
+        tokens = [whole[:bos_tokens] + whole[bos_tokens:][-room:] for whole in tokens]
+        dropped_tokens = whole_length - sum(map(len, tokens))
+    request = Request(
+        prompts=tokens,
+        sampling=replace(sampling, max_tokens=max_tokens),
+        choices=body.n or 1,
+        top_logprobs=body.logprobs,
+        scores_prompt=bool(body.echo) and body.logprobs is not None,
+        cache_salt=body.cache_salt or "",
+        keeps=bos_tokens if truncates else None,
+    )
+    return PreparedCompletion(prompts, request, dropped_tokens)
+
+
+def check_supported(body: CompletionRequest, prompts: int) -> None:
+    choices = body.n or 1
+    if body.suffix:
+        raise unsupported("suffix", "This server cannot fill in before a 'suffix'. Leave it out.")
+    if (body.best_of or 1) > choices:
+        raise unsupported("best_of", "This server does not rank choices. Leave 'best_of' out, and raise 'n'.")
+    if prompts * choices > limits.BATCH_CHOICES:
+        message = f"The prompts times 'n' may be at most {limits.BATCH_CHOICES}. Send fewer at once."
+        raise ApiError(message, param="prompt", code="invalid_value")
+
+
+def prompts_of(body: CompletionRequest) -> list[Prompt]:
+    if not isinstance(body.prompt, list):
+        return [body.prompt or ""]
+    token_ids = [each for each in body.prompt if isinstance(each, int)]
+    whole_prompts = [each for each in body.prompt if not isinstance(each, int)]
+    if token_ids and whole_prompts:
+        message = "'prompt' mixes token ids with whole prompts. Put each prompt's ids in a list of their own."
+        raise ApiError(message, param="prompt", code="invalid_value")
+    return whole_prompts or [token_ids]
+
+
+def tokens_of(prompt: Prompt, served: ServedModel, any_length: bool) -> list[int]:
+    model = served.model
+    tokens = served.prompter.raw(prompt, any_length) if isinstance(prompt, str) else prompt
+    if not tokens:
+        raise ApiError("'prompt' is empty. Give the model some text to go on from.", param="prompt")
+    if min(tokens) < 0 or max(tokens) >= model.size:
+        message = f"The token ids in 'prompt' must be from 0 to {model.size - 1}."
+        raise ApiError(message, param="prompt", code="invalid_value")
+    if len(tokens) > model.context and not any_length:
+        raise PromptTooLong(len(tokens), model.context)
+    return tokens

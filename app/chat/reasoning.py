@@ -1,0 +1,54 @@
+"""Decides whether a model reasons before it answers, and for how long."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from app.chat.messages import Message
+from engine import THINK_CLOSE, THINK_OPEN, Model
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+# After this many tokens of reasoning, the block is closed for the model. Other efforts have no limit.
+BUDGETS: dict[Effort | None, int] = {"minimal": 64, "low": 512, "medium": 2048, "high": 8192}
+# Whether the reply starts with a `<think>` block: never, if the model chooses to, or because the prompt does.
+Block = Literal["none", "may_open", "open"]
+# A marker at the end of a prompt lies within this many tokens, even if it is spelt a byte at a time.
+PROMPT_TAIL_TOKENS = 16
+
+
+def can_reason(model: Model, template: str) -> bool:
+    return THINK_OPEN in model.tokenizer.added or "think>" in template
+
+
+def template_variables(effort: Effort | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    """An effort sets `enable_thinking`, unless the request sets that itself."""
+    implied = {"enable_thinking": effort != "none"} if effort else {}
+    return {**implied, **given}
+
+
+def budget_for(effort: Effort | None, variables: Mapping[str, Any]) -> int | None:
+    # A template may ignore `enable_thinking`, so a budget of 0 enforces it.
+    return 0 if variables.get("enable_thinking") is False else BUDGETS.get(effort)
+
+
+def block_after_prompt(prompt: list[int], model: Model, may_reason: bool) -> Block:
+    tail = b"".join(map(model.tokenizer.token_bytes, prompt[-PROMPT_TAIL_TOKENS:]))
+    ending = tail.decode(errors="replace").rstrip()
+    if ending.endswith(THINK_OPEN):
+        return "open"
+    return "may_open" if may_reason and not ending.endswith(THINK_CLOSE) else "none"
+
+
+def block_in_continued(message: Message) -> Block:
+    text = message["content"].lstrip()
+    return "open" if text.startswith(THINK_OPEN) and THINK_CLOSE not in text else "none"
+
+
+def with_reasoning_apart(message: Message) -> Message:
+    """Some clients send earlier reasoning back inside the content, where the template would not find it."""
+    reasoning, closed, answer = message["content"].lstrip().partition(THINK_CLOSE)
+    if message["role"] != "assistant" or not closed or not reasoning.startswith(THINK_OPEN):
+        return message
+    return message | {
+        "content": answer.lstrip(),
+        "reasoning_content": reasoning.removeprefix(THINK_OPEN).strip(),
+    }

@@ -1,0 +1,100 @@
+"""The outermost middleware. However a request ends, it is released, counted and logged here, once."""
+
+import asyncio
+import logging
+import re
+import time
+from typing import Any
+from urllib.parse import quote
+
+from litestar.datastructures import Headers
+from litestar.enums import ScopeType
+from litestar.types import ASGIApp, HTTPScope, Message, Receive, Scope, Send
+
+from app.http.exchange import Exchange
+from app.http.routing import RouteTable
+from app.ids import new_id
+from app.serving.service import Service
+from app.serving.stats import RequestStats
+
+log = logging.getLogger("rushlight.requests")
+
+
+class Accounting:
+    def __init__(self, app: ASGIApp, routes: RouteTable, service: Service) -> None:
+        self._app = app
+        self._routes = routes
+        self._service = service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != ScopeType.HTTP:
+            await self._app(scope, receive, send)
+            return
+        exchange = self._open(scope)
+
+        async def watched_receive() -> Any:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                exchange.client_left = True
+            return message
+
+        async def watched_send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                exchange.status = message["status"]
+                added = exchange.headers | {"x-request-id": exchange.id}
+                encoded = [(name.encode(), value.encode()) for name, value in added.items()]
+                message["headers"] = [*message["headers"], *encoded]
+            await send(message)
+
+        try:
+            await self._app(scope, watched_receive, watched_send)
+        except asyncio.CancelledError:  # this is how Ray Serve says that the client has left
+            exchange.client_left = True
+            raise
+        finally:
+            self._close(exchange, scope)
+
+    def _open(self, scope: HTTPScope) -> Exchange:
+        route = self._routes.find(scope["method"], scope["path"])
+        exchange = Exchange(request_id(scope), route, route.errors if route else self._routes.default_errors)
+        scope.setdefault("state", {})["exchange"] = exchange
+        return exchange
+
+    def _close(self, exchange: Exchange, scope: HTTPScope) -> None:
+        seconds = time.perf_counter() - exchange.arrived
+        facts: dict[str, object] = {
+            "id": exchange.id,
+            "status": exchange.status,
+            "ms": round(seconds * 1000, 1),
+        }
+        served = exchange.lease.served if exchange.lease else self._service.models.default
+        if exchange.route and exchange.route.generates:
+            facts["outcome"] = exchange.outcome
+            served.metrics.requests[exchange.outcome].inc()
+        if exchange.generation:
+            served.metrics.request.observe(seconds)
+            facts |= token_facts(exchange.generation.stats)
+        if exchange.lease:
+            exchange.lease.release()
+
+        level = logging.DEBUG if exchange.route and exchange.route.is_polled else logging.INFO
+        # The path is quoted, so that it cannot forge a line of the log.
+        path = quote(scope["path"][:200], errors="replace")
+        log.log(level, "%s %s", scope["method"], path, extra={"facts": facts})
+
+
+def token_facts(stats: RequestStats) -> dict[str, float]:
+    facts: dict[str, float] = {
+        "prompt_tokens": stats.prompt_tokens,
+        "cached_tokens": stats.cached_tokens,
+        "generated_tokens": stats.generated_tokens,
+    }
+    if stats.generated_tokens:
+        facts["first_token_ms"] = round(stats.time_to_first_token * 1000, 2)
+        facts["tokens_per_second"] = round(stats.decode_rate, 2)
+    return facts
+
+
+def request_id(scope: Scope) -> str:
+    given = Headers.from_scope(scope).get("x-request-id", "")
+    return given if re.fullmatch(r"[\w.:-]{1,128}", given, re.ASCII) else new_id("req")

@@ -1,0 +1,68 @@
+"""Server-sent events, with keep-alive comments. Litestar's own write CRLF and empty `data:` lines."""
+
+import asyncio
+from collections.abc import Iterable
+from typing import Any, Self
+
+import msgspec
+from litestar.types import Send
+
+from app.http.sending import send_body, send_head
+
+KEEP_ALIVE_SECONDS = 3.0
+HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
+# JSON allows these raw, but some clients split lines on them.
+LINE_BREAKS = {character.encode(): b"\\u%04x" % ord(character) for character in "\u2028\u2029\u0085"}
+
+
+class EventStream:
+    """Sends the headers on entry, and a comment whenever it has been silent for a while."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._is_silent = True
+
+    async def __aenter__(self) -> Self:
+        await send_head(self._send, 200, HEADERS)
+        self._heartbeat = asyncio.create_task(self._keep_alive())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._heartbeat.cancel()
+
+    async def send(self, frames: bytes) -> None:
+        if frames:
+            self._is_silent = False
+            await send_body(self._send, frames, more=True)
+
+    async def end(self, frames: bytes) -> None:
+        self._heartbeat.cancel()
+        await send_body(self._send, frames)
+
+    async def comment(self, text: str) -> None:
+        await send_body(self._send, f": {text}\n\n".encode(), more=True)
+
+    async def _keep_alive(self) -> None:
+        while True:
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            if self._is_silent:
+                await self.comment("keep-alive")
+            self._is_silent = True
+
+
+def encode_frames(chunks: Iterable[Any], named: bool) -> bytes:
+    """If `named`, each chunk's `type` is also sent as the event's name."""
+    lines = []
+    for chunk in chunks:
+        if named:
+            lines.append(f"event: {chunk.type}\n".encode())
+        lines += [b"data: ", msgspec.json.encode(chunk), b"\n\n"]
+    frames = b"".join(lines)
+    if not frames.isascii():
+        for raw, escaped in LINE_BREAKS.items():
+            frames = frames.replace(raw, escaped)
+    return frames

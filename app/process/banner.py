@@ -1,0 +1,32 @@
+"""What the server prints when it is ready."""
+
+import json
+import shlex
+
+from app.serving.served_model import ServedModel
+from app.serving.service import Service
+
+
+def banner(service: Service, port: int) -> str:
+    settings = service.settings
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    body = shlex.quote(json.dumps({"messages": [{"role": "user", "content": "Hello!"}]}))
+    key = ' -H "Authorization: Bearer $KEY"' if settings.api_key else ""
+    lines = [
+        f"Rushlight is serving at {url}/v1",
+        f"  chat page  {url}/",
+        *(line for served in service.models for line in describe(served)),
+        f"  try        curl {url}/v1/chat/completions{key} -d {body}",
+    ]
+    return "\n".join(lines)
+
+
+def describe(served: ServedModel) -> list[str]:
+    model = served.model
+    size = f"{model.parameters / 1e6:,.1f}M" if model.parameters >= 1e6 else f"{model.parameters:,}"
+    return [
+        f"  model      {', '.join(served.names)} ({size} parameters, {model.context} tokens of context)",
+        f"  precision  {model.precision} ({model.runs_on})",
+        *(f"  note       {notice}" for notice in model.notices + served.prompter.format.notices),
+    ]

@@ -1,0 +1,38 @@
+"""One model as it is served: its engine, its names, its defaults and its chat format."""
+
+import time
+
+from app.chat.processor import ChatProcessor
+from app.chat.prompt.formats import chat_format
+from app.chat.prompt.prompter import Prompter
+from app.config.settings import Settings
+from app.errors import InvalidInput, StartupError
+from app.serving.metrics import Metrics
+from app.serving.sampling import overridden
+from engine import Engine, PromptTooLong, Request, Sampling, UnknownCharacter
+
+
+class ServedModel:
+    def __init__(self, engine: Engine, settings: Settings, metrics: Metrics) -> None:
+        self.engine = engine
+        self.model = model = engine.model
+        self.names = settings.served_name or (model.name,)
+        self.created = int(time.time())
+        self.metrics = metrics.add_model(self.names[0], engine)
+        self.sampling = overridden(model.sampling, settings, list(settings.stop))
+        self.system_prompt = settings.system_prompt
+        self.truncates = settings.overflow == "truncate"
+        self.prompter = Prompter(model, chat_format(settings.chat_template, model), settings.system_prompt)
+        self.chat = ChatProcessor(model, self.prompter)
+        if settings.system_prompt:
+            self._prefill_system_prompt()
+
+    def _prefill_system_prompt(self) -> None:
+        """Prefill the system prompt, so that the first request finds it in the prefix cache."""
+        try:
+            prompt = self.prompter.prompt([{"role": "user", "content": ""}])
+            self.engine.submit(Request(prompts=[prompt], sampling=Sampling(max_tokens=0)), lambda _: None)
+        except (InvalidInput, PromptTooLong, UnknownCharacter) as error:
+            raise StartupError(
+                f"The system prompt cannot be used: {error}. Change --system-prompt."
+            ) from None
