@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint config/constraints.txt
 BUILD_INPUTS := pyproject.toml config/constraints.txt CMakeLists.txt $(shell find engine/backends/cpu/native -type f)
 
-.PHONY: serve test lint format openapi clean
+.PHONY: serve test quick lint format openapi clean
 
 # For example: make serve ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --port 9000"
 serve: $(VENV)/.built
@@ -12,6 +12,10 @@ serve: $(VENV)/.built
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+# The tests that need no download, browser, cluster or compiler, on all cores.
+quick: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses auto --dist loadfile --ignore tests/end_to_end -m "not slow" $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -24,7 +28,7 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format .
 
 openapi: $(VENV)/.built
-	$(BIN)/python -m app.http.openapi > openapi/openapi.json
+	$(BIN)/python -m app.api.table > openapi/openapi.json
 
 clean:
 	rm -rf $(VENV) build dist

@@ -10,6 +10,16 @@ settings.load_profile("quick")
 transformers.logging.disable_progress_bar()
 
 
+# The fixtures that download a model or start the command.
+SLOW_FIXTURES = {"real", "real_pair", "byte_level_pair"}
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_data_folder(tmp_path_factory):
     """So that no test stores anything in the user's."""

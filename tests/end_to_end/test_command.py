@@ -1,12 +1,15 @@
 import os
+import re
+import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.support.models import REAL_MODEL
-from tests.support.serving import command
+from tests.support.serving import command, eventually
 
 
 def failure(*arguments):
@@ -22,6 +25,22 @@ def failure(*arguments):
 )
 def test_a_mistake_gives_one_line(arguments, cause):
     assert cause in failure(*arguments)
+
+
+@pytest.mark.parametrize("library", ["msgspec", "libtorch", "cpu/_native"])
+def test_ctrl_c_during_start_up_prints_no_traceback(library):
+    """The libraries that the process has loaded show how far it has got."""
+    line = [sys.executable, "-m", "app", "serve", REAL_MODEL, "--port", "0"]
+    with subprocess.Popen(line, stderr=subprocess.PIPE, preexec_fn=allow_ctrl_c) as process:
+        eventually(lambda: re.search(library, Path(f"/proc/{process.pid}/maps").read_text()))
+        process.send_signal(signal.SIGINT)
+        assert process.stderr.read() == b""
+    assert process.returncode == 130
+
+
+def allow_ctrl_c():
+    """A shell's background job ignores it, and so would its children."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def test_a_port_in_use_gives_one_line(tiny):

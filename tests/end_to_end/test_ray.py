@@ -12,9 +12,8 @@ import yaml
 from ray import serve
 
 from app.ray_serve import build
-from tests.app.http.test_endings import read_until
 from tests.support.programs import free_port
-from tests.support.serving import Client, eventually, user
+from tests.support.serving import Client, eventually, read_until, user
 
 ROOT = Path(__file__).parents[2]
 TOKEN = secrets.token_hex()

@@ -1,28 +1,34 @@
 import json
 import signal
 import subprocess
+from contextlib import ExitStack
 
 import pytest
 
 from app.config.settings import Settings
 from app.process.server import warn_if_open
-from tests.app.http.test_endings import read_until
-from tests.support.serving import command, eventually
+from tests.support.serving import command, eventually, read_until
 
 ENDLESS = {"stream": True, "max_tokens": 10**7, "ignore_eos": True}
 
 
 @pytest.mark.parametrize("second", [None, signal.SIGTERM], ids=["deadline", "second signal"])
 def test_sigterm_lets_requests_finish_ends_the_rest_with_an_error_and_exits(tiny, second):
-    with (
-        command(tiny, "--overflow", "truncate", "--drain-seconds", 600 if second else 4) as client,
-        client.open_socket(**ENDLESS) as endless,
-        client.open_socket(**ENDLESS | {"max_tokens": 600}) as short,
-    ):
-        eventually(lambda: client.metric("prompt_tokens_total") > 25)
+    """With one place in the batch, the short request cannot start until the test frees that place."""
+    options = ["--overflow", "truncate", "--max-batch", 1, "--drain-seconds", 600 if second else 4]
+    with command(tiny, *options) as client, ExitStack() as links:
+        blocker = links.enter_context(client.open_socket(**ENDLESS | {"stream": False}))
+        eventually(lambda: client.metric("requests_running") == 1)
+        short = links.enter_context(client.open_socket(**ENDLESS | {"max_tokens": 20}))
+        eventually(lambda: client.metric("requests_waiting") == 1)
+        endless = links.enter_context(client.open_socket(**ENDLESS))
+        eventually(lambda: client.metric("requests_waiting") == 2)
+
         client.process.terminate()
         eventually(lambda: client.get("/ready").status_code == 503)
         assert (client.get("/health").status_code, client.chat().status_code) == (200, 503)
+        assert client.metric("requests_total", outcome="completed") == 0
+        blocker.close()
         assert b'"error"' not in read_until(short, b"[DONE]")
         if second:
             client.process.send_signal(second)

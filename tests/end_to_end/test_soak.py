@@ -14,6 +14,8 @@ from tests.support.tool_models import TOOLS
 
 SECONDS = float(os.environ.get("SOAK_SECONDS", "10"))
 USERS = 12
+# Once it is warm, the process may only fill the rest of its KV cache and its allocator's slack.
+GROWTH_MIB = 64
 BAD_FIELDS = [{"temperature": 9}, {"messages": []}, {"tool_choice": "required"}, {"model": "other"}]
 
 
@@ -78,8 +80,9 @@ def test_no_5xx_no_leak_and_gauges_back_at_zero(tmp_path):
 
         gauges = ("requests_running", "requests_waiting", "kv_cache_usage_ratio")
         eventually(lambda: not any(map(client.metric, gauges)))
-        print(dict(statuses), "MiB:", memory, "pre-emptions:", client.metric("preemptions_total"))
+        print(dict(statuses), "MiB:", memory, "preemptions:", client.metric("preemptions_total"))
         assert statuses[200]
+        assert max(memory[3:]) <= max(memory[:3]) + GROWTH_MIB
         assert statuses.keys() <= {200, 400, 404, 429, None}
         assert client.metric("requests_total", outcome="failed") == 0
         eventually(lambda: client.metric("requests_total") == statuses.total())
