@@ -36,7 +36,7 @@ class Sequence:
 
     @property
     def is_decoding(self) -> bool:
-        return self.pending == 1
+        return len(self.tokens) - self.computed == 1
 
     @property
     def first_sampled(self) -> int:

@@ -43,10 +43,9 @@ class CacheManager:
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
         """Extend a sequence's block table to hold this many tokens. False if the pool is exhausted."""
-        missing = blocks_for(tokens) - len(sequence.blocks)
-        if missing <= 0:
+        if tokens <= len(sequence.blocks) * BLOCK_TOKENS:
             return True
-        blocks = self.pool.take(missing)
+        blocks = self.pool.take(blocks_for(tokens) - len(sequence.blocks))
         if blocks is None:
             return False
         sequence.blocks += blocks

@@ -41,7 +41,6 @@ class Engine:
         self._capacity = options.max_batch + options.max_queue
         self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
         self._watchdog = threading.Thread(target=self._watch, name="watchdog", daemon=True)
-        self._steps = 0
 
         self._changed = threading.Condition()  # guards the three below
         self._state = State.ADMITTING
@@ -129,9 +128,7 @@ class Engine:
 
     def _serve(self) -> None:
         try:
-            while (arrivals := self._await_work()) is not None:
-                self._loop.step(arrivals)
-                self._steps += 1
+            self._loop.run(self._await_work)
         except BaseException:
             log.exception("The engine has stopped")
             self.stop("The engine has stopped. The server's log has the cause.")
@@ -149,14 +146,14 @@ class Engine:
 
         It counts ticks instead of reading the clock, so that a paused machine is not taken for a hang.
         """
-        last_step = self._steps
+        last_step = self._loop.steps
         stalled_ticks = 0
         while stalled_ticks * TICK_SECONDS < self._stall_seconds:
             with self._changed:
                 self._changed.wait_for(lambda: self._jobs or self._is_stopped())
                 if self._changed.wait_for(self._is_stopped, TICK_SECONDS):
                     return
-            stalled_ticks = stalled_ticks + 1 if self._steps == last_step else 0
-            last_step = self._steps
+            stalled_ticks = stalled_ticks + 1 if self._loop.steps == last_step else 0
+            last_step = self._loop.steps
         log.error("A step has taken more than %g seconds, so the engine is given up", self._stall_seconds)
         self.stop("The engine has stopped making progress.")

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from engine.backends.runner import Runner
@@ -22,7 +21,6 @@ class Executor:
         self.runner = runner
         self.sampler = Sampler(model, runner)
 
-    @torch.inference_mode()
     def launch(self, batch: list[BatchEntry]) -> "LaunchedStep":
         """Start the forward pass. On a GPU, it may still be running when this returns."""
         try:
@@ -31,13 +29,12 @@ class Executor:
             return LaunchedStep(self, batch, error)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class LaunchedStep:
     executor: Executor
     batch: list[BatchEntry]
     logits: Tensor | Exception
 
-    @torch.inference_mode()
     def result(self) -> StepResult:
         """Wait for the step's sampled tokens. A failure is reported in the result, not raised."""
         results = [SpanResult() for _ in self.batch]

@@ -1,6 +1,9 @@
 """The engine's step: schedule, run, postprocess."""
 
 import time
+from collections.abc import Callable
+
+import torch
 
 from engine.core.choice import Choice
 from engine.core.executor import Executor, StepResult
@@ -24,9 +27,17 @@ class Loop:
         self.model = model
         self.scheduler = scheduler
         self.tracker = JobTracker(model, scheduler)
+        self.steps = 0
         self._executor = executor
         self._pacer = Pacer(executor.runner.max_rows - scheduler.max_batch)
         self._speculator = Speculator(draft_tokens, executor.runner.row_cost)
+
+    def run(self, next_arrivals: Callable[[], list[Job] | None]) -> None:
+        """Step until `next_arrivals` returns None. It blocks while there is nothing to do."""
+        with torch.inference_mode():
+            while (arrivals := next_arrivals()) is not None:
+                self.step(arrivals)
+                self.steps += 1
 
     def step(self, arrivals: list[Job]) -> None:
         batch = self._schedule(arrivals)
@@ -45,12 +56,15 @@ class Loop:
         spans = self.scheduler.schedule(self._pacer.prefill_budget(len(decoding)))
         choices = [self.tracker.choices[span.sequence] for span in spans]
         announce(choices, spans, arrivals)
-        if spans and all(len(span.tokens) == 1 and not span.sequence.pending for span in spans):
-            spans = list(map(self.scheduler.add_draft, spans, self._speculator.drafts(choices)))
+        is_decode_only = all(len(span.tokens) == 1 and not span.sequence.pending for span in spans)
+        if is_decode_only and (drafts := self._speculator.drafts(choices)):
+            spans = list(map(self.scheduler.add_draft, spans, drafts))
         return [BatchEntry(span, choice.sampler_state) for span, choice in zip(spans, choices, strict=True)]
 
     def _run(self, batch: list[BatchEntry]) -> StepResult:
-        chunks = [len(span.tokens) - len(span.draft()) for span, _ in batch if len(span.tokens) > 1]
+        chunks = [
+            len(entry.span.tokens) for entry in batch if len(entry.span.tokens) > 1 and not entry.span.draft()
+        ]
         began = time.perf_counter()
         result = self._executor.launch(batch).result()
         self._pacer.record(sum(chunks), time.perf_counter() - began)
@@ -60,12 +74,14 @@ class Loop:
         cache = self.scheduler.cache
         if not step.kv_is_valid:
             cache.pool.reset_prefix_cache()
-        for (span, _), result in zip(batch, step.spans, strict=True):
+        for entry, result in zip(batch, step.spans, strict=True):
+            span = entry.span
             choice = self.tracker.choices.get(span.sequence)
             if choice is None:
                 continue  # another choice of its request has just failed
             try:
-                choice.add_prompt_logprobs(result.prompt_logprobs)
+                if result.prompt_logprobs:
+                    choice.add_prompt_logprobs(result.prompt_logprobs)
                 self._append_tokens(choice, result.tokens, span.draft())
             except Exception as error:
                 self.tracker.fail(choice.job, error)
@@ -107,7 +123,6 @@ def announce(choices: list[Choice], spans: list[Span], arrivals: list[Job]) -> N
             choice.owes_started_event = False
             prompt_tokens = len(span.sequence.tokens)
             choice.job.emit(Started(time.perf_counter(), prompt_tokens, cached_tokens=span.start))
-    scheduled = {choice.job for choice in choices}
     for job in arrivals:
-        if job not in scheduled and not job.cancelled:
+        if not job.cancelled and all(choice.job is not job for choice in choices):
             job.emit(Queued())

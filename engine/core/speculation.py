@@ -11,12 +11,12 @@ class Speculator:
         self._row_cost = row_cost
 
     def drafts(self, choices: Sequence[Choice]) -> list[list[int]]:
-        """A draft for each choice of a decode-only batch. They may be empty."""
+        """A draft for each choice of a batch, or none at all if they would not pay."""
         # An accepted token saves one choice a step, while its row slows the step for all of them.
         min_acceptance = self._row_cost * len(choices)
         if min_acceptance >= 1 or not self._max_draft_tokens:
-            return [[] for _ in choices]
+            return []
         drafts = [choice.draft(self._max_draft_tokens, min_acceptance) for choice in choices]
         # All are cut to one length, so that no reply is slowed for the sake of another.
-        length = min(map(len, drafts))
-        return [draft[:length] for draft in drafts]
+        length = min(map(len, drafts), default=0)
+        return [draft[:length] for draft in drafts] if length else []

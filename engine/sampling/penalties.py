@@ -38,6 +38,16 @@ class Penalties:
         # For each run of n - 1 tokens in the reply, the tokens that have followed it.
         self._followers: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
 
+    @staticmethod
+    def of(sampling: Sampling, prompt_length: int) -> "Penalties | None":
+        is_needed = (
+            sampling.frequency_penalty
+            or sampling.presence_penalty
+            or sampling.no_repeat_ngram_size
+            or sampling.repetition_penalty != 1
+        )
+        return Penalties(sampling, prompt_length) if is_needed else None
+
     def count_last(self, tokens: Sequence[int]) -> None:
         """Call this once for each token that is added to the reply."""
         last = len(tokens) - 1

@@ -2,10 +2,10 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
+from msgspec import Struct
+from msgspec.structs import replace
 from torch import Tensor
 
 from engine.backends.runner import Runner
@@ -18,19 +18,19 @@ from engine.sampling.state import SampledToken, SamplerState
 from engine.sequence import Sequence, Span
 
 
-class BatchEntry(NamedTuple):
+# These are made for every token, and a Struct costs a fraction of what a NamedTuple or a dataclass does.
+class BatchEntry(Struct):
     span: Span
     state: SamplerState
 
 
-@dataclass(slots=True)
-class SpanResult:
-    tokens: list[SampledToken] = field(default_factory=list)  # several if draft tokens were accepted
-    prompt_logprobs: list[Logprob] = field(default_factory=list)
+class SpanResult(Struct):
+    tokens: list[SampledToken] = []  # several if draft tokens were accepted
+    prompt_logprobs: list[Logprob] = []
     error: Exception | None = None  # it fails this span's request alone
 
 
-class RowToSample(NamedTuple):
+class RowToSample(Struct):
     state: SamplerState
     sequence: Sequence
     draft: list[int]  # the draft for this row's token and the next ones, whose rows follow this one
@@ -52,10 +52,11 @@ class Sampler:
         """Fill in `results`. `logits` has a row for each sampled row of each span, and is overwritten."""
         rows: Round = {}
         first_row = 0
-        for (span, state), result in zip(batch, results, strict=True):
+        for entry, result in zip(batch, results, strict=True):
+            span, state = entry.span, entry.state
             # A span's rows first score its prompt, if that was asked for. One row then gives the next token.
-            first_position = span.end - span.sampled
-            scored_tokens = span.sequence.tokens[first_position + 1 : span.end + 1]
+            end = span.end
+            scored_tokens = span.sequence.tokens[end - span.sampled + 1 : end + 1]
             if scored_tokens:
                 scored_logits = logits[first_row : first_row + len(scored_tokens)]
                 top = state.top_logprobs or 0
@@ -71,18 +72,21 @@ class Sampler:
         edits = {}
         for row, each in rows.items():
             try:
-                edits[row] = each.state.edits()
+                if each.state.edits_logits:
+                    edits[row] = each.state.edits()
             except Exception as error:
                 each.result.error = error
-        rows = {row: rows[row] for row in edits}
+        rows = {row: each for row, each in rows.items() if not each.result.error}
         if not rows:
             return {}
 
         tables = self._logprob_tables(logits, rows)
-        candidates = logits[:, : self._model.size]
-        apply_edits(candidates, edits)
+        size = self._model.size
+        candidates = logits if logits.shape[1] == size else logits[:, :size]
+        if edits:
+            apply_edits(candidates, edits)
         self._mask_gaps(candidates, list(rows))
-        params = [each.state.params(self._model.size) for each in rows.values()]
+        params = [each.state.params(size) for each in rows.values()]
         tokens = dict(zip(rows, self._runner.sample(candidates, list(rows), params), strict=True))
 
         logprobs: dict[int, Logprob] = {}
@@ -98,7 +102,7 @@ class Sampler:
                 continue
             each.result.tokens.append(sampled)
             if each.draft and each.draft[0] == sampled.token and not sampled.ends_reply:
-                next_rows[row + 1] = each._replace(draft=each.draft[1:])
+                next_rows[row + 1] = replace(each, draft=each.draft[1:])
         return next_rows
 
     def _logprob_tables(self, logits: Tensor, rows: Round) -> list[tuple[int, list[int], LogprobTable]]:
@@ -112,7 +116,7 @@ class Sampler:
         ]
 
     def _mask_gaps(self, logits: Tensor, rows: list[int]) -> None:
-        if len(self._gaps):
+        if self._model.gaps:
             logits[torch.tensor(rows)[:, None], self._gaps] = -math.inf
 
     def _advance(self, row: int, each: RowToSample, token: int, logprob: Logprob | None) -> SampledToken:

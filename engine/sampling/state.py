@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from engine.backends.runner import SampleParams
@@ -20,7 +21,7 @@ from engine.sampling.thinking_budget import ThinkingBudget
 GREEDY_TEMPERATURE = 1e-5
 
 
-class SampledToken(NamedTuple):
+class SampledToken(Struct):
     token: int
     logprob: Logprob | None
     codes: Sequence[int]  # audio codes, if the token stands for sound
@@ -59,17 +60,19 @@ class SamplerState:
         self.top_logprobs = request.top_logprobs
         self.end_tokens = plan.end_tokens
         self._plan = plan
-        self._penalties = Penalties(request.sampling, len(self.tokens))
+        self._penalties = Penalties.of(request.sampling, len(self.tokens))
         self._grammar = GrammarState(request.grammar, plan.end_tokens) if request.grammar else None
         self._budget = ThinkingBudget.of(request, plan.model.tokenizer)
+        self.edits_logits = bool(self._penalties or plan.bias or self._grammar or self._budget)
 
     def edits(self) -> LogitEdits:
         """What to change in the next token's logits."""
+        penalties = self._penalties
         return LogitEdits(
-            self._penalties.repetition_penalties(self.tokens),
-            self._plan.bias,
-            self._penalties.shifts(self.tokens),
-            self._banned_tokens(),
+            repetition_penalties=penalties.repetition_penalties(self.tokens) if penalties else None,
+            bias=self._plan.bias,
+            shifts=penalties.shifts(self.tokens) if penalties else None,
+            banned=self._banned_tokens(),
         )
 
     def params(self, candidates: int, stream: int = 0) -> SampleParams:
@@ -90,7 +93,8 @@ class SamplerState:
         self.tokens.append(token)
         if token in self.end_tokens:
             return True
-        self._penalties.count_last(self.tokens)
+        if self._penalties:
+            self._penalties.count_last(self.tokens)
         if self._budget:
             self._budget.advance(token)
         if self._grammar:

@@ -4,13 +4,15 @@ import codecs
 from collections import deque
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from engine.request import Logprob, Request
 from engine.text.stops import StopMatcher
 from engine.text.thinking import ThinkingSplitter
 from engine.text.tokenizer import Tokenizer
 
 
-class Released(NamedTuple):
+class Released(Struct, frozen=True):
     reasoning: str = ""
     text: str = ""
     logprobs: tuple[Logprob, ...] = ()
