@@ -5,10 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from engine.loading.pickles import StandIn
-from engine.models.weights import Weights
+from engine.models.weights import Tensors, Weights
 from engine.request import Sampling
 from engine.text.tokenizer import Tokenizer
 
@@ -44,6 +42,7 @@ class DecoderNetwork:
     """Weights that fit the built-in decoder."""
 
     weights: Weights
+    model_type: str = ""  # as transformers names it
     low_bit_format: str | None = None  # as in "4-bit weights (Q4_0)", if they are stored in under 8 bits
     notices: tuple[str, ...] = ()
 
@@ -53,7 +52,7 @@ class UserNetwork:
     """Weights for the class that --model-class names."""
 
     config: Mapping[str, Any] | StandIn
-    state: Mapping[str, Tensor]
+    tensors: Tensors
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,8 @@ class TransformersNetwork:
     """Weights of an architecture that only transformers may know."""
 
     model_type: str
-    files: list[Path]
+    folder: Path
+    tensors: Tensors
 
 
 Network = DecoderNetwork | UserNetwork | TransformersNetwork

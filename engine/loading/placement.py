@@ -23,13 +23,13 @@ class Placement(NamedTuple):
     threads: int
 
 
-def place(options: EngineOptions, has_int8_kernels: bool) -> Placement:
+def place(options: EngineOptions, model_type: str, has_int8_kernels: bool) -> Placement:
     """Choose the device, the precision and the threads, and set torch up to suit."""
     if options.precision == "int8" and not has_int8_kernels:
         raise LoadError("int8 runs the built-in architectures only. Leave out --precision.")
     device = choose_device(options)
     threads = options.threads or usable_cores()
-    precision = choose_precision(options, device)
+    precision = choose_precision(options, device, model_type)
     if precision == "int8" and not has_int8_kernels:
         precision = "float32"
     # On the native path torch only edits logits, and its thread pool must not spin beside ours.
@@ -64,14 +64,17 @@ def choose_device(options: EngineOptions) -> torch.device:
     return torch.device(options.device)
 
 
-def choose_precision(options: EngineOptions, device: torch.device) -> str:
+def choose_precision(options: EngineOptions, device: torch.device, model_type: str) -> str:
     if options.precision == "int8" and device.type != "cpu":
         raise LoadError("int8 runs on the CPU only. Set --device cpu, or another --precision.")
     if options.precision != "auto":
         return options.precision
-    if device.type == "cuda":
-        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-    return "int8" if device.type == "cpu" else "float16"
+    if device.type == "cpu":
+        return "int8"
+    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
+        return "bfloat16"
+    # Gemma's activations exceed float16's range, in all of its variants.
+    return "float32" if "gemma" in model_type else "float16"
 
 
 def size_cache(

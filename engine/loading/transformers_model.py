@@ -1,6 +1,7 @@
 """Loads an architecture that is not built in, through the optional transformers extra."""
 
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,8 +9,7 @@ import torch
 from engine.errors import LoadError
 from engine.loading.checkpoint import TransformersNetwork
 from engine.loading.placement import Placement, check_fits
-from engine.loading.tensors import open_weights
-from engine.models.weights import name_some
+from engine.models.weights import check_parameters, count_values, name_some
 
 # The keys of transformers' loading report, and what each says about the weights.
 FAULTS = {
@@ -23,14 +23,18 @@ def load_pretrained(network: TransformersNetwork, placement: Placement) -> Any:
     check_known(network.model_type)
     import transformers
 
-    check_fits(sum(read().numel() for read in open_weights(network.files).values()), placement)
+    check_fits(count_values(network.tensors), placement)
+    # transformers would map the files itself, and go on serving from them as they change.
+    state = {name: tensor.read() for name, tensor in network.tensors.items()}
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            network.files[0].parent,
+        model_class, config = class_and_config(network.folder)
+        loaded = model_class.from_pretrained(
+            None,
+            config=config,
+            state_dict=state,
             dtype=getattr(torch, placement.precision),
-            trust_remote_code=False,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that the report names them
         )
@@ -42,7 +46,18 @@ def load_pretrained(network: TransformersNetwork, placement: Placement) -> Any:
             raise LoadError(
                 f"The weights {fault} tensor {name_some(names)}. Check that the config belongs to them."
             )
+    check_parameters(model)
     return model.to(placement.device).eval()
+
+
+def class_and_config(folder: Path) -> tuple[Any, Any]:
+    """What `AutoModelForCausalLM` would choose. It cannot be given a state dict itself."""
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    is_text_part = model_class.config_class is config.sub_configs.get("text_config")
+    return model_class, config.get_text_config() if is_text_part else config
 
 
 def check_known(model_type: str) -> None:

@@ -1,8 +1,10 @@
 """Finds the decoder's parts among a checkpoint's tensors. Each is read only when a back end takes it."""
 
+import math
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,9 +13,19 @@ from engine.errors import LoadError
 from engine.models.architecture import Architecture, Part
 from engine.models.fingerprint import Fingerprint
 
-# Each tensor's name, and a function that reads it.
-Tensors = Mapping[str, Callable[[], Tensor]]
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+class StoredTensor(NamedTuple):
+    shape: tuple[int, ...]
+    read: Callable[[], Tensor]
+
+
+Tensors = Mapping[str, StoredTensor]  # by name
+
+
+def count_values(tensors: Tensors) -> int:
+    return sum(math.prod(tensor.shape) for tensor in tensors.values())
 
 
 @dataclass(frozen=True)
@@ -33,6 +45,17 @@ class Layout:
 def name_some(names: Collection[str]) -> str:
     """For an error's message: the first name, and how many others there are."""
     return min(names) if len(names) == 1 else f"{min(names)} and {len(names) - 1} more"
+
+
+def not_finite(name: str) -> LoadError:
+    return LoadError(f"The tensor {name} holds NaN or infinity. Serve an earlier checkpoint.")
+
+
+def check_parameters(module: torch.nn.Module) -> None:
+    """For a module that is not the decoder. It may mask tokens or positions with -inf, so that is allowed."""
+    for name, parameter in module.named_parameters():
+        if parameter.is_floating_point() and parameter.numel() and not parameter.max() < math.inf:
+            raise not_finite(name)
 
 
 class Weights:
@@ -72,7 +95,7 @@ class Weights:
         embedding = self._names["embedding"][0] + ".weight"
         if head not in self._tensors:
             return self.architecture.tied_head
-        if not torch.equal(self._tensors[head](), self._tensors[embedding]()):
+        if not torch.equal(self._tensors[head].read(), self._tensors[embedding].read()):
             return False
         self._untaken.discard(head)
         return True
@@ -106,7 +129,7 @@ class Weights:
     def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name not in self._tensors:
             raise self._error(f"The weights lack the tensor {name}.")
-        tensor = self._tensors[name]()
+        tensor = self._tensors[name].read()
         if tensor.shape != shape:
             raise self._error(
                 f"The tensor {name} has the shape {list(tensor.shape)}, but the config gives {list(shape)}."
@@ -114,7 +137,7 @@ class Weights:
         if tensor.dtype not in FLOAT_TYPES:
             raise LoadError(f"The tensor {name} is quantised ({tensor.dtype}). Serve the original weights.")
         if not all(bound.isfinite() for bound in tensor.aminmax()):
-            raise LoadError(f"The tensor {name} holds NaN or infinity. Serve an earlier checkpoint.")
+            raise not_finite(name)
         self._untaken.discard(name)
         self.parameters += tensor.numel()
         return tensor

@@ -39,12 +39,12 @@ def open_folder(folder: Path, options: EngineOptions, weights_file: Path | None 
 
 def describe_network(config: dict[str, Any], files: list[Path], options: EngineOptions) -> Network:
     if options.model_class:
-        return UserNetwork(config, {name: read() for name, read in open_weights(files).items()})
+        return UserNetwork(config, open_weights(files))
     model_type = str(config.get("model_type"))
     if model_type in FAMILIES:
         architecture, layout = describe(config)
-        return DecoderNetwork(Weights(architecture, layout, open_weights(files)))
-    return TransformersNetwork(model_type, files)
+        return DecoderNetwork(Weights(architecture, layout, open_weights(files)), model_type)
+    return TransformersNetwork(model_type, files[0].parent, open_weights(files))
 
 
 def sampling_defaults(generation: dict[str, Any]) -> Sampling:

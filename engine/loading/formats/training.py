@@ -12,9 +12,10 @@ from torch import Tensor
 from engine.errors import LoadError
 from engine.loading.checkpoint import Checkpoint, DecoderNetwork, Network, UserNetwork, Vocabulary
 from engine.loading.hub import locate_tokenizer
-from engine.loading.pickles import StandIn, read_torch_file
+from engine.loading.pickles import StandIn, TorchFile
 from engine.loading.tokenizers.files import find_tokenizer, no_tokenizer, read_vocabulary
 from engine.models.families.trainers import recognise
+from engine.models.weights import Tensors
 from engine.options import EngineOptions
 
 WEIGHTS_KEYS = ("model", "model_state_dict", "state_dict", "model_state")
@@ -29,12 +30,13 @@ UNDERSTOOD = {"smolGPT": {"use_rotary"}, "llama2.c": {"norm_eps", "rope_theta"}}
 
 
 def open_training_checkpoint(path: Path, options: EngineOptions) -> Checkpoint:
-    saved = read_torch_file(path)
-    state = weights_in(saved, path)
+    file = TorchFile(path)
+    saved = file.content
+    state = {name: file.stored(tensor) for name, tensor in weights_in(saved, path).items()}
     config: Any = next((saved[key] for key in CONFIG_KEYS if isinstance(saved.get(key), dict | StandIn)), {})
     dataset = fields_of(saved.get("config")).get("dataset")
     return Checkpoint(
-        network=partial(describe_network, config, state, options),
+        network=partial(describe_network, file.with_data(config), state, options),
         vocabulary=partial(vocabulary_near, path, state, dataset),
         bos_ends_reply=True,
     )
@@ -54,9 +56,7 @@ def fields_of(config: object) -> Mapping[str, Any]:
     return config if isinstance(config, dict) else {}
 
 
-def describe_network(
-    config: Mapping[str, Any] | StandIn, state: Mapping[str, Tensor], options: EngineOptions
-) -> Network:
+def describe_network(config: Mapping[str, Any] | StandIn, state: Tensors, options: EngineOptions) -> Network:
     if options.model_class:
         return UserNetwork(config, state)
     fields = fields_of(config)
@@ -69,12 +69,11 @@ def describe_network(
     return DecoderNetwork(weights, notices=(notice,))
 
 
-def vocabulary_near(path: Path, state: Mapping[str, Tensor], dataset: object) -> Vocabulary:
+def vocabulary_near(path: Path, state: Tensors, dataset: object) -> Vocabulary:
     """Find the tokenizer beside the checkpoint, or in the `data` folder of the project that trained it."""
     project = path.absolute().parent.parent
-    sizes = sorted(
-        {len(tensor) for name, tensor in state.items() if tensor.dim() == 2 and re.search("wte|emb", name)}
-    )
+    embeddings = [tensor.shape for name, tensor in state.items() if re.search("wte|emb", name)]
+    sizes = sorted({shape[0] for shape in embeddings if len(shape) == 2})
     elsewhere = [
         project / "data" / str(dataset) / "meta.pkl",
         *(project / "data" / f"tok{size}.model" for size in sizes),

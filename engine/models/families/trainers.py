@@ -1,6 +1,6 @@
 """The models of well-known training scripts, each a short description over the one decoder."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,9 +14,7 @@ from engine.models.families import layouts
 from engine.models.families.hub import gpt2, llama
 from engine.models.families.hub_config import Gpt2Config, HubConfig, Size
 from engine.models.rotary import Positive
-from engine.models.weights import Weights
-
-State = Mapping[str, torch.Tensor]
+from engine.models.weights import Tensors, Weights
 
 
 class GptArguments(Struct, kw_only=True):
@@ -35,14 +33,14 @@ class LlamaArguments(Struct, kw_only=True):
     rope_theta: Positive = 10_000.0
 
 
-def shape_of(state: State, name: str) -> tuple[int, int]:
+def shape_of(state: Tensors, name: str) -> tuple[int, int]:
     """Some sizes are not among the saved arguments, so they are read off the weights."""
-    if name not in state or state[name].dim() != 2:
+    if name not in state or len(state[name].shape) != 2:
         raise LoadError(f"The weights lack the tensor {name}. {layouts.OWN_CLASS}")
     return state[name].shape[0], state[name].shape[1]
 
 
-def gpt_shape(arguments: GptArguments, state: State, mlp: str) -> Architecture:
+def gpt_shape(arguments: GptArguments, state: Tensors, mlp: str) -> Architecture:
     vocab_size, width = shape_of(state, "transformer.wte.weight")
     config = Gpt2Config(
         vocab_size=vocab_size, n_embd=width, n_inner=shape_of(state, f"transformer.h.0.{mlp}.weight")[0],
@@ -51,14 +49,14 @@ def gpt_shape(arguments: GptArguments, state: State, mlp: str) -> Architecture:
     return gpt2(config)
 
 
-def nanogpt(config: Mapping[str, Any], state: State) -> Architecture:
+def nanogpt(config: Mapping[str, Any], state: Tensors) -> Architecture:
     arguments = msgspec.convert(config, GptArguments)
     shape = replace(gpt_shape(arguments, state, "mlp.c_fc"), activation="gelu")
     has_bias = "transformer.ln_f.bias" in state if arguments.bias is None else arguments.bias
     return shape if has_bias else replace(shape, biased=frozenset())
 
 
-def smolgpt(config: Mapping[str, Any], state: State) -> Architecture:
+def smolgpt(config: Mapping[str, Any], state: Tensors) -> Architecture:
     """Its `use_rotary` rotates queries and keys by head, not by position, so it has no effect."""
     shape = gpt_shape(msgspec.convert(config, GptArguments), state, "ffd.w1")
     linears: dict[Part, str] = {
@@ -78,7 +76,7 @@ def smolgpt(config: Mapping[str, Any], state: State) -> Architecture:
     )
 
 
-def llama2c(config: Mapping[str, Any], state: State) -> Architecture:
+def llama2c(config: Mapping[str, Any], state: Tensors) -> Architecture:
     arguments = msgspec.convert(config, LlamaArguments)
     vocab_size, width = shape_of(state, "tok_embeddings.weight")
     described = HubConfig(
@@ -99,7 +97,7 @@ TRAINERS = {
 }
 
 
-def recognise(config: Mapping[str, Any], state: State) -> tuple[str, Weights]:
+def recognise(config: Mapping[str, Any], state: Tensors) -> tuple[str, Weights]:
     """The script that wrote a checkpoint, and its weights."""
     for key, (name, architecture, layout) in TRAINERS.items():
         if key in config:
@@ -109,8 +107,7 @@ def recognise(config: Mapping[str, Any], state: State) -> tuple[str, Weights]:
                 raise LoadError(
                     f"The checkpoint's config is not {name}'s: {error}. {layouts.OWN_CLASS}"
                 ) from None
-            tensors: dict[str, Callable[[], torch.Tensor]] = {name: state[name].detach for name in state}
-            return name, Weights(shape, layout, tensors)
+            return name, Weights(shape, layout, state)
     raise LoadError(
         "The checkpoint's architecture is unknown: it is not from nanoGPT, smolGPT or llama2.c. "
         "Name its class with --model-class, as in model.py:GPT."
