@@ -6,7 +6,11 @@ class LoadError(Exception):
 
 
 class QueueFull(Exception):
-    """The engine holds as many requests as it may."""
+    """The engine is too busy to take a request now. The same request may succeed later."""
+
+
+class NonFiniteLogits(Exception):
+    """The model's logits hold NaN or infinity, so no token can be sampled from them."""
 
 
 class Unavailable(Exception):

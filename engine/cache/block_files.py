@@ -89,6 +89,9 @@ class BlockFiles:
                 with suppress(OSError):
                     Path(unfinished).unlink()
 
+    def delete(self, digest: bytes) -> None:
+        self._remove(self._name(digest))
+
     def _name(self, digest: bytes) -> str:
         return f"{self._prefix}-{digest.hex()}.kv"
 

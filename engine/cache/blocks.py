@@ -81,6 +81,12 @@ class BlockPool:
             else:
                 self._empty.append(block)
 
+    def unpublish(self, blocks: Iterable[int]) -> None:
+        """Take held blocks out of the prefix cache."""
+        for block in blocks:
+            if block in self._digest_of:
+                del self._block_of[self._digest_of.pop(block)]
+
     def reset_prefix_cache(self) -> None:
         self._empty += self._evictable
         self._evictable.clear()

@@ -42,7 +42,7 @@ class DiskTier:
         self._load: PendingLoad | None = None
 
         self._changed = threading.Condition()  # guards the two below
-        self._writes: OrderedDict[bytes, PendingWrite] = OrderedDict()
+        self._writes: OrderedDict[bytes, PendingWrite | None] = OrderedDict()  # None deletes the file
         self._closed = False
         self._writer = threading.Thread(target=self._write_behind, name="disk-writer", daemon=True)
         self._writer.start()
@@ -88,6 +88,12 @@ class DiskTier:
         """The last block goes first, so that a prefix is evicted after its continuations."""
         self._save(sequence, range(sequence.published)[::-1])
 
+    def discard(self, sequence: Sequence) -> None:
+        with self._changed:
+            for index in range(sequence.published):
+                self._writes[sequence.digest(index)] = None
+            self._changed.notify()
+
     def close(self) -> None:
         with self._changed:
             self._closed = True
@@ -118,10 +124,11 @@ class DiskTier:
                 self._changed.wait_for(lambda: self._writes or self._closed)
                 if not self._writes:
                     return
-                digest, (block, allocation) = self._writes.popitem(last=False)
-            if self._files.touch(digest):
-                continue
-            content = self._store.read(block)
-            # The block is not held, so that a slow disk never starves the pool. It may have been reused.
-            if self._pool.allocations[block] == allocation:
-                self._files.write(digest, content)
+                digest, write = self._writes.popitem(last=False)
+            if write is None:
+                self._files.delete(digest)
+            elif not self._files.touch(digest):
+                content = self._store.read(write.block)
+                # The block is not held, so that a slow disk never starves the pool. It may have been reused.
+                if self._pool.allocations[write.block] == write.allocation:
+                    self._files.write(digest, content)

@@ -27,6 +27,10 @@ class CacheManager:
     def is_loading(self) -> bool:
         return self._disk is not None and self._disk.is_loading
 
+    def uncached_tokens(self, sequence: Sequence) -> int:
+        """How much of a waiting sequence would have to be prefilled now."""
+        return len(sequence.tokens) - len(self.pool.find(sequence.reusable_digests())) * BLOCK_TOKENS
+
     def allocate(self, sequence: Sequence) -> bool:
         """Give a waiting sequence its cached prefix and room for its other tokens. False if it must wait."""
         if self._disk and not self._disk.prefetch(sequence):
@@ -56,6 +60,13 @@ class CacheManager:
         while sequence.published < sequence.computed // BLOCK_TOKENS:
             self.pool.publish(sequence.blocks[sequence.published], sequence.digest(sequence.published))
             sequence.published += 1
+
+    def discard(self, sequence: Sequence) -> None:
+        """A sequence's keys and values may be corrupt, so no other sequence may find them in a cache."""
+        self.pool.unpublish(sequence.blocks)
+        if self._disk:
+            self._disk.discard(sequence)
+        sequence.published = 0
 
     def free(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)

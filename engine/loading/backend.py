@@ -55,7 +55,7 @@ def load_backend(network: Network, options: EngineOptions) -> Backend:
 def decoder_backend(network: DecoderNetwork, options: EngineOptions) -> Backend:
     weights = network.weights
     shape = weights.architecture
-    placement = place(options, has_int8_kernels=True)
+    placement = place(options, network.model_type, has_int8_kernels=True)
     device, precision, threads = placement
     check_fits(shape.matrix_parameters, placement)
     fingerprint = weights.start_fingerprint() if options.cache_dir else None
@@ -89,7 +89,7 @@ def decoder_backend(network: DecoderNetwork, options: EngineOptions) -> Backend:
 
 
 def user_backend(network: UserNetwork, options: EngineOptions) -> Backend:
-    placement = place(options, has_int8_kernels=False)
+    placement = place(options, model_type="", has_int8_kernels=False)
     module, declared_window = build_module(network, options.model_class or "", placement)
     window = declared_window or options.context
     if not window:
@@ -114,7 +114,7 @@ def user_backend(network: UserNetwork, options: EngineOptions) -> Backend:
 
 
 def transformers_backend(network: TransformersNetwork, options: EngineOptions) -> Backend:
-    placement = place(options, has_int8_kernels=False)
+    placement = place(options, network.model_type, has_int8_kernels=False)
     model = load_pretrained(network, placement)
     config = model.config.get_text_config()
     window = getattr(config, "max_position_embeddings", None) or 0

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from engine.backends.runner import Runner
+from engine.errors import NonFiniteLogits
 from engine.model import Model
 from engine.request import Logprob
 from engine.sampling.audio import sample_codes
@@ -51,9 +52,14 @@ class Sampler:
     def sample(self, logits: Tensor, batch: list[BatchEntry], results: list[SpanResult]) -> None:
         """Fill in `results`. `logits` has a row for each sampled row of each span, and is overwritten."""
         rows: Round = {}
+        is_finite = self._runner.finite_rows(logits)
         first_row = 0
         for entry, result in zip(batch, results, strict=True):
             span, state = entry.span, entry.state
+            if not all(is_finite[first_row : first_row + span.sampled]):
+                result.error = NonFiniteLogits()
+                first_row += span.sampled
+                continue
             # A span's rows first score its prompt, if that was asked for. One row then gives the next token.
             end = span.end
             scored_tokens = span.sequence.tokens[end - span.sampled + 1 : end + 1]

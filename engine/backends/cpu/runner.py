@@ -53,7 +53,11 @@ class NativeRunner(Runner):
         return self._logits[: sum(span.sampled for span in spans)]
 
     def sample(self, logits: Tensor, rows: list[int], params: list[SampleParams]) -> list[int]:
-        return self._program.sample(logits, rows, params)
+        # A tensor would be passed through DLPack, in Python, which costs more than a greedy sample.
+        return self._program.sample(logits.numpy(), rows, params)
+
+    def finite_rows(self, logits: Tensor) -> list[bool]:
+        return self._program.finite_rows(logits.numpy())
 
 
 class NativeBlocks(BlockStore):

@@ -16,7 +16,7 @@ from engine.loading.placement import Placement, check_fits
 from engine.loading.user.arguments import arguments_for
 from engine.loading.user.importer import import_user_file
 from engine.models.families.layouts import BUFFERS
-from engine.models.weights import name_some
+from engine.models.weights import check_parameters, count_values, name_some
 
 WINDOW_NAMES = (
     "block_size", "max_seq_len", "context_length", "context_size", "context_len", "max_position_embeddings",
@@ -28,14 +28,13 @@ def build_module(
     network: UserNetwork, model_class: str, placement: Placement
 ) -> tuple[nn.Module, int | None]:
     """Returns the module, ready to run, and its context window if it declares one."""
-    # Tied weights share their memory, so they count once.
-    sizes = {tensor.data_ptr(): tensor.numel() for tensor in network.state.values()}
-    check_fits(sum(sizes.values()), placement)
+    check_fits(count_values(network.tensors), placement)
     kind = find_class(model_class)
     with user_code_errors(f"Building {kind.__name__} from the checkpoint's config"):
         positional, named = arguments_for(kind, network.config)
         module = kind(*positional, **named)
-    load_weights(module, network.state)
+    load_weights(module, {name: tensor.read() for name, tensor in network.tensors.items()})
+    check_parameters(module)
     module.to(placement.device).eval()
     if placement.precision != "float32":
         module.to(getattr(torch, placement.precision))

@@ -5,7 +5,7 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from engine.backends.cpu import _native
-from engine.backends.runner import SampleParams
+from engine.backends.runner import Runner, SampleParams
 from engine.backends.torch import sampling as torch_sampling
 
 
@@ -44,6 +44,17 @@ def test_masked_tokens_are_never_sampled(sample, uniform):
     logits = torch.full((1, 50), -torch.inf)
     logits[0, [20, 30]] = 0.0
     assert sample(logits, [0], [SampleParams(1, 40, 1, 0, uniform)])[0] in (20, 30)
+
+
+@pytest.mark.parametrize("instruction_set", _native.instruction_sets())
+def test_the_kernel_and_torch_agree_on_which_rows_are_finite(instruction_set):
+    logits = torch.zeros(7, 37)
+    logits[1, 0] = logits[2, 36] = torch.nan
+    logits[3, 20] = torch.inf
+    logits[4] = logits[5, :36] = logits[6, 1:] = -torch.inf
+    expected = [True, False, False, False, False, True, True]
+    assert _native.Program(instruction_set, 1, 1).finite_rows(logits.numpy()) == expected
+    assert Runner.finite_rows(None, logits) == expected
 
 
 def test_a_row_of_nans_harms_no_other(sample):

@@ -59,6 +59,15 @@ std::vector<int> sample(Program& program, const StridedTable& logits, const std:
   return program.sample(starts, int(logits.shape(1)), params);
 }
 
+std::vector<bool> finite_rows(const Program& program, const StridedTable& logits) {
+  std::vector<bool> rows;
+  for (size_t row = 0; row < logits.shape(0); row++) {
+    if (logits.stride(1) != 1) throw std::invalid_argument("a row of logits must be contiguous");
+    rows.push_back(program.kernels().can_sample(logits.data() + row * logits.stride(0), logits.shape(1)));
+  }
+  return rows;
+}
+
 }  // namespace
 
 NB_MODULE(_native, module) {
@@ -135,5 +144,6 @@ NB_MODULE(_native, module) {
       .def("attention", &Program::attention)
       .def("keep_sampled", &Program::keep_sampled)
       .def("run", run, nb::call_guard<nb::gil_scoped_release>())
+      .def("finite_rows", finite_rows)
       .def("sample", sample);
 }

@@ -116,6 +116,8 @@ struct Kernels {
 
   // `scratch` has room for 3 × (count + MAX_PANEL) floats.
   int (*sample)(const float* logits, int count, const SampleParams&, float* scratch);
+  // Whether no logit is NaN or +inf, and not all are -inf.
+  bool (*can_sample)(const float* logits, int count);
 };
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }

@@ -63,6 +63,21 @@ int first_at(const float* logits, int count, float peak) {
   return 0;
 }
 
+bool can_sample(const float* logits, int count) {
+  Ints any_invalid{}, any_finite{};
+  for (int i = 0; i < count; i += LANES) {
+    const Floats x = load(logits + i, count - i, -INF);
+    any_invalid |= ~(x < INF);  // which NaN is not
+    any_finite |= x > -INF;
+  }
+  bool is_invalid = false, has_finite = false;
+  for (int lane = 0; lane < LANES; lane++) {
+    is_invalid |= any_invalid[lane] != 0;
+    has_finite |= any_finite[lane] != 0;
+  }
+  return has_finite && !is_invalid;
+}
+
 int sample(const float* logits, int count, const SampleParams& params, float* scratch) {
   Floats peaks = splat(-INF), sums{};
   for (int i = 0; i < count; i += LANES) peaks = max(load(logits + i, count - i, -INF), peaks);

@@ -9,7 +9,7 @@ namespace rushlight {
 static_assert(TILE <= MAX_TILE && PANEL <= MAX_PANEL);
 
 extern const Kernels TABLE;
-const Kernels TABLE{TABLE_NAME, LANES, TILE,   pack,  unpack, quantize, multiply,
-                    norm,       add,   rotate, store, attend, fold,     sample};
+const Kernels TABLE{TABLE_NAME, LANES,  TILE,  pack,   unpack, quantize, multiply,  norm,
+                    add,        rotate, store, attend, fold,   sample,   can_sample};
 
 }  // namespace rushlight
