@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Collection
+from functools import cached_property
 
 import numpy
-from llguidance import LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from engine.errors import BadGrammar
@@ -80,9 +81,14 @@ class GrammarState:
     """How far one reply has got through its grammar."""
 
     def __init__(self, grammar: Grammar, end_tokens: Collection[int]) -> None:
-        self._matcher = grammar.matcher.deep_copy()
+        self._grammar = grammar
         self._size = grammar.size
         self._end_tokens = [token for token in end_tokens if 0 <= token < grammar.size]
+
+    @cached_property
+    def _matcher(self) -> LLMatcher:
+        """It is copied on first use, so that a choice takes no memory for it while it is queued."""
+        return self._grammar.matcher.deep_copy()
 
     @property
     def is_complete(self) -> bool:

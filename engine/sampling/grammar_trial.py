@@ -16,6 +16,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 CPU_SECONDS = 2
 WALL_SECONDS = 30
 MEMORY_BYTES = 2 << 30
+MAX_CHILDREN = 3
+TOO_COMPLEX = "it is too complex"
 # Less than the server's threads have, so that what passes here is safe there.
 STACK_BYTES = 4 << 20
 # The parser's limit on alternatives at one position. An object has four for each optional key.
@@ -23,18 +25,33 @@ MOST_BRANCHES = 20_000
 
 
 def first_that_compile(alternatives: list[list[str]]) -> list[int | str]:
-    """For each list of grammars, the index of the first that compiles, or else the last one's fault."""
+    """For each list of grammars, the index of the first that compiles, or else the last one's fault.
+
+    Raises `QueueFull` if the machine is too busy to find out.
+    """
+    verdicts: list[int | str] = []
+    for _ in range(MAX_CHILDREN):
+        if len(verdicts) < len(alternatives):
+            verdicts += verdicts_of_child(alternatives[len(verdicts) :])
+        if len(verdicts) < len(alternatives):
+            verdicts.append(TOO_COMPLEX)  # the child died of this one, and the next child starts after it
+    return verdicts + [TOO_COMPLEX] * (len(alternatives) - len(verdicts))
+
+
+def verdicts_of_child(alternatives: list[list[str]]) -> list[int | str]:
+    from engine.errors import QueueFull  # the child runs this file too, and must not import the engine
+
+    command = [sys.executable, "-P", __file__]
     try:
-        command = [sys.executable, "-P", __file__]
         child = subprocess.run(
             command, input=json.dumps(alternatives).encode(), capture_output=True, timeout=WALL_SECONDS
         )
-    except subprocess.TimeoutExpired:
-        return ["the server is too busy to compile it"] * len(alternatives)
+    except (subprocess.TimeoutExpired, OSError) as error:
+        # The child's CPU time is limited, so only a busy machine makes it run out of wall time.
+        raise QueueFull from error
     if child.returncode > 0:
         raise RuntimeError(f"The grammar trial failed: {child.stderr.decode(errors='replace')}")
-    verdicts = list(map(json.loads, child.stdout.splitlines()))
-    return verdicts + ["it is too complex"] * (len(alternatives) - len(verdicts))
+    return list(map(json.loads, child.stdout.splitlines()))
 
 
 def new_matcher(tokenizer: LLTokenizer, lark: str) -> LLMatcher:
