@@ -54,6 +54,7 @@ class Request(Struct, frozen=True, kw_only=True):
     thinking: Thinking | None = None
     grammar: Grammar | None = None
     cache_salt: str = ""  # only requests with the same salt share KV blocks
+    owner: str = ""  # such as an API key; owners get equal shares of the batch and the queue
     # If set, a reply that fills the context window goes on after a context shift.
     # This many leading tokens are kept, and the older half of the rest are dropped.
     keeps: int | None = None

@@ -18,7 +18,8 @@ class Sequence:
     Prefix-cache hits, chunked prefill and decode are all the same to it: `computed` catches up with `tokens`.
     """
 
-    def __init__(self, tokens: Iterable[int], cache_salt: str = "") -> None:
+    def __init__(self, tokens: Iterable[int], cache_salt: str = "", owner: str = "") -> None:
+        self.owner = owner
         self.tokens = list(tokens)  # those in the context window
         self.computed = 0  # tokens whose keys and values are stored, or will be by the end of this step
         self.score_from: int | None = None  # while prompt logprobs are wanted, the first position without one

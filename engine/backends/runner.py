@@ -1,5 +1,6 @@
 """What the engine asks of a back end."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
@@ -19,7 +20,15 @@ class SampleParams(NamedTuple):
     uniform: float  # in [0, 1); it picks among the surviving tokens, laid out in order of id
 
 
+class SerialPasses(NamedTuple):
+    """Describes a runner that makes a forward pass for each sequence."""
+
+    max_sampled: int  # the most rows that one pass gives logits for
+    has_free_prefill: bool  # rows that need no logits cost nothing, until a pass reads them all
+
+
 class Runner(ABC):
+    serial: SerialPasses | None = None  # None if one pass serves the whole batch
     max_rows: int  # the most tokens that one step may hold
     block_bytes = 0  # the cache memory that one block's worth of a sequence takes, if it keeps a cache
     # What one more row adds to the time of a one-row step, as a share of it. From 1 up, nothing is drafted.
@@ -37,6 +46,13 @@ class Runner(ABC):
     @abstractmethod
     def sample(self, logits: Tensor, rows: list[int], params: list[SampleParams]) -> list[int]:
         """Sample a token from each of the given rows."""
+
+    def finite_rows(self, logits: Tensor) -> list[bool]:
+        """Whether each row can be sampled from. A model may mask tokens with -inf, as long as one is left."""
+        if not logits.numel():
+            return []
+        # The maximum is NaN if any logit is.
+        return [math.isfinite(peak) for peak in logits.amax(dim=1).tolist()]
 
     def allocate_cache(self, blocks: int) -> BlockStore | None:
         """Called once, before any step. Returns None if the back end has no paged KV cache."""

@@ -18,8 +18,9 @@ class Choice:
         prompt = request.prompts[index // request.choices]
         self.job = job
         self.index = index
-        self.sequence = Sequence(prompt, request.cache_salt)
+        self.sequence = Sequence(prompt, request.cache_salt, request.owner)
         self.sampler_state = SamplerState(plan, index)
+        self.error: Exception | None = None  # raised while a step was scheduled; the step's end reports it
         self._context = model.context
         self._end_tokens = plan.end_tokens
         self._detokenizer = Detokenizer(model.tokenizer, request)
@@ -37,6 +38,10 @@ class Choice:
         self._tokens_left = model.context if max_tokens is None else max_tokens
         if request.keeps is None:
             self._tokens_left = min(self._tokens_left, model.context - len(prompt))
+
+    @property
+    def is_scoring_prompt(self) -> bool:
+        return self._prompt_logprobs is not None
 
     @property
     def fills_window(self) -> bool:

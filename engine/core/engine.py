@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections import Counter
 from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple, Self
 
@@ -77,11 +78,19 @@ class Engine:
             waiting = len(self._jobs) - running
         return Load(running, waiting, scheduler.cache.usage, scheduler.preemptions)
 
-    def check_room(self) -> None:
-        """Raise if any request would be refused now."""
+    def check_room(self, owner: str = "") -> None:
+        """Raise if any request of this owner would be refused now.
+
+        When other owners have filled the queue, this one may still go up to an equal share of it.
+        """
         if not self.admitting:
             raise Unavailable
-        if len(self._jobs) >= self._capacity:
+        with self._changed:
+            if len(self._jobs) < self._capacity:
+                return
+            held = Counter(job.request.owner for job in self._jobs)
+        owners = len(held.keys() | {owner})
+        if held[owner] >= self._capacity / owners:
             raise QueueFull
 
     def submit(self, request: Request, listener: Listener) -> Job:
@@ -89,7 +98,7 @@ class Engine:
         self._validate(request)
         job = Job(request, listener, self._forget)
         with self._changed:
-            self.check_room()
+            self.check_room(request.owner)
             self._jobs.add(job)
             self._arrivals.append(job)
             self._changed.notify_all()

@@ -12,6 +12,7 @@ from engine.core.pacer import Pacer
 from engine.core.scheduler import Scheduler
 from engine.core.speculation import Speculator
 from engine.core.tracker import JobTracker
+from engine.errors import NonFiniteLogits
 from engine.model import Model
 from engine.request import Queued, Started
 from engine.sampling.sampler import BatchEntry
@@ -55,11 +56,18 @@ class Loop:
         decoding = [sequence for sequence in self.scheduler.running if sequence.is_decoding]
         spans = self.scheduler.schedule(self._pacer.prefill_budget(len(decoding)))
         choices = [self.tracker.choices[span.sequence] for span in spans]
-        announce(choices, spans, arrivals)
+        announce_prefills(choices, spans)
+        self._announce_waits(arrivals)
         is_decode_only = all(len(span.tokens) == 1 and not span.sequence.pending for span in spans)
         if is_decode_only and (drafts := self._speculator.drafts(choices)):
             spans = list(map(self.scheduler.add_draft, spans, drafts))
         return [BatchEntry(span, choice.sampler_state) for span, choice in zip(spans, choices, strict=True)]
+
+    def _announce_waits(self, arrivals: list[Job]) -> None:
+        admitted = self.tracker.running_jobs() if arrivals else set()
+        for job in arrivals:
+            if job not in admitted and not job.cancelled:
+                job.emit(Queued())
 
     def _run(self, batch: list[BatchEntry]) -> StepResult:
         chunks = [
@@ -85,8 +93,12 @@ class Loop:
                 self._append_tokens(choice, result.tokens, span.draft())
             except Exception as error:
                 self.tracker.fail(choice.job, error)
-            if result.error and span.sequence in self.tracker.choices:
-                self.tracker.fail(choice.job, result.error)
+                continue
+            failure = result.error or choice.error
+            if failure and span.sequence in self.tracker.choices:
+                if isinstance(failure, NonFiniteLogits):
+                    cache.discard(span.sequence)
+                self.tracker.fail(choice.job, failure)
         if not step.kv_is_valid:
             for sequence in self.scheduler.running[::-1]:
                 self.scheduler.preempt(sequence)
@@ -111,18 +123,16 @@ class Loop:
             elif choice.fills_window:
                 self.scheduler.preempt(choice.sequence)
                 choice.shift_context()
+            if output.prompt_logprobs is not None and not output.finish_reason:
+                self.tracker.start_choices(choice.job)
             choice.job.emit(output)
             if not goes_on:
                 return
 
 
-def announce(choices: list[Choice], spans: list[Span], arrivals: list[Job]) -> None:
-    """Tell each request that its prefill has begun or, if it has just arrived, that it must wait."""
+def announce_prefills(choices: list[Choice], spans: list[Span]) -> None:
     for choice, span in zip(choices, spans, strict=True):
         if choice.owes_started_event:
             choice.owes_started_event = False
             prompt_tokens = len(span.sequence.tokens)
             choice.job.emit(Started(time.perf_counter(), prompt_tokens, cached_tokens=span.start))
-    for job in arrivals:
-        if not job.cancelled and all(choice.job is not job for choice in choices):
-            job.emit(Queued())

@@ -1,13 +1,22 @@
 """Continuous batching with chunked prefill: who runs in a step, and with how many tokens."""
 
-from collections import deque
+import math
+from collections import Counter
+from itertools import islice
 
 from engine.cache.manager import CacheManager
+from engine.core.waiting import WaitingQueue
 from engine.sequence import Sequence, Span
+
+# A short prompt is looked for this far down an owner's queue.
+LOOKAHEAD = 64
 
 
 class Scheduler:
-    """Prompts are prefilled in order, so only the newest running sequence can be part-way through its own.
+    """Owners get equal shares of the batch, and each owner's sequences are admitted in order.
+
+    The exception is a prompt at most half as long as those that its owner is prefilling. It joins them at
+    once, and they share the prefill budget.
 
     A block is published in the step that fills it, and the next sequence to be admitted already finds it.
     So requests that arrive together, and the choices of one request, compute their common prefix once.
@@ -16,9 +25,10 @@ class Scheduler:
     def __init__(self, cache: CacheManager, max_batch: int) -> None:
         self.cache = cache
         self.max_batch = max_batch
-        self.waiting: deque[Sequence] = deque()
+        self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # oldest first
-        self.preemptions = 0
+        self.preemptions = 0  # for lack of KV cache
+        self._running_by_owner: Counter[str] = Counter()
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -31,23 +41,35 @@ class Scheduler:
             self.waiting.remove(sequence)
 
     def preempt(self, sequence: Sequence) -> None:
-        """Free a running sequence's blocks, and put it first in the queue to be recomputed."""
+        """Free a running sequence's blocks, and put it first in its owner's queue to be recomputed."""
         self._stop(sequence)
-        self.waiting.appendleft(sequence)
+        self.waiting.prepend(sequence)
 
     def schedule(self, prefill_budget: int) -> list[Span]:
         """Plan a step: one token for each decoding sequence, and up to `prefill_budget` prompt tokens."""
-        had_room = self._grow_running()
-        spans: list[Span] = []
-        # Admitting a sequence right after a preemption would only cause another.
-        while len(spans) < len(self.running) or (had_room and prefill_budget > 0 and self._admit()):
-            sequence = self.running[len(spans)]
-            if sequence.is_decoding:
-                spans.append(self._advance(sequence, 1))
-            else:
-                chunk = min(sequence.pending, prefill_budget)
-                prefill_budget -= chunk
+        # Every preemption comes before the first span, because a span publishes blocks that it must fill.
+        # Admitting a sequence right after the cache ran out would only make it run out again.
+        may_admit = self._grow_running()
+        if may_admit:
+            self._admit_for_each_owner()
+
+        decoding = [sequence for sequence in self.running if sequence.is_decoding]
+        prefilling = [sequence for sequence in self.running if not sequence.is_decoding]
+        spans = [self._advance(sequence, 1) for sequence in decoding]
+        # The shortest goes first, so that what it leaves of its equal share passes to the longer ones.
+        prefilling.sort(key=lambda sequence: sequence.pending)
+        for index, sequence in enumerate(prefilling):
+            share = math.ceil(prefill_budget / (len(prefilling) - index))
+            if chunk := min(sequence.pending, share):
                 spans.append(self._advance(sequence, chunk))
+                prefill_budget -= chunk
+
+        while may_admit and prefill_budget > 0 and self._admit_next():
+            sequence = self.running[-1]
+            chunk = min(sequence.pending, prefill_budget)
+            spans.append(self._advance(sequence, chunk))
+            if chunk > 1:
+                prefill_budget -= chunk
         return spans
 
     def add_draft(self, span: Span, draft: list[int]) -> Span:
@@ -63,24 +85,57 @@ class Scheduler:
 
     def _grow_running(self) -> bool:
         """Give each running sequence a slot for its next token. Returns False if that took a preemption."""
-        had_room = True
-        grown = 0
-        while grown < len(self.running):
-            sequence = self.running[grown]
-            if self.cache.grow(sequence, len(sequence.tokens)):
-                grown += 1
-            else:
-                self.preempt(self.running[-1])
+        preemptions = self.preemptions
+        for sequence in self.running.copy():
+            # A sequence with no blocks has just been preempted.
+            while sequence.blocks and not self.cache.grow(sequence, len(sequence.tokens)):
+                self.preempt(self._victim())
                 self.preemptions += 1
-                had_room = False
-        return had_room
+        return self.preemptions == preemptions
 
-    def _admit(self) -> bool:
-        if not self.waiting or len(self.running) >= self.max_batch:
+    def _victim(self) -> Sequence:
+        """The newest sequence of the owner that runs the most."""
+        return max(reversed(self.running), key=lambda sequence: self._running_by_owner[sequence.owner])
+
+    def _admit_for_each_owner(self) -> None:
+        """Admit one sequence for each owner, even if others' prompts already fill the prefill budget."""
+        for owner in self._owners_by_turn():
+            has_place = len(self.running) < self.max_batch or self._is_below_share(owner)
+            candidate = self._candidate(owner) if has_place else None
+            if not candidate:
+                continue
+            while not self._admit(candidate):
+                if self.cache.is_loading or not self._is_below_share(owner):
+                    return  # later owners wait too, or a long prompt might never find room in the cache
+                self.preempt(self._victim())
+
+    def _owners_by_turn(self) -> list[str]:
+        return sorted(self.waiting.owners(), key=self._running_by_owner.__getitem__)
+
+    def _is_below_share(self, owner: str) -> bool:
+        """Whether another owner would still run as many as this one after giving up a place to it."""
+        most = max(self._running_by_owner.values(), default=0)
+        return most - 1 >= self._running_by_owner[owner] + 1
+
+    def _candidate(self, owner: str) -> Sequence | None:
+        queue = self.waiting.of(owner)
+        prefills = [each.pending for each in self.running if each.owner == owner and not each.is_decoding]
+        if not prefills:
+            return queue[0]
+        longest_allowed = min(prefills) // 2
+        nearest = islice(queue, LOOKAHEAD)
+        return next((each for each in nearest if self.cache.uncached_tokens(each) <= longest_allowed), None)
+
+    def _admit_next(self) -> bool:
+        owners = self._owners_by_turn()
+        return bool(owners) and self._admit(self.waiting.of(owners[0])[0])
+
+    def _admit(self, sequence: Sequence) -> bool:
+        if len(self.running) >= self.max_batch or not self.cache.allocate(sequence):
             return False
-        if not self.cache.allocate(self.waiting[0]):
-            return False
-        self.running.append(self.waiting.popleft())
+        self.waiting.take_turn(sequence)
+        self.running.append(sequence)
+        self._running_by_owner[sequence.owner] += 1
         return True
 
     def _advance(self, sequence: Sequence, tokens: int) -> Span:
@@ -92,4 +147,5 @@ class Scheduler:
 
     def _stop(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
+        self._running_by_owner -= Counter([sequence.owner])
         self.cache.free(sequence)

@@ -16,7 +16,14 @@ class Speculator:
         min_acceptance = self._row_cost * len(choices)
         if min_acceptance >= 1 or not self._max_draft_tokens:
             return []
-        drafts = [choice.draft(self._max_draft_tokens, min_acceptance) for choice in choices]
+        drafts = [self._draft(choice, min_acceptance) for choice in choices]
         # All are cut to one length, so that no reply is slowed for the sake of another.
         length = min(map(len, drafts), default=0)
         return [draft[:length] for draft in drafts] if length else []
+
+    def _draft(self, choice: Choice, min_acceptance: float) -> list[int]:
+        try:
+            return choice.draft(self._max_draft_tokens, min_acceptance)
+        except Exception as error:
+            choice.error = error
+            return []

@@ -1,14 +1,12 @@
 """Tracks the jobs in the engine: starts their choices, and ends them when they finish, fail or cancel."""
 
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
 
 from engine.core.choice import Choice
 from engine.core.job import Job
 from engine.core.scheduler import Scheduler
-from engine.errors import BadGrammar
+from engine.errors import BadGrammar, NonFiniteLogits
 from engine.model import Model
 from engine.request import Failed
 from engine.sampling.state import SamplingPlan
@@ -20,7 +18,7 @@ log = logging.getLogger("rushlight.engine")
 @dataclass
 class Progress:
     plan: SamplingPlan
-    unstarted: Iterator[int]  # the indices of the choices that are still to come
+    started: int = 0  # choices
     active: list[Choice] = field(default_factory=list)
 
 
@@ -39,28 +37,37 @@ class JobTracker:
         return {choice.job for choice in running if choice}
 
     def add(self, job: Job) -> None:
-        request = job.request
-        indices = iter(range(len(request.prompts) * request.choices))
-        self._jobs[job] = Progress(SamplingPlan(request, self._model), indices)
-        self._start_choices(job)
+        try:
+            self._jobs[job] = Progress(SamplingPlan(job.request, self._model))
+            self.start_choices(job)
+        except Exception as error:
+            self.fail(job, error)
 
     def finish(self, choice: Choice) -> None:
+        """Raises if the choice that takes its place cannot be made."""
         self._remove(choice)
-        self._start_choices(choice.job)
+        self.start_choices(choice.job)
 
     def fail(self, job: Job, error: Exception) -> None:
-        if job in self._jobs:
-            self._end(job)
-            job.emit(failure_from(error))
+        self._end(job)
+        job.emit(failure_from(error, self._model))
+        job.cancel()
 
     def drop_cancelled(self) -> None:
         for job in [job for job in self._jobs if job.cancelled]:
             self._end(job)
 
-    def _start_choices(self, job: Job) -> None:
-        progress = self._jobs[job]
-        for index in islice(progress.unstarted, self._max_active_choices - len(progress.active)):
-            choice = Choice(job, index, progress.plan, self._model)
+    def start_choices(self, job: Job) -> None:
+        """Queue as many more of a job's choices as may be active. A job with none left ends."""
+        request, progress = job.request, self._jobs[job]
+        total = len(request.prompts) * request.choices
+        while progress.started < total and len(progress.active) < self._max_active_choices:
+            # A prompt's logprobs come with its first choice's first output, which no sibling may precede.
+            is_sibling = progress.started % request.choices > 0
+            if is_sibling and any(choice.is_scoring_prompt for choice in progress.active):
+                break
+            choice = Choice(job, progress.started, progress.plan, self._model)
+            progress.started += 1
             progress.active.append(choice)
             self.choices[choice.sequence] = choice
             self._scheduler.add(choice.sequence)
@@ -73,13 +80,22 @@ class JobTracker:
         del self.choices[choice.sequence]
 
     def _end(self, job: Job) -> None:
-        for choice in self._jobs[job].active.copy():
-            self._remove(choice)
-        del self._jobs[job]
+        if job in self._jobs:
+            for choice in self._jobs[job].active.copy():
+                self._remove(choice)
+            del self._jobs[job]
         job.on_end(job)
 
 
-def failure_from(error: Exception) -> Failed:
+def failure_from(error: Exception, model: Model) -> Failed:
+    if isinstance(error, NonFiniteLogits):
+        message = "The model's logits are not finite: they hold NaN or infinity. "
+        if model.precision == "float16":
+            message += "It probably overflows float16. Serve it with --precision bfloat16 or float32."
+        else:
+            message += "Its weights may have diverged. Serve an earlier checkpoint."
+        log.error(message)
+        return Failed(message)
     if isinstance(error, BadGrammar):
         # Some grammars reach llguidance's bound on work only in mid-reply.
         return Failed(f"The schema proved too complex to enforce ({error}). Simplify it.", "grammar")

@@ -14,6 +14,7 @@ from engine.cache.manager import CacheManager
 from engine.core.executor import Executor
 from engine.core.loop import Loop
 from engine.core.scheduler import Scheduler
+from engine.core.serial_scheduler import SerialScheduler
 from engine.errors import LoadError
 from engine.loading.backend import load_backend
 from engine.loading.end_tokens import find_endings
@@ -90,7 +91,10 @@ def load_model(options: EngineOptions) -> LoadedModel:
 def build_loop(loaded: LoadedModel, options: EngineOptions) -> Loop:
     pool = BlockPool(loaded.blocks, caches_prefixes=loaded.store is not None)
     disk = DiskTier(loaded.files, pool, loaded.store) if loaded.files and loaded.store else None
-    scheduler = Scheduler(CacheManager(pool, disk, on_free=loaded.runner.release), options.max_batch)
+    cache = CacheManager(pool, disk, on_free=loaded.runner.release)
+    scheduler = Scheduler(cache, options.max_batch)
+    if loaded.runner.serial:
+        scheduler = SerialScheduler(cache, options.max_batch, *loaded.runner.serial)
     return Loop(loaded.model, Executor(loaded.model, loaded.runner), scheduler, options.draft_tokens)
 
 

@@ -1,7 +1,7 @@
 """What the sampler keeps on the host, for each request and for each of its choices."""
 
 import hashlib
-import random
+import secrets
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -44,7 +44,6 @@ class SamplingPlan:
         sampling = request.sampling
         self.request = request
         self.model = model
-        self.seed = random.getrandbits(64) if sampling.seed is None else sampling.seed % 2**64
         self.end_tokens = model.ends_for(sampling)
         self.bias = TokenValues.of(sampling.logit_bias)
         is_greedy = sampling.temperature < GREEDY_TEMPERATURE or sampling.top_k == 1 or sampling.top_p == 0
@@ -60,6 +59,9 @@ class SamplerState:
         self.top_logprobs = request.top_logprobs
         self.end_tokens = plan.end_tokens
         self._plan = plan
+        # With a seed, a prompt gets the same replies wherever it stands in a batch. Without, all differ.
+        seed = request.sampling.seed
+        self._seed = secrets.randbits(64) if seed is None else seed % 2**64
         self._penalties = Penalties.of(request.sampling, len(self.tokens))
         self._grammar = GrammarState(request.grammar, plan.end_tokens) if request.grammar else None
         self._budget = ThinkingBudget.of(request, plan.model.tokenizer)
@@ -81,7 +83,7 @@ class SamplerState:
         The random number depends on the seed, the choice and the position alone, so scheduling cannot
         change a reply.
         """
-        key = struct.pack("<QQII", self._plan.seed, self._choice_index, len(self.tokens), stream)
+        key = struct.pack("<QQII", self._seed, self._choice_index, len(self.tokens), stream)
         random_bits = int.from_bytes(hashlib.blake2b(key, digest_size=8).digest())
         uniform = (random_bits >> 11) / 2**53
         sampling = self._plan.request.sampling

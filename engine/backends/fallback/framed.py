@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from engine.audio import Codes
 from engine.backends.fallback.module import ModuleRunner, logits_in, tensor_in
 from engine.backends.runner import SampleParams
-from engine.errors import LoadError
+from engine.errors import LoadError, NonFiniteLogits
 from engine.sequence import Sequence, Span
 
 
@@ -38,6 +38,8 @@ class FramedRunner(ModuleRunner):
         codebooks = list(range(self._codebooks))
         if frame.is_floating_point():
             logits = self._codebook_logits(frame)
+            if not all(self.finite_rows(logits)):
+                raise NonFiniteLogits
             codes = self.sample(logits, codebooks, [params_for(logits.shape[1], book) for book in codebooks])
         elif self._offset:
             codes = (frame % self._offset).tolist()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from engine.backends.runner import Runner, SampleParams
+from engine.backends.runner import Runner, SampleParams, SerialPasses
 from engine.backends.torch.sampling import sample
 from engine.errors import LoadError
 from engine.sequence import Sequence, Span
@@ -23,6 +23,8 @@ class ModuleRunner(Runner):
         trial = self._predict(Sequence([0, 0]), length=2, rows=2)
         self.vocab_size = trial.shape[1]
         self._returns_all_positions = len(trial) == 2
+        max_sampled = MAX_PREFILL_TOKENS if self._returns_all_positions else 1
+        self.serial = SerialPasses(max_sampled, has_free_prefill=True)
 
     def forward(self, spans: list[Span]) -> Tensor:
         logits = [torch.empty(0, self.vocab_size, device=self._device)]
@@ -46,7 +48,10 @@ class ModuleRunner(Runner):
 
     @torch.inference_mode()
     def _call(self, ids: Tensor) -> Any:
-        return self._module(ids[None].to(self._device))
+        try:
+            return self._module(ids[None].to(self._device))
+        except SystemExit as error:  # it would end the engine's thread
+            raise RuntimeError(f"the class called exit({error.code!r})") from error
 
 
 def logits_in(output: Any, length: int) -> Tensor:

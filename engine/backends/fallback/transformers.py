@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.backends.runner import Runner, SampleParams
+from engine.backends.runner import Runner, SampleParams, SerialPasses
 from engine.backends.torch.sampling import sample
 from engine.sequence import BLOCK_TOKENS, Sequence, Span
 
@@ -28,6 +28,8 @@ class TransformersRunner(Runner):
         self.block_bytes = BLOCK_TOKENS * kv_bytes_per_token(model)
         self._model = model
         self._is_recurrent = is_recurrent(model)
+        max_sampled = 1 if self._is_recurrent else MAX_PREFILL_TOKENS
+        self.serial = SerialPasses(max_sampled, has_free_prefill=self._is_recurrent)
         parameters = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in CACHE_NAMES if name in parameters), "past_key_values")
         self._trims_logits = "logits_to_keep" in parameters

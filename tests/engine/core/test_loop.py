@@ -1,9 +1,13 @@
+from contextlib import suppress
+
 import pytest
 
-from engine import Failed, PromptTooLong, Queued, QueueFull, Request, Unavailable
+from engine import Failed, PromptTooLong, Queued, QueueFull, Request, Sampling, Unavailable
 from engine.backends.runner import Runner
+from engine.core.choice import Choice
 from engine.core.scheduler import Scheduler
 from engine.sampling.penalties import Penalties
+from engine.sampling.state import SamplingPlan
 from tests.support.models import Reply, engine_for, random_tokens
 from tests.support.puppets import Gate, record_steps
 from tests.support.serving import eventually
@@ -26,7 +30,7 @@ def test_a_live_reply_gets_a_token_in_every_step_while_a_prompt_is_prefilled(tin
     long = Reply(engine, random_tokens(900), max_tokens=1)
     with engine:
         long.wait()
-    prefilling = [spans for spans in steps if len(spans[-1].tokens) > 8]
+    prefilling = [spans for spans in steps if len(spans[-1].tokens) > 7]
     assert len(prefilling) > 3
     assert all(len(spans) == 2 and spans[0].sampled for spans in prefilling)
 
@@ -39,6 +43,17 @@ def test_the_queue_is_bounded_and_a_waiting_request_is_told(tiny):
     with engine:
         assert Queued() not in first.wait().events
         assert second.wait().events.count(Queued()) == 1
+
+
+def test_a_full_queue_still_takes_another_owners_share(tiny):
+    engine = engine_for(tiny, max_batch=1, max_queue=3)
+
+    def accepted(owner):
+        with suppress(QueueFull):
+            return bool(engine.submit(Request(prompts=[[5]], owner=owner), print))
+        return False
+
+    assert [sum(accepted(owner) for _ in range(9)) for owner in "aba"] == [4, 2, 0]
 
 
 def test_a_reply_ends_at_the_window_and_a_prompt_must_leave_room(tiny):
@@ -72,6 +87,31 @@ def test_a_fault_in_one_request_fails_it_alone(tiny, monkeypatch):
         assert isinstance(faulty.wait().events[-1], Failed)
         assert deaf.cancelled
         assert engine.load()[:3] == (0, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "method", "is_faulty"),
+    [
+        (SamplingPlan, "__init__", lambda _, request, model: request.choices == 2),
+        (Choice, "__init__", lambda _, job, index, *rest: job.request.choices == 2 and index == 0),
+        (Choice, "__init__", lambda _, job, index, *rest: index == 1),
+        (Choice, "draft", lambda choice, *_: choice.job.request.choices == 2),
+        (Choice, "append", lambda choice, _: choice.job.request.choices == 2),
+    ],
+    ids=["plan", "first choice", "later choice", "draft", "postprocess"],
+)
+def test_a_fault_at_any_stage_fails_its_own_request_once(tiny, monkeypatch, kind, method, is_faulty):
+    original = getattr(kind, method)
+    monkeypatch.setattr(kind, method, lambda *given: 1 / 0 if is_faulty(*given) else original(*given))
+    engine, events = engine_for(tiny, max_batch=2), []
+    engine.submit(
+        Request(prompts=[[5, 6]], choices=2, sampling=Sampling(max_tokens=3, ignore_eos=True)), events.append
+    )
+    sound = Reply(engine, [5], max_tokens=20, ignore_eos=True)
+    with engine:
+        assert len(sound.tokens()) == 20
+        assert (engine.healthy, engine.load()[:3]) == (True, (0, 0, 0))
+    assert [event for event in events if isinstance(event, Failed)] == events[-1:]
 
 
 def test_a_prompt_that_breaks_the_model_fails_alone(tiny):

@@ -1,5 +1,6 @@
 """Drives the scheduler with a pretend KV store, whose slots hold the prefix that they were computed from."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,7 +15,7 @@ prompts = st.lists(st.sampled_from([[0] * 16, [1] * 9, [2]]), min_size=1, max_si
     lambda runs: [token for run in runs for token in run]
 )
 actions = st.one_of(
-    st.tuples(st.just("add"), st.tuples(prompts, st.integers(1, 32))),
+    st.tuples(st.just("add"), st.tuples(prompts, st.integers(1, 32), st.sampled_from("aab"))),
     st.tuples(st.just("step"), st.integers(1, 40)),
     st.tuples(st.just("cancel"), st.integers(0, 9)),
 )
@@ -26,9 +27,11 @@ class World:
         self.slots, self.lengths = {}, {}
 
     def add(self, request):
-        sequence = Sequence(request[0])
-        self.lengths[sequence] = len(request[0]) + request[1]
+        prompt, reply_length, *owner = request
+        sequence = Sequence(prompt, "", *owner)
+        self.lengths[sequence] = len(prompt) + reply_length
         self.scheduler.add(sequence)
+        return sequence
 
     def cancel(self, index):
         if index < len(self.lengths):
@@ -58,7 +61,7 @@ class World:
         assert len(plan) <= self.scheduler.max_batch
         assert all(span.tokens for _, span in plan)
         assert sum(len(span.tokens) for _, span in plan) <= budget + self.scheduler.max_batch
-        assert all(s in dict(plan) or s in self.scheduler.waiting for s in decoding)
+        assert all(s in dict(plan) or s in self.scheduler.waiting.of(s.owner) for s in decoding)
         plan = [(s, self.add_draft(s, span, budget % 4) if s in decoding else span) for s, span in plan]
         for sequence, span in plan:
             for at in range(span.start, span.start + len(span.tokens)):
@@ -92,7 +95,53 @@ def test_the_newest_sequence_is_the_one_preempted():
     older, newer = world.lengths
     world.step(40)
     world.step(40)
-    assert (world.scheduler.running, list(world.scheduler.waiting)) == ([older], [newer])
+    assert (world.scheduler.running, list(world.scheduler.waiting.of(""))) == ([older], [newer])
+
+
+@pytest.mark.parametrize(("length", "steps"), [(20, 1), (500, 5)])
+@pytest.mark.parametrize("owner", ["same", "other"])
+def test_a_shorter_prompt_is_prefilled_beside_a_long_one_and_its_choices(owner, length, steps):
+    world = World(blocks=1000, max_batch=32)
+    long, *_ = [world.add(([0] * 3000, 1, "same")) for _ in range(16)]
+    world.step(200)
+    short = world.add(([1] * length, 5, owner))
+    for _ in range(steps):
+        world.step(200)
+    assert len(short.tokens) == length + 1
+    assert long.computed == 200 * (1 + steps) - length
+
+
+def test_short_prompts_never_starve_a_long_one():
+    world = World(blocks=1000, max_batch=32)
+    long = world.add(([0] * 1000, 1))
+    for number in range(20):
+        for copy in range(5):
+            world.add(([number + 2, copy] * 20, 1))
+        world.step(100)
+    assert long not in world.lengths
+
+
+@pytest.mark.parametrize(("blocks", "max_batch"), [(100, 8), (8, 100)], ids=["batch", "cache"])
+def test_owners_share_what_is_scarce_equally(blocks, max_batch):
+    world = World(blocks, max_batch)
+    for owner in "ab":
+        for _ in range(20):
+            world.add(([0, 1], 14, owner))
+        for _ in range(5):
+            world.step(100)
+    assert sorted(sequence.owner for sequence in world.scheduler.running) == list("aaaabbbb")
+
+
+def test_owners_take_turns_in_a_batch_of_one():
+    world = World(blocks=100, max_batch=1)
+    for owner in "aaabb":
+        world.add(([0, 1], 1, owner))
+    order = []
+    while world.lengths:
+        before = set(world.lengths)
+        world.step(100)
+        order += [sequence.owner for sequence in before - world.lengths.keys()]
+    assert order == list("ababa")
 
 
 def test_prefill_chunks_shrink_on_a_slow_machine_only_while_a_sequence_is_decoding():

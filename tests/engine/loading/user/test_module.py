@@ -1,14 +1,16 @@
 import dataclasses
+import queue
 import sys
 import textwrap
 
 import pytest
 import torch
 
-from engine import LoadError
+from engine import Failed, LoadError, Output, Request, Sampling
 from tests.support.checkpoints import own_class, save_checkpoint, write_tokenizer
 from tests.support.home_made import Config, LastOnly, NanoGpt
 from tests.support.models import Reply, all_logits, engine_for, random_tokens
+from tests.support.puppets import record_steps
 
 TABLE = torch.randn(403, 403, generator=torch.Generator().manual_seed(0))
 MODEL = """
@@ -112,6 +114,32 @@ def test_a_fault_is_named_with_its_place(tmp_path, changes, cause):
 def test_a_wrong_class_is_named(tmp_path, model_class, cause):
     with pytest.raises(LoadError, match=cause):
         engine_for(save_checkpoint(tmp_path, NanoGpt(Config())), model_class=model_class)
+
+
+@pytest.mark.parametrize("result", ["logits", "logits[:, -1]"])
+def test_a_step_is_one_pass_of_the_class_and_requests_take_turns(tmp_path, result):
+    engine, events = engine_for(**project(tmp_path, result=result)), queue.Queue()
+    steps, passes, tokens = record_steps(engine), [], random_tokens(30)
+    scoring = Request(prompts=[tokens], sampling=Sampling(max_tokens=0), top_logprobs=0, scores_prompt=True)
+    engine.submit(scoring, events.put)
+    others = [Reply(engine, [5], max_tokens=3, ignore_eos=True) for _ in range(2)]
+
+    def count_pass(module, _):
+        passes.extend([module] if type(module).__name__ == "Bigram" else [])
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(count_pass), engine:
+        scored = next(event for event in iter(events.get, None) if isinstance(event, Output))
+        others_ended = max(reply.outputs()[-1].time for reply in others)
+    assert len(passes) == len(steps)
+    assert others_ended < scored.time or result == "logits"
+    expected = (TABLE[tokens[:-1]] * 2 + 1).log_softmax(1)[range(29), tokens[1:]]
+    assert [logprob.value for logprob in scored.prompt_logprobs] == pytest.approx(expected.tolist())
+
+
+def test_a_class_that_exits_fails_only_its_request(tmp_path):
+    with engine_for(**project(tmp_path, result="__import__('sys').exit() if 7 in ids else logits")) as engine:
+        assert isinstance(Reply(engine, [7]).wait().events[-1], Failed)
+        assert len(Reply(engine, [5], max_tokens=1).tokens()) == 1
 
 
 def test_batched_replies_are_the_classs_own_greedy_ones_up_to_its_window(tmp_path):
