@@ -65,7 +65,7 @@ def configure(flags: Mapping[str, Any], environment: Mapping[str, str], file: st
             if setting.name in PATHS:
                 values[setting.name] = beside(path, values[setting.name])
     for key, text in environment.items():
-        if key.startswith(PREFIX) and key != PREFIX + "CONFIG" and text:
+        if key.startswith(PREFIX) and key != PREFIX + "CONFIG" and text and not is_service_link(key, text):
             setting = find(key, key, {PREFIX + name.upper(): each for name, each in SETTINGS.items()})
             values[setting.name] = convert(setting, split(text) if setting.repeatable else text, key)
     for name, value in flags.items():
@@ -75,6 +75,13 @@ def configure(flags: Mapping[str, Any], environment: Mapping[str, str], file: st
     for name in values.keys() & PATHS:
         check_path(values[name], SETTINGS[name].flag)
     return Settings(**values)
+
+
+def is_service_link(key: str, value: str) -> bool:
+    """Kubernetes gives every pod variables like these for each Service, which may be called rushlight too."""
+    if re.search(r"_SERVICE_(HOST|PORT(_\w+)?)$|_PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?$", key):
+        return True
+    return key.endswith("_PORT") and value.startswith(("tcp://", "udp://", "sctp://"))
 
 
 def check_path(path: str, source: str) -> None:

@@ -40,6 +40,23 @@ def test_a_bad_setting_is_named(tmp_path, flags, environment, toml, message):
         configure(flags, environment, str(tmp_path / "a.toml"))
 
 
+def test_the_variables_of_a_kubernetes_service_are_not_settings():
+    links = {
+        "RUSHLIGHT_SERVICE_HOST": "10.0.0.1",
+        "RUSHLIGHT_SERVICE_PORT": "80",
+        "RUSHLIGHT_SERVICE_PORT_HTTP": "80",
+        "RUSHLIGHT_PORT": "tcp://10.0.0.1:80",
+        "RUSHLIGHT_PORT_80_TCP": "tcp://10.0.0.1:80",
+        "RUSHLIGHT_PORT_80_TCP_PROTO": "tcp",
+        "RUSHLIGHT_PORT_80_TCP_PORT": "80",
+        "RUSHLIGHT_PORT_80_TCP_ADDR": "10.0.0.1",
+    }
+    links |= {name.replace("RUSHLIGHT", "RUSHLIGHT_METRICS"): value for name, value in links.items()}
+    assert configure({}, links, None) == configure({}, {}, None)
+    with pytest.raises(StartupError, match="Did you mean RUSHLIGHT_MAX_BATCH"):
+        configure({}, links | {"RUSHLIGHT_MAX_BACTH": "1"}, None)
+
+
 def test_the_example_file_is_valid():
     assert configure({}, {}, str(ROOT / "config/rushlight.toml")).served_name
 
