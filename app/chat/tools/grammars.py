@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from app import limits
 from app.chat.reasoning import Block
+from app.chat.tools.arguments import ArgumentRules
 from app.chat.tools.lark import Rules, constrained_call_rules, optional_call_rules, start_rules
 from app.chat.tools.schemas import Schema, candidates
 from app.chat.tools.syntax import CallSyntax
@@ -17,6 +18,7 @@ from app.errors import InvalidInput, Subject
 from engine import BadGrammar, Grammar, GrammarCompiler, first_that_compile
 
 CACHED_GRAMMARS = 32
+COMBINATORS = {"$ref", "allOf", "anyOf", "oneOf"}
 
 
 class GrammarSpec(Struct, frozen=True):
@@ -34,12 +36,12 @@ class GrammarSpec(Struct, frozen=True):
         return Subject.TOOLS if self.toolbox.tools else Subject.SCHEMA
 
 
-class JsonValue(NamedTuple):
-    """A JSON value in a reply: a tool's arguments, or the answer."""
+class ExactValue(NamedTuple):
+    """A strict tool's arguments, or the answer. Its schema is enforced in full, or else refused."""
 
     description: str  # as an error names it
     subject: Subject
-    schemas: list[Schema]  # the ways to enforce it, best first
+    schema: Schema
 
 
 class GrammarCache:
@@ -80,34 +82,40 @@ def rules_for(spec: GrammarSpec) -> Rules:
 
 def value_rules(toolbox: Toolbox, answer_schema: Schema | None) -> Rules:
     """A rule for each tool's arguments, and one for the answer."""
-    values = {}
+    exact: dict[str, ExactValue] = {}
+    lenient = ArgumentRules()
     for number, tool in enumerate(toolbox.tools):
-        schemas = arguments_schemas(tool, toolbox.required)
-        values[f"arguments{number}"] = JsonValue(f"the tool {tool.name!r}", Subject.TOOLS, schemas)
+        parameters = parameters_of(tool)
+        if tool.strict:
+            exact[f"arguments{number}"] = ExactValue(f"the tool {tool.name!r}", Subject.TOOLS, parameters)
+        else:
+            lenient.rules[f"arguments{number}"] = lenient.add_tool(parameters)
     if answer_schema is not None:
-        values["answer"] = JsonValue(
-            "the answer", Subject.SCHEMA, list(candidates(answer_schema, exact=True))
-        )
+        exact["answer"] = ExactValue("the answer", Subject.SCHEMA, answer_schema)
 
-    bodies = {name: [f"%json {json.dumps(each)}" for each in value.schemas] for name, value in values.items()}
-    verdicts = first_that_compile([[f"start: {body}" for body in own] for own in bodies.values()])
-    rules = {}
-    for (name, value), verdict in zip(values.items(), verdicts, strict=True):
-        if isinstance(verdict, str):
-            raise refusal(value.description, value.subject, verdict)
-        rules[name] = bodies[name][verdict]
+    schemas = {name: list(candidates(value.schema)) for name, value in exact.items()} | lenient.values
+    bodies = {name: [f"%json {json.dumps(schema)}" for schema in own] for name, own in schemas.items()}
+    # A single value with nothing but a type always compiles.
+    doubtful = [name for name in bodies if name in exact or len(bodies[name]) > 1]
+    verdicts = first_that_compile([[f"start: {body}" for body in bodies[name]] for name in doubtful])
+    rules = lenient.rules | {name: own[-1] for name, own in bodies.items()}
+    for name, verdict in zip(doubtful, verdicts, strict=True):
+        if isinstance(verdict, int):
+            rules[name] = bodies[name][verdict]
+        elif name in exact:
+            raise refusal(exact[name].description, exact[name].subject, verdict)
     return rules
 
 
-def arguments_schemas(tool: Tool, required: bool) -> list[Schema]:
+def parameters_of(tool: Tool) -> Schema:
     schema = {"type": "object", **(tool.parameters or {"properties": {}})}
-    if schema["type"] != "object":
+    declared = schema["type"]
+    if "object" not in (declared if isinstance(declared, list) else [declared]):
         raise InvalidInput(f"The parameters of the tool {tool.name!r} must be of type object.", Subject.TOOLS)
-    if schema.get("properties") == {} and not schema.get("required"):
+    takes_nothing = schema.get("properties") == {} and not schema.get("required")
+    if takes_nothing and COMBINATORS.isdisjoint(schema):
         schema = {"additionalProperties": False} | schema
-    # A UI offers dozens of tools unasked, and one odd schema among them should not end the chat.
-    last_resort = [] if tool.strict or required else list(candidates({"type": "object"}, exact=True))
-    return [*candidates(schema, exact=tool.strict), *last_resort]
+    return schema | {"type": "object"}
 
 
 def refusal(description: str, subject: Subject, cause: str) -> InvalidInput:

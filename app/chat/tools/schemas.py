@@ -1,4 +1,4 @@
-"""Readies JSON schemas for compiling."""
+"""Readies a JSON schema that must be enforced exactly, for llguidance's own schema compiler."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -7,7 +7,8 @@ from typing import Any
 Schema = dict[str, Any]
 
 # One space, or one line break and its indent. With no bound, a small model pads for ever.
-OPTIONS = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,16}"}
+WHITESPACE = r"\x20|\n[\x20\t]{0,16}"
+OPTIONS = {"whitespace_pattern": WHITESPACE}
 # The formats that llguidance enforces. It refuses the others, though they only annotate.
 FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 HOLD_ONE = ("items", "additionalProperties", "additionalItems")
@@ -17,8 +18,8 @@ HOLD_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 WIDENING = {"additionalProperties", "patternProperties", "minProperties", "anyOf", "$ref"}
 
 
-def candidates(schema: Schema, exact: bool) -> Iterator[Schema]:
-    """What to try to compile, best first. Unless `exact`, the last may allow more than the schema does."""
+def candidates(schema: Schema) -> Iterator[Schema]:
+    """What to try to compile, best first. None of them allows more than the schema does."""
     plain = rewritten(schema, without_annotations)
     text = json.dumps(plain)
     # Closing a branch of these could change which branches hold.
@@ -26,23 +27,29 @@ def candidates(schema: Schema, exact: bool) -> Iterator[Schema]:
     yield closed | {"x-guidance": OPTIONS}
     if closed != plain:
         yield plain | {"x-guidance": OPTIONS}
-    if not exact:
-        yield rewritten(closed, without_patterns) | {
-            "x-guidance": OPTIONS | {"lenient": True, "coerce_one_of": True}
-        }
 
 
-def rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:
-    if not isinstance(schema, dict):
-        return schema
+def allows_nothing(schema: Any) -> bool:
+    """zod writes `undefined` as {"not": {}}."""
+    return schema is False or (isinstance(schema, dict) and schema.get("not") in ({}, True))
+
+
+def rewritten(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
+    """A copy of a schema, with `change` applied to it and to all the schemas within it."""
+
+    def inner(value: Any) -> Any:
+        if allows_nothing(value):
+            return False
+        return rewritten(value, change) if isinstance(value, dict) else value
+
     own = change(schema)
     for key, value in own.items():
         if isinstance(value, list) and key in HOLD_LISTS:
-            own[key] = [rewritten(each, change) for each in value]
+            own[key] = [inner(each) for each in value]
         elif isinstance(value, dict) and key in HOLD_MAPS:
-            own[key] = {name: rewritten(each, change) for name, each in value.items()}
+            own[key] = {name: inner(each) for name, each in value.items()}
         elif key in HOLD_ONE:
-            own[key] = rewritten(value, change)
+            own[key] = inner(value)
     return own
 
 
@@ -57,16 +64,8 @@ def without_annotations(schema: Schema) -> Schema:
 
 def without_extra_keys(schema: Schema) -> Schema:
     """A schema allows keys that it does not list, but nobody wants them, and a small model would go on."""
-    listed, required = schema.get("properties"), schema.get("required", [])
-    if (
-        not listed
-        or not isinstance(listed, dict)
-        or not isinstance(required, list)
-        or WIDENING & schema.keys()
-    ):
-        return dict(schema)
-    return schema | ({"additionalProperties": False} if all(str(name) in listed for name in required) else {})
-
-
-def without_patterns(schema: Schema) -> Schema:
-    return {key: value for key, value in schema.items() if key != "pattern"}
+    listed, required = schema.get("properties", {}), schema.get("required", [])
+    is_plain_object = listed and isinstance(listed, dict) and isinstance(required, list)
+    if is_plain_object and WIDENING.isdisjoint(schema) and all(str(name) in listed for name in required):
+        return schema | {"additionalProperties": False}
+    return dict(schema)

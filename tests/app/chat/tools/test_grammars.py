@@ -17,6 +17,7 @@ from tests.support.models import PROSE, REAL_MODEL, engine_for
 
 pytestmark = pytest.mark.slow
 END = 2
+PARAMETERS = {"properties": {"path": {"type": "string"}, "limit": {"type": "integer", "minimum": 1}}}
 WORDS = sorted(set(filter(str.isalpha, PROSE.split())))
 KINDS = {"hermes": HERMES, "taught": TAUGHT, "mistral": MISTRAL, "llama": LLAMA3}
 SCRAPS = [
@@ -46,7 +47,7 @@ def grammar_for(compiler, kind):
     grammars = GrammarCache(compiler)
 
     def grammar_for(names, required=False):
-        toolbox = Toolbox(list(map(Tool, names)), required)
+        toolbox = Toolbox([Tool(name, parameters=PARAMETERS) for name in names], required)
         return grammars.get(GrammarSpec(toolbox, KINDS[kind], None, "none", drops_space=False))
 
     return grammar_for
@@ -75,7 +76,7 @@ def test_the_grammar_binds_exactly_when_the_parser_sees_a_call(grammar_for, mode
 def test_any_of_the_most_tools_can_be_called(grammar_for, model, kind, required):
     dice = random.Random(0)
     names = ["_".join(dice.sample(WORDS, 3)) for _ in range(limits.TOOLS)]
-    first, second = (KINDS[kind].write(name, "{}") for name in dice.sample(names, 2))
+    first, second = (KINDS[kind].write(name, '{"limit": 1, "path": "a"}') for name in dice.sample(names, 2))
     both = {"mistral": first[:-1] + ", " + second.partition("][")[2], "llama": f"{first}; {second}"}
     assert allowed_after(grammar_for(names, required), model, both.get(kind, first + second))[END]
 

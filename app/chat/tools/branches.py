@@ -1,0 +1,125 @@
+"""Flattens a JSON schema's references and combinators into plain alternatives, each of one type."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import product
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from app.chat.tools.schemas import Schema, allows_nothing
+
+# The keywords that constrain each type of value.
+KEYWORDS = {
+    "object": (
+        "properties", "required", "additionalProperties", "patternProperties", "propertyNames",
+        "minProperties", "maxProperties",
+    ),
+    "array": ("items", "prefixItems", "additionalItems", "minItems", "maxItems"),
+    "string": ("format", "pattern", "minLength", "maxLength"),
+    "number": ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    "boolean": (),
+    "null": (),
+}  # fmt: skip
+KEYWORDS["integer"] = KEYWORDS["number"]
+CONSTRAINING = {"const", "enum"}.union(*KEYWORDS.values())
+MAX_DEPTH = 48  # of references and combinators
+
+
+class Branch(NamedTuple):
+    type: str | None  # None allows any
+    parts: tuple[Schema, ...] = ()  # a value must fit the keywords of all of these
+    is_loose: bool = False  # a constraint that cannot be enforced has been passed over
+
+    def values_of(self, keyword: str) -> list[Any]:
+        return [part[keyword] for part in self.parts if keyword in part]
+
+
+ANY = Branch(None)
+UNKNOWN = Branch(None, is_loose=True)
+
+
+class Flattener:
+    """References can make a small schema endless, so it stops following them when its `fuel` is spent."""
+
+    def __init__(self, root: Schema, fuel: int) -> None:
+        self._root = root
+        self._fuel = fuel
+
+    def branches(self, schemas: Iterable[Any]) -> list[Branch]:
+        """The alternatives for a value that must fit all of these schemas. There are none if none can."""
+        branches = [ANY]
+        for schema in schemas:
+            branches = self._intersect(branches, self._flatten(schema, depth=0))
+        return list(map(with_implied_type, branches))
+
+    def _flatten(self, schema: Any, depth: int) -> list[Branch]:
+        if allows_nothing(schema):
+            return []
+        if not isinstance(schema, dict):
+            return [ANY]
+        self._fuel -= 1
+        branches = own_branches(schema)
+        if depth > MAX_DEPTH or self._fuel < 0:
+            return self._intersect(branches, [UNKNOWN])
+
+        if "$ref" in schema:
+            target = self._resolve(schema["$ref"])
+            referred = [UNKNOWN] if target is None else self._flatten(target, depth + 1)
+            branches = self._intersect(branches, referred)
+        for part in as_list(schema.get("allOf")):
+            branches = self._intersect(branches, self._flatten(part, depth + 1))
+        for keyword in ("anyOf", "oneOf"):
+            if members := as_list(schema.get(keyword)):
+                options = [option for member in members for option in self._flatten(member, depth + 1)]
+                # An option of which nothing can be enforced would let any value through, so it is left out.
+                enforceable = [option for option in options if option != UNKNOWN]
+                branches = self._intersect(branches, enforceable or options)
+        return branches
+
+    def _intersect(self, first: list[Branch], second: list[Branch]) -> list[Branch]:
+        both = []
+        for one, other in product(first, second):
+            kind = one.type or other.type
+            if {one.type, other.type} == {"integer", "number"}:
+                kind = "integer"
+            elif other.type not in (kind, None):
+                continue
+            both.append(Branch(kind, one.parts + other.parts, one.is_loose or other.is_loose))
+            self._fuel -= 1
+            if self._fuel < 0 and len(both) >= len(first) + len(second):
+                break
+        return both
+
+    def _resolve(self, reference: Any) -> Any:
+        """The target of a JSON pointer into the root, or None."""
+        if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+            return None
+        target: Any = self._root
+        with suppress(LookupError, ValueError, TypeError):
+            for segment in reference.split("/")[1:]:
+                key = unquote(segment).replace("~1", "/").replace("~0", "~")
+                target = target[int(key)] if isinstance(target, list) else target[key]
+            return target
+        return None
+
+
+def own_branches(schema: Schema) -> list[Branch]:
+    """What a schema says apart from its references and combinators."""
+    declared = schema.get("type")
+    names = declared if isinstance(declared, list) else [declared]
+    types: list[str | None] = [name for name in KEYWORDS if name in names]
+    parts = (schema,) if CONSTRAINING.intersection(schema) else ()
+    is_loose = "not" in schema or "if" in schema or (declared is not None and not types)
+    return [Branch(kind, parts, is_loose) for kind in types or [None]]
+
+
+def with_implied_type(branch: Branch) -> Branch:
+    """A schema with `properties` and no type allows a string too, but its author means an object."""
+    if branch.type or branch.values_of("enum") or branch.values_of("const"):
+        return branch
+    implied = (kind for kind, keywords in KEYWORDS.items() if any(map(branch.values_of, keywords)))
+    return branch._replace(type=next(implied, None))
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
