@@ -16,6 +16,7 @@ from app.config.settings import Settings
 from app.http.access import is_loopback
 from app.http.factory import create_app
 from app.process.banner import banner
+from app.process.connections import GuardedConnection, raise_descriptor_limit
 from app.process.listener import bind, port_errors
 from app.process.logs import set_up_logging
 from app.process.shutdown import DrainingServer
@@ -59,6 +60,7 @@ def uvicorn_config(service: Service) -> uvicorn.Config:
     return uvicorn.Config(
         create_app(service, ROUTES),
         interface="asgi3",
+        http=GuardedConnection,
         ws="none",
         log_config=None,
         access_log=False,
@@ -70,6 +72,7 @@ def uvicorn_config(service: Service) -> uvicorn.Config:
 
 def set_up_process(settings: Settings) -> None:
     set_up_logging(settings)
+    raise_descriptor_limit()
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     sys.setswitchinterval(GIL_SWITCH_SECONDS)
 

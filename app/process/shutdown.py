@@ -7,9 +7,11 @@ from types import FrameType
 
 import uvicorn
 
+from app.process.connections import GuardedConnection
 from app.serving.registry import ModelRegistry
 
 log = logging.getLogger("rushlight")
+TICKS_PER_SWEEP = 10  # uvicorn ticks ten times a second
 
 
 class DrainingServer(uvicorn.Server):
@@ -29,6 +31,10 @@ class DrainingServer(uvicorn.Server):
         self._deadline = time.monotonic() + grace_seconds
 
     async def on_tick(self, counter: int) -> bool:
+        if counter % TICKS_PER_SWEEP == 0:
+            for connection in self.server_state.connections:
+                if isinstance(connection, GuardedConnection):
+                    connection.drop_if_expired()
         if self._deadline is None:
             return await super().on_tick(counter)
         if not self._is_draining:

@@ -10,11 +10,11 @@ import time
 from contextlib import contextmanager
 
 import httpx
-import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from app.config.settings import Settings
 from app.process.server import uvicorn_config
+from app.process.shutdown import DrainingServer
 from app.serving.service import Service
 
 CHAT = "/v1/chat/completions"
@@ -89,7 +89,8 @@ class Client(httpx.Client):
 
 @contextmanager
 def serving(engine, settings=None, **changes):
-    server = uvicorn.Server(uvicorn_config(Service(settings or Settings(**changes), engine)))
+    service = Service(settings or Settings(**changes), engine)
+    server = DrainingServer(uvicorn_config(service), service.models, drain_seconds=0)
     with engine, socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener.dup()],))

@@ -1,0 +1,82 @@
+"""Drops connections that hold a socket without making a request, so that they lock no client out."""
+
+import asyncio
+import resource
+import time
+from contextlib import suppress
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+# A request must start, and then keep arriving, with no pause longer than this.
+SILENCE_SECONDS = 20
+# An upload that is slower than this runs out of time too.
+MIN_BYTES_PER_SECOND = 1000
+MAX_HEAD_BYTES = 256 << 10
+# This many file descriptors are left for the history, the disk cache and grammar trials.
+SPARE_DESCRIPTORS = 128
+
+
+def raise_descriptor_limit() -> None:
+    """The usual soft limit of 1,024 is less than the queue can hold."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS refuses its own unlimited hard limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+class GuardedConnection(HttpToolsProtocol):
+    """uvicorn's connection, which has no time limit of its own until it has answered a request."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._expires_at = time.monotonic() + SILENCE_SECONDS
+        self._is_between_requests = True
+        self._head_bytes = 0  # received since the last complete head or piece of a body
+        descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if descriptors != resource.RLIM_INFINITY and len(self.connections) > descriptors - SPARE_DESCRIPTORS:
+            self._evict_another()
+
+    def data_received(self, data: bytes) -> None:
+        now = time.monotonic()
+        if self._is_between_requests:
+            self._is_between_requests = False
+            self._expires_at = now + SILENCE_SECONDS
+        self._expires_at = min(self._expires_at + len(data) / MIN_BYTES_PER_SECOND, now + SILENCE_SECONDS)
+        self._head_bytes += len(data)
+        super().data_received(data)
+        if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response("The request's headers are too large.")
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        # After an early refusal, the rest of the upload is still to come, and must keep its pace.
+        if not self.cycle.more_body:
+            self._is_between_requests = True
+            self._expires_at = time.monotonic() + self.timeout_keep_alive
+
+    @property
+    def awaits_client(self) -> bool:
+        """No request that has arrived in full is waiting for its reply, and no reply is being sent."""
+        has_whole_request = self.cycle and not self.cycle.more_body and not self.cycle.response_complete
+        is_busy = has_whole_request or self.pipeline or self.transport.get_write_buffer_size()
+        return not is_busy and not self.transport.is_closing()
+
+    def drop_if_expired(self) -> None:
+        if time.monotonic() > self._expires_at and self.awaits_client:
+            self.transport.abort()
+
+    def _evict_another(self) -> None:
+        """The connection that is nearest to its time limit makes room."""
+        others = (
+            each for each in self.connections if isinstance(each, GuardedConnection) and each is not self
+        )
+        idle = [each for each in others if each.awaits_client]
+        if idle:
+            min(idle, key=lambda each: each._expires_at).transport.abort()
