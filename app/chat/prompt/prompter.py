@@ -58,22 +58,42 @@ class Prompter:
             messages = [*map(with_reasoning_apart, messages[:-1]), messages[-1]]
 
         from_client = [messages, dict(variables or {}), [tool.described() for tool in toolbox.tools]]
-        self._refuse_if_huge(" ".join(texts_in(from_client)))
+        client_text = " ".join(texts_in(from_client))
+        self._refuse_if_huge(client_text)
         messages, guarded_variables, tools = self._markers.guard(from_client)
         try:
             text = self._render(messages, guarded_variables, tools, toolbox.required, continues)
         except TemplateRefusal as error:
             message = f"The model's chat template refuses the messages: {error}"
             raise InvalidInput(message, Subject.PROMPT) from None
+        if len(text) > len(client_text) + SLICE_CHARACTERS:
+            self._refuse_if_huge(text)  # JSON keys, and the template's own text, can make it huge too
         ids = self._markers.encode(text)
         if not ids:
             raise InvalidInput("The messages make an empty prompt. Add some text.", Subject.PROMPT)
         return ids
 
-    def raw(self, text: str, any_length: bool) -> list[int]:
+    def raw(self, text: str) -> list[int]:
         """Tokenise a prompt that its sender has framed, so its markers count. A missing BOS is added."""
-        if not any_length:
-            self._refuse_if_huge(text)
+        self._refuse_if_huge(text)
+        return self._encode_raw(text)
+
+    def raw_ending(self, text: str, tokens: int) -> tuple[list[int], int]:
+        """Like `raw`, but of a huge text only an ending with more than this many tokens is tokenised.
+
+        Also returns an estimate of the tokens before that ending.
+        """
+        start = len(text)
+        counted = 0
+        # Twice as many are taken, so that the cut changes none of the tokens that are wanted.
+        while start > SLICE_CHARACTERS and counted <= 2 * tokens:
+            counted += len(self._tokenizer.encode(text[start - SLICE_CHARACTERS : start]))
+            start -= SLICE_CHARACTERS
+        if counted <= 2 * tokens:
+            return self._encode_raw(text), 0
+        return self._encode_raw(text[start:]), counted * start // (len(text) - start)
+
+    def _encode_raw(self, text: str) -> list[int]:
         ids = self._tokenizer.encode(text or self._bos)
         start = self._tokenizer.start
         return ids if ids[: len(start)] == start else start + ids

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import cache
 from itertools import accumulate, takewhile
 from typing import NamedTuple
 
@@ -71,17 +72,21 @@ class Truncation:
         return Measured(tokens, len(tokens))
 
     def _drop_turns(self, measured: Measured) -> list[int]:
-        kept = self._messages
-        for cut in self._cuts():
-            turns = self._turns[cut:]
-            if turns[0]["role"] != "user":
-                # The cut falls among one turn's tool calls, so the user's message that began them stays.
-                turns = [turn for turn in self._turns[:cut] if turn["role"] == "user"][-1:] + turns
-            kept = self._system + turns
-            measured = self._measure(kept)
-            if measured.length <= self._budget:
-                return measured.tokens
-        return self._trim_texts(kept.copy(), measured)
+        cuts = self._cuts()
+        if not cuts:
+            return self._trim_texts(self._messages.copy(), measured)
+        measure_from = cache(lambda cut: self._measure(self._from(cut)))
+        first_that_fits = bisect_left(cuts, True, key=lambda cut: measure_from(cut).length <= self._budget)
+        if first_that_fits < len(cuts):
+            return measure_from(cuts[first_that_fits]).tokens
+        return self._trim_texts(self._from(cuts[-1]), measure_from(cuts[-1]))
+
+    def _from(self, cut: int) -> list[Message]:
+        turns = self._turns[cut:]
+        if turns[0]["role"] != "user":
+            # The cut falls among one turn's tool calls, so the user's message that began them stays.
+            turns = [turn for turn in self._turns[:cut] if turn["role"] == "user"][-1:] + turns
+        return self._system + turns
 
     def _cuts(self) -> list[int]:
         """The turns to try to start at, about a third of the window apart.
