@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
+from app.api.openai.answer_format import WrappedSchema
 from app.api.openai.structs import ToolName
 
 
@@ -49,13 +50,10 @@ class EarlierCall(Struct):
     id: str | None = None
 
 
-class JsonSchema(Struct):
-    schema: dict[str, Any] | None = None
-
-
 class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
+    json_schema: WrappedSchema | None = None
+    schema: dict[str, Any] | None = None  # llama-server's spelling
 
 
 class Function(Struct):

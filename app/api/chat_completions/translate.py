@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from app.api.chat_completions.structs import ChatMessage, ChatRequest
 from app.api.chat_completions.tool_structs import EarlierCall, NamedTool, ResponseFormat, SomeTools
+from app.api.openai.answer_format import answer_schema
 from app.api.openai.content import ROLES, text_of
 from app.api.openai.sampling import sampling_for
 from app.chat.messages import Message, tool_call
@@ -105,8 +106,6 @@ def toolbox_of(body: ChatRequest) -> Toolbox:
 def schema_of(wanted: ResponseFormat | None) -> Schema | None:
     if not wanted or wanted.type == "text":
         return None
-    if wanted.type == "json_object":
-        return {"type": "object"}
-    if not wanted.json_schema:
+    if wanted.type == "json_schema" and wanted.json_schema is None and wanted.schema is None:
         raise required("response_format.json_schema")
-    return wanted.json_schema.schema or {"type": "object"}
+    return answer_schema(wanted.schema, wanted.json_schema, "response_format")

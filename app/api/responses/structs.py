@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from app import limits
+from app.api.openai.answer_format import WrappedSchema
 from app.api.openai.errors import ErrorDetail
 from app.api.openai.logprobs import TokenLogprob
 from app.api.openai.sampling import GenerationRequest
@@ -42,6 +43,7 @@ class TextFormat(Struct, omit_defaults=True):
     name: str | None = None
     schema: dict[str, Any] | None = None
     strict: bool | None = None
+    json_schema: WrappedSchema | None = None  # the spelling of chat completions
 
 
 class TextOptions(Struct, omit_defaults=True):

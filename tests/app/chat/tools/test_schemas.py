@@ -54,6 +54,28 @@ def test_replies_that_stop_are_valid(client, name):
         validate(value, SCHEMAS[name], format_checker=Draft202012Validator.FORMAT_CHECKER)
 
 
+@pytest.mark.parametrize(
+    "wanted",
+    [
+        {"type": "json_object", "schema": CITY},
+        {"type": "json_object", "json_schema": {"schema": CITY}},
+        {"type": "json_schema", "schema": CITY},
+        {"type": "json_schema", "json_schema": CITY},
+        {"type": "json_schema", "json_schema": CITY | {"name": "city", "strict": True}},
+    ],
+)
+def test_a_schema_is_enforced_wherever_the_client_puts_it(client, wanted):
+    fields = {"temperature": 1, "seed": 0}
+    validate(json.loads(client.text(response_format=wanted, max_tokens=300, **fields)), CITY)
+    response = client.post("/v1/responses", json={"input": "Hi", "text": {"format": wanted}} | fields)
+    validate(json.loads(response.json()["output"][0]["content"][0]["text"]), CITY)
+
+
+def test_two_different_schemas_are_refused(client):
+    refused = client.chat(response_format={"type": "json_schema", "schema": SHORT, "json_schema": CITY})
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "response_format")
+
+
 def test_drafts_and_batch_mates_change_nothing(tiny, client):
     fields = held_to(SCHEMAS["references"]) | {"temperature": 1, "seed": 4, "max_tokens": 600}
     with serving(engine_for(tiny, draft_tokens=0)) as undrafted:
@@ -82,6 +104,14 @@ def test_other_tokenizers(tmp_path, tokenizer):
 @pytest.mark.parametrize("name", FORMATS)
 def test_the_library_knows_each_format(client, name):
     assert client.text(**held_to({"type": "string", "format": name})).startswith('"')
+
+
+def test_a_check_that_a_busy_machine_cannot_finish_is_a_429_and_passes_when_retried(client, monkeypatch):
+    schema = held_to({"const": "busy"})
+    with monkeypatch.context() as patch:
+        patch.setattr("engine.sampling.grammar_trial.WALL_SECONDS", 0)
+        assert client.chat(**schema).status_code == 429
+    assert client.text(**schema) == '"busy"'
 
 
 CHAIN = {
