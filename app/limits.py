@@ -5,6 +5,8 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 BODY_BYTES = 16 << 20
+STORED_BYTES = 32 << 20  # of the history and the referenced items that one request loads
+IN_FLIGHT_BYTES = 512 << 20  # of memory, over all requests
 NESTING = 64
 VALUES = 500_000  # counted roughly, by the commas and brackets in the body
 MESSAGES = 10_000

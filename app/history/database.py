@@ -1,106 +1,204 @@
-"""The SQLite file: created on first use, migrated when it is opened, and private to its owner."""
+"""Runs transactions on the history's SQLite file, on threads that nothing else uses."""
 
+import asyncio
 import logging
+import os
+import shutil
 import sqlite3
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+from sqlite3 import Connection
+from typing import TypeVar
 
 from app.errors import ApiError, StartupError
+from app.history.connection import connect
+from app.history.retention import expire
 
 log = logging.getLogger("rushlight.history")
+T = TypeVar("T")
 FILE_NAME = "history.sqlite3"
-# Each takes the schema from its own index to the next version. A released one is never changed.
-MIGRATIONS = [
-    """
-    CREATE TABLE conversations (
-        id TEXT PRIMARY KEY, owner TEXT NOT NULL, used_at REAL NOT NULL, body BLOB NOT NULL
-    );
-    CREATE TABLE responses (
-        id TEXT PRIMARY KEY, owner TEXT NOT NULL, used_at REAL NOT NULL, body BLOB NOT NULL,
-        previous_id TEXT, conversation_id TEXT, conversation_end INTEGER
-    );
-    CREATE TABLE items (
-        place INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL, owner TEXT NOT NULL, body BLOB NOT NULL,
-        conversation_id TEXT REFERENCES conversations ON DELETE CASCADE,
-        response_id TEXT REFERENCES responses ON DELETE CASCADE
-    );
-    CREATE INDEX conversations_by_use ON conversations (used_at);
-    CREATE INDEX responses_by_use ON responses (used_at);
-    CREATE INDEX responses_by_previous ON responses (previous_id);
-    CREATE INDEX items_by_id ON items (id);
-    CREATE INDEX items_by_conversation ON items (conversation_id);
-    CREATE INDEX items_by_response ON items (response_id)
-    """,
-]
-# A commit is on the disk when it returns, and what is deleted is overwritten.
-PRAGMAS = ("synchronous = EXTRA", "secure_delete = ON", "foreign_keys = ON")
+READERS = 4
+# How long a request may wait for another process that is writing, its time in the queue included.
 BUSY_SECONDS = 10
+# Upkeep waits only for our own short transactions, and otherwise tries again later.
+UPKEEP_BUSY_SECONDS = 0.1
+EXPIRY_SECONDS = 60
+# A write leaves at least this much of the disk free, so that a checkpoint always has room.
+SPARE_DISK_BYTES = 256 << 10
+# With a write-ahead log, a reader such as a backup never blocks a writer.
+USUAL_MODE = ("journal_mode = WAL",)
+# These need no free space. The second also writes in place, so a crash during its commit can damage the file.
+READ_WITHOUT_SPACE = ("locking_mode = EXCLUSIVE",)
+ERASE_WITHOUT_SPACE = ("locking_mode = EXCLUSIVE", "journal_mode = MEMORY")
 
 
 class Database:
-    """Any thread may call, and all calls block. Several processes may share the file."""
+    """The file is created on first use, and several processes may share it.
+
+    It is opened anew for each transaction, so that removing it erases the history at once.
+    """
 
     def __init__(self, folder: Path, retention_days: float) -> None:
         self.path = folder / FILE_NAME
         self._retention_seconds = retention_days * 24 * 3600
-        self._lock = threading.Lock()
+        self._readers = ThreadPoolExecutor(READERS, "history-reader")
+        self._writer = ThreadPoolExecutor(1, "history-writer")
+        self._last_expiry = 0.0
+        # Erased text stays in the file or its log until a checkpoint. An earlier run may have left some.
+        self._needs_checkpoint = True
+
+    @property
+    def is_writable(self) -> bool:
+        folder = next(folder for folder in self.path.absolute().parents if os.path.exists(folder))  # noqa: PTH110
+        if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+            return False
+        return not self.path.exists() or os.access(self.path, os.W_OK)
 
     def check(self) -> None:
-        """So that a file that cannot be used is reported at start-up."""
+        """Report a file that cannot be used at start-up, and not at the first request."""
         try:
-            with self._transaction(creates=False):
-                pass
+            self._read(lambda _: None, UPKEEP_BUSY_SECONDS)
         except (sqlite3.Error, OSError) as error:
-            raise StartupError(f"Cannot use {self.path}: {error}. Check --data-dir.") from None
+            if not is_busy(error):
+                raise StartupError(f"Cannot use {self.path}: {error}. Check --data-dir.") from None
+        if not self.is_writable:
+            log.warning(
+                "%s cannot be written to, so responses and conversations cannot be stored. Check --data-dir.",
+                self.path.parent,
+            )
 
-    def forget_expired(self) -> None:
-        with self.transaction(creates=False):
-            pass
+    async def read(self, work: Callable[[Connection], T]) -> T:
+        return await self._run(self._readers, lambda wait: self._read(work, wait))
 
-    @contextmanager
-    def transaction(self, creates: bool = True) -> Iterator[sqlite3.Connection]:
-        """Unless it `creates` the file, a missing one reads as empty."""
+    async def write(self, work: Callable[[Connection], T], size: int, creates: bool = True) -> T:
+        """`size` is about how many bytes it adds. Unless it `creates` the file, a missing one is empty."""
+        return await self._run(self._writer, lambda wait: self._write(work, wait, size, creates))
+
+    async def erase(self, work: Callable[[Connection], T]) -> T:
+        return await self._run(self._writer, lambda wait: self._erase(work, wait))
+
+    async def keep_up(self) -> None:
+        """Call this every second or so. It expires and checkpoints, even if no request comes."""
+        if self._needs_checkpoint or self._is_expiry_due():
+            await asyncio.get_running_loop().run_in_executor(self._readers, self._keep_up)
+
+    async def _run(self, threads: ThreadPoolExecutor, transaction: Callable[[float], T]) -> T:
+        deadline = time.monotonic() + BUSY_SECONDS
+
+        def run() -> T:
+            if self._is_expiry_due():
+                self._keep_up()
+            try:
+                return transaction(max(deadline - time.monotonic(), UPKEEP_BUSY_SECONDS))
+            except (sqlite3.Error, OSError) as error:
+                log.error("The history in %s cannot be used: %s", self.path, error)
+                raise storage_error(error) from error
+
+        return await asyncio.get_running_loop().run_in_executor(threads, run)
+
+    def _read(self, work: Callable[[Connection], T], wait_seconds: float) -> T:
+        # Even a reader creates the log's index, which a read-only folder or a full disk does not allow.
+        immutable = not self.is_writable and not Path(f"{self.path}-wal").exists()
         try:
-            with self._transaction(creates) as connection:
-                yield connection
-        except (sqlite3.Error, OSError) as error:
-            log.error("The history in %s cannot be used: %s", self.path, error)
-            message = "The server cannot use its stored history. Its log has the cause."
-            raise ApiError(message, status=500, code="storage_failed") from error
+            opened = connect(self.path, wait_seconds, immutable=immutable)
+        except sqlite3.Error as error:
+            if not is_out_of_space(error):
+                raise
+            opened = connect(self.path, wait_seconds, *READ_WITHOUT_SPACE)
+        with opened as sql, sql:
+            sql.execute("BEGIN")
+            return work(sql)
 
-    @contextmanager
-    def _transaction(self, creates: bool) -> Iterator[sqlite3.Connection]:
-        with self._lock, self._connect(creates) as connection, connection:
-            connection.execute("BEGIN IMMEDIATE")
-            migrate(connection)
-            for table in ("responses", "conversations") if self._retention_seconds else ():
-                connection.execute(
-                    f"DELETE FROM {table} WHERE used_at < ?", [time.time() - self._retention_seconds]
-                )
-            yield connection
-
-    def _connect(self, creates: bool) -> AbstractContextManager[sqlite3.Connection]:
-        # Anew each time, so that erasing the file takes effect at once.
+    def _write(self, work: Callable[[Connection], T], wait_seconds: float, size: int, creates: bool) -> T:
+        self._require_writable()
         if creates and not self.path.exists():
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.path.touch(mode=0o600)
-        connection = sqlite3.connect(
-            self.path if self.path.exists() else ":memory:", BUSY_SECONDS, isolation_level=None
-        )
-        for pragma in PRAGMAS:
-            connection.execute(f"PRAGMA {pragma}")
-        return closing(connection)
+        # The bytes go to the log first, and then to the file.
+        if self.path.exists() and shutil.disk_usage(self.path).free < 2 * size + SPARE_DISK_BYTES:
+            raise disk_full()
+        return self._commit(work, wait_seconds, USUAL_MODE)
+
+    def _erase(self, work: Callable[[Connection], T], wait_seconds: float) -> T:
+        self._require_writable()
+        try:
+            result = self._commit(work, wait_seconds, USUAL_MODE)
+        except sqlite3.Error as error:
+            if not is_out_of_space(error):
+                raise
+            return self._commit(work, wait_seconds, ERASE_WITHOUT_SPACE)
+        self._checkpoint()
+        return result
+
+    def _commit(self, work: Callable[[Connection], T], wait_seconds: float, mode: tuple[str, ...]) -> T:
+        with connect(self.path, wait_seconds, *mode) as sql, sql:
+            sql.execute("BEGIN IMMEDIATE")
+            return work(sql)
+
+    def _checkpoint(self) -> None:
+        """Overwrite erased text in the file, and empty the log. A reader's open snapshot delays this."""
+        self._needs_checkpoint = False
+        try:
+            with connect(self.path, UPKEEP_BUSY_SECONDS) as sql:
+                was_blocked, _, _ = sql.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+        except (sqlite3.Error, OSError):
+            was_blocked = True
+        if was_blocked:
+            self._needs_checkpoint = True
+
+    def _is_expiry_due(self) -> bool:
+        interval = min(EXPIRY_SECONDS, self._retention_seconds / 10)
+        return self._retention_seconds > 0 and abs(time.time() - self._last_expiry) >= interval
+
+    def _keep_up(self) -> None:
+        is_expiry_due = self._is_expiry_due()
+        if is_expiry_due:
+            self._last_expiry = time.time()
+        if not self.is_writable or not self.path.exists():
+            self._needs_checkpoint = False
+            return
+        if is_expiry_due:
+            cutoff = time.time() - self._retention_seconds
+            with suppress(sqlite3.Error, OSError):  # the next round tries again
+                self._erase(lambda sql: expire(sql, cutoff), UPKEEP_BUSY_SECONDS)
+        else:
+            self._checkpoint()
+
+    def _require_writable(self) -> None:
+        if not self.is_writable:
+            message = (
+                "This server cannot store history, because its --data-dir is read-only. "
+                "Send the whole conversation with each request, and set 'store' to false."
+            )
+            raise ApiError(message, code="storage_failed")
 
 
-def migrate(connection: sqlite3.Connection) -> None:
-    [version] = connection.execute("PRAGMA user_version").fetchone()
-    if version > len(MIGRATIONS):
-        raise sqlite3.DatabaseError(f"it was written by a later release, in format {version}")
-    for number, script in enumerate(MIGRATIONS[version:], version + 1):
-        # `executescript` would commit first, and a migration must be all or nothing.
-        for statement in script.split(";"):
-            connection.execute(statement)
-        connection.execute(f"PRAGMA user_version = {number}")
+def primary_code(error: Exception) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def is_busy(error: Exception) -> bool:
+    return primary_code(error) == sqlite3.SQLITE_BUSY
+
+
+def is_out_of_space(error: Exception) -> bool:
+    """SQLite reports a quota, a file size limit, or no room for the log's index as an I/O error."""
+    return primary_code(error) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
+
+
+def disk_full() -> ApiError:
+    message = "The server's disk is full, so nothing more can be stored. Set 'store' to false."
+    return ApiError(message, status=507, code="storage_failed")
+
+
+def storage_error(error: Exception) -> ApiError:
+    if is_busy(error):
+        message = "Another process is holding the server's stored history. Try again shortly."
+        return ApiError(message, status=503, code="storage_failed", headers={"Retry-After": "1"})
+    if primary_code(error) == sqlite3.SQLITE_FULL:
+        return disk_full()
+    message = "The server cannot use its stored history. Its log has the cause."
+    return ApiError(message, status=500, code="storage_failed")

@@ -3,20 +3,24 @@
 Their JSON is stored as it is given, and is never parsed here.
 """
 
-import sqlite3
 import time
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from sqlite3 import Connection
+from typing import Literal, NamedTuple
 
+from app import limits
 from app.errors import ApiError
 from app.history.database import Database
 
+Kind = Literal["response", "conversation", "item"]
+# A response and all those that it follows, newest first.
 CHAIN = """
     WITH RECURSIVE chain AS (
-        SELECT id, previous_id, conversation_id, conversation_end FROM responses WHERE id = ? AND owner = ?
-        UNION SELECT r.id, r.previous_id, r.conversation_id, r.conversation_end
+        SELECT id, previous_id, conversation_id, conversation_end, 0 AS depth
+        FROM responses WHERE id = ? AND owner = ?
+        UNION ALL SELECT r.id, r.previous_id, r.conversation_id, r.conversation_end, depth + 1
         FROM responses r JOIN chain ON r.id = chain.previous_id
-    ) SELECT id, conversation_id, conversation_end FROM chain
+    ) SELECT id, conversation_id, conversation_end FROM chain ORDER BY depth
 """
 
 
@@ -26,75 +30,122 @@ class Record(NamedTuple):
 
 
 class Past(NamedTuple):
-    """What a new response follows."""
+    """What a new response follows: the start of a conversation, a chain of responses, or both."""
 
-    items: list[bytes]
-    previous_id: str | None = None
+    items: Sequence[bytes] = ()
+    chain: Sequence[str] = ()  # the ids of the responses, newest first
     conversation_id: str | None = None
-    conversation_end: int | None = None  # the place of the conversation's last item
+    conversation_end: int | None = None  # the place of the last of the conversation's items that counts
+
+    @property
+    def previous_id(self) -> str | None:
+        return self.chain[0] if self.chain else None
+
+    @property
+    def joined_conversation(self) -> str | None:
+        """The conversation to which the new turn is added. One that follows a response joins none."""
+        return None if self.chain else self.conversation_id
 
 
-def not_found(kind: str, given: str, param: str | None = None) -> ApiError:
+def not_found(kind: Kind, given: str, param: str | None = None) -> ApiError:
     message = (
         f"There is no {kind} {given[:100]!r}. It may have been deleted, have expired, or not been stored."
     )
     return ApiError(message, status=404, param=param, code="not_found")
 
 
+def size_of(records: Iterable[Record]) -> int:
+    return sum(len(record.body) for record in records)
+
+
 class Store:
-    def __init__(self, database: Database, owner: str) -> None:
-        self._database, self._owner = database, owner
+    """It serves one request, and bounds the bytes that this request loads."""
 
-    def check_writable(self) -> None:
-        """Fail before a reply is generated, if it could not be stored."""
-        with self._database.transaction():
-            pass
+    def __init__(self, database: Database, owner: str, charge: Callable[[int], None]) -> None:
+        """`charge` is told of all that is loaded, and may raise."""
+        self._database = database
+        self._owner = owner
+        self._charge = charge
+        self._loaded_bytes = 0
 
-    def after_response(self, response_id: str) -> Past:
-        with self._database.transaction(creates=False) as sql:
-            if not (chain := sql.execute(CHAIN, [response_id, self._owner]).fetchall()):
+    async def after_response(self, response_id: str) -> Past:
+        def load(sql: Connection) -> Past:
+            chain = sql.execute(CHAIN, [response_id, self._owner]).fetchall()
+            if not chain:
                 raise not_found("response", response_id, "previous_response_id")
             _, conversation_id, end = chain[-1]
-            rows = sql.execute(
-                "SELECT body FROM items WHERE conversation_id = ? AND place <= ? ORDER BY place",
-                [conversation_id, end],
-            ).fetchall()
-            sql.execute("UPDATE conversations SET used_at = ? WHERE id = ?", [time.time(), conversation_id])
-            for each, _, _ in reversed(chain):
-                rows += sql.execute("SELECT body FROM items WHERE response_id = ? ORDER BY place", [each])
-                # A conversation that goes on must not lose its beginning.
-                sql.execute("UPDATE responses SET used_at = ? WHERE id = ?", [time.time(), each])
-        return Past([body for (body,) in rows], previous_id=response_id)
+            items = self._items(sql, "conversation_id = ? AND place <= ?", conversation_id, end)
+            ids = [row[0] for row in chain]
+            for each in reversed(ids):
+                items += self._items(sql, "response_id = ?", each)
+            return Past(items, ids, conversation_id, end)
 
-    def after_conversation(self, conversation_id: str) -> Past:
-        with self._database.transaction(creates=False) as sql:
-            self._body(sql, "conversation", conversation_id, "conversation")
-            rows = sql.execute(
-                "SELECT place, body FROM items WHERE conversation_id = ? ORDER BY place", [conversation_id]
-            ).fetchall()
-        return Past([body for _, body in rows], None, conversation_id, rows[-1][0] if rows else 0)
+        return await self._database.read(load)
 
-    def item(self, item_id: str) -> bytes:
-        with self._database.transaction(creates=False) as sql:
-            return self._body(sql, "item", item_id, "input")
+    async def after_conversation(self, conversation_id: str) -> Past:
+        def load(sql: Connection) -> Past:
+            self._require(sql, "conversation", conversation_id, "conversation")
+            last = "SELECT ifnull(max(place), 0) FROM items WHERE conversation_id = ?"
+            [end] = sql.execute(last, [conversation_id]).fetchone()
+            return Past(self._items(sql, "conversation_id = ?", conversation_id), (), conversation_id, end)
 
-    def add_turn(self, response: Record | None, items: list[Record], past: Past) -> None:
+        return await self._database.read(load)
+
+    async def items_by_id(self, item_ids: Sequence[str], param: str) -> dict[str, bytes]:
+        """An id that is given twice counts twice towards the limit, since each becomes a copy."""
+        if not item_ids:
+            return {}
+        return await self._database.read(
+            lambda sql: {each: self._body(sql, "item", each, param) for each in item_ids}
+        )
+
+    async def renew(self, past: Past, will_store: bool) -> None:
+        """Restart the retention period of what a turn follows.
+
+        This also fails before a reply is generated, if the reply could not be stored.
+        """
+
+        def touch(sql: Connection) -> None:
+            sql.execute("UPDATE responses SET used_at = ? WHERE id = ?", [time.time(), past.previous_id])
+            sql.execute(
+                "UPDATE conversations SET used_at = ? WHERE id = ?", [time.time(), past.conversation_id]
+            )
+
+        try:
+            if will_store or past.previous_id:
+                await self._database.write(touch, size=0, creates=will_store)
+        except ApiError:
+            if will_store:
+                raise
+
+    async def add_turn(self, response: Record | None, items: list[Record], past: Past) -> None:
         """This is one transaction, so that requests on one conversation never interleave their items."""
-        with self._database.transaction() as sql:
+
+        def add(sql: Connection) -> None:
             if response:
-                row = [response.id, self._owner, time.time(), response.body, *past[1:]]
+                # Some of the chain may have been deleted while the reply was generated.
+                previous_id = next((each for each in past.chain if self._exists(sql, "response", each)), None)
+                conversation = (None, None) if previous_id else (past.conversation_id, past.conversation_end)
+                row = [response.id, self._owner, time.time(), response.body, previous_id, *conversation]
                 sql.execute("INSERT INTO responses VALUES (?, ?, ?, ?, ?, ?, ?)", row)
                 self._insert(sql, items, response_id=response.id)
-            if past.conversation_id:
-                self._append(sql, past.conversation_id, items)
+            if past.joined_conversation:
+                self._append(sql, past.joined_conversation, items)
 
-    def response(self, response_id: str) -> bytes:
-        with self._database.transaction(creates=False) as sql:
-            return self._body(sql, "response", response_id)
+        await self._database.write(add, 2 * size_of(items) + (len(response.body) if response else 0))
 
-    def delete_response(self, response_id: str) -> None:
-        with self._database.transaction(creates=False) as sql:
-            self._body(sql, "response", response_id)
+    async def response(self, response_id: str) -> bytes:
+        return await self._database.read(lambda sql: self._body(sql, "response", response_id))
+
+    async def delete_response(self, response_id: str) -> None:
+        def delete(sql: Connection) -> None:
+            self._require(sql, "response", response_id)
+            # It has been keeping the response before it from expiring, so that one inherits its last use.
+            sql.execute(
+                """UPDATE responses SET used_at = max(used_at, (SELECT used_at FROM responses WHERE id = :id))
+                WHERE id = (SELECT previous_id FROM responses WHERE id = :id)""",
+                {"id": response_id},
+            )
             # Those that followed it now follow what it did.
             sql.execute(
                 """UPDATE responses SET (previous_id, conversation_id, conversation_end) =
@@ -104,65 +155,106 @@ class Store:
             )
             sql.execute("DELETE FROM responses WHERE id = ?", [response_id])
 
-    def add_conversation(self, conversation: Record, items: list[Record]) -> None:
-        with self._database.transaction() as sql:
+        await self._database.erase(delete)
+
+    async def add_conversation(self, conversation: Record, items: list[Record]) -> None:
+        def add(sql: Connection) -> None:
             row = [conversation.id, self._owner, time.time(), conversation.body]
             sql.execute("INSERT INTO conversations VALUES (?, ?, ?, ?)", row)
             self._insert(sql, items, conversation_id=conversation.id)
 
-    def conversation(self, conversation_id: str) -> bytes:
-        with self._database.transaction(creates=False) as sql:
-            return self._body(sql, "conversation", conversation_id)
+        await self._database.write(add, size_of(items))
 
-    def delete_conversation(self, conversation_id: str) -> None:
-        with self._database.transaction(creates=False) as sql:
-            self._body(sql, "conversation", conversation_id)
+    async def conversation(self, conversation_id: str) -> bytes:
+        return await self._database.read(lambda sql: self._body(sql, "conversation", conversation_id))
+
+    async def delete_conversation(self, conversation_id: str) -> None:
+        def delete(sql: Connection) -> None:
+            self._require(sql, "conversation", conversation_id)
             sql.execute("DELETE FROM conversations WHERE id = ?", [conversation_id])
 
-    def add_items(self, conversation_id: str, items: list[Record]) -> None:
-        with self._database.transaction(creates=False) as sql:
-            if not self._append(sql, conversation_id, items):
-                raise not_found("conversation", conversation_id)
+        await self._database.erase(delete)
 
-    def delete_item(self, conversation_id: str, item_id: str) -> bytes:
-        with self._database.transaction(creates=False) as sql:
+    async def add_items(self, conversation_id: str, items: list[Record]) -> None:
+        def add(sql: Connection) -> None:
+            self._require(sql, "conversation", conversation_id)
+            self._append(sql, conversation_id, items)
+
+        await self._database.write(add, size_of(items), creates=False)
+
+    async def delete_item(self, conversation_id: str, item_id: str) -> bytes:
+        """Returns the conversation."""
+
+        def delete(sql: Connection) -> bytes:
             conversation = self._body(sql, "conversation", conversation_id)
             sql.execute("DELETE FROM items WHERE place = ?", [place_of(sql, conversation_id, item_id)])
-        return conversation
+            return conversation
 
-    def items(self, conversation_id: str, after: str | None, limit: int, newest_first: bool) -> list[bytes]:
+        return await self._database.erase(delete)
+
+    async def page(
+        self, conversation_id: str, after: str | None, limit: int, newest_first: bool
+    ) -> tuple[list[bytes], bool]:
+        """Up to `limit` items, or fewer if they are large, and whether more follow."""
         beyond, order = ("<", "DESC") if newest_first else (">", "ASC")
-        with self._database.transaction(creates=False) as sql:
-            self._body(sql, "conversation", conversation_id)
-            rows = sql.execute(
-                f"""SELECT body FROM items WHERE conversation_id = :id
-                AND (:after IS NULL OR place {beyond} :after) ORDER BY place {order} LIMIT :limit""",
-                {
-                    "id": conversation_id,
-                    "after": place_of(sql, conversation_id, after) if after else None,
-                    "limit": limit,
-                },
-            )
-            return [body for (body,) in rows]
+        query = f"""SELECT place, length(body) FROM items WHERE conversation_id = :id
+            AND (:after IS NULL OR place {beyond} :after) ORDER BY place {order} LIMIT :limit"""
 
-    def _body(self, sql: sqlite3.Connection, kind: str, given: str, param: str | None = None) -> bytes:
+        def load(sql: Connection) -> tuple[list[bytes], bool]:
+            self._require(sql, "conversation", conversation_id)
+            start = place_of(sql, conversation_id, after) if after else None
+            rows = sql.execute(query, {"id": conversation_id, "after": start, "limit": limit + 1}).fetchall()
+            items: list[bytes] = []
+            for place, size in rows[:limit]:
+                if items and self._loaded_bytes + size > limits.BODY_BYTES:
+                    break
+                items += self._items(sql, "place = ?", place)
+            return items, len(items) < len(rows)
+
+        return await self._database.read(load)
+
+    def _exists(self, sql: Connection, kind: Kind, given: str) -> bool:
+        query = f"SELECT 1 FROM {kind}s WHERE id = ? AND owner = ?"
+        return sql.execute(query, [given, self._owner]).fetchone() is not None
+
+    def _require(self, sql: Connection, kind: Kind, given: str, param: str | None = None) -> None:
+        if not self._exists(sql, kind, given):
+            raise not_found(kind, given, param)
+
+    def _body(self, sql: Connection, kind: Kind, given: str, param: str | None = None) -> bytes:
         row = sql.execute(
             f"SELECT body FROM {kind}s WHERE id = ? AND owner = ?", [given, self._owner]
         ).fetchone()
         if not row:
             raise not_found(kind, given, param)
-        return bytes(row[0])
+        return self._counted(row[0])
 
-    def _append(self, sql: sqlite3.Connection, conversation_id: str, items: list[Record]) -> bool:
-        """Returns whether the conversation is still there."""
+    def _items(self, sql: Connection, condition: str, *parameters: object) -> list[bytes]:
+        rows = sql.execute(f"SELECT body FROM items WHERE {condition} ORDER BY place", parameters)
+        return [self._counted(body) for (body,) in rows]
+
+    def _counted(self, body: bytes) -> bytes:
+        # Whatever was stored can be read back by itself, however large it is.
+        is_first = not self._loaded_bytes
+        self._loaded_bytes += len(body)
+        if self._loaded_bytes > limits.STORED_BYTES and not is_first:
+            message = (
+                f"The stored items that this request refers to or follows are larger than "
+                f"{limits.STORED_BYTES >> 20} MiB. Refer to fewer, or start a new conversation."
+            )
+            raise ApiError(message, status=413, code="request_too_large")
+        self._charge(min(len(body), limits.STORED_BYTES))
+        return body
+
+    def _append(self, sql: Connection, conversation_id: str, items: list[Record]) -> None:
+        """A conversation that has been deleted meanwhile stays deleted."""
         touch = "UPDATE conversations SET used_at = ? WHERE id = ? AND owner = ?"
-        if found := sql.execute(touch, [time.time(), conversation_id, self._owner]).rowcount > 0:
+        if sql.execute(touch, [time.time(), conversation_id, self._owner]).rowcount:
             self._insert(sql, items, conversation_id=conversation_id)
-        return found
 
     def _insert(
         self,
-        sql: sqlite3.Connection,
+        sql: Connection,
         items: Iterable[Record],
         conversation_id: str | None = None,
         response_id: str | None = None,
@@ -171,7 +263,7 @@ class Store:
         sql.executemany("INSERT INTO items VALUES (NULL, ?, ?, ?, ?, ?)", rows)
 
 
-def place_of(sql: sqlite3.Connection, conversation_id: str, item_id: str) -> int:
+def place_of(sql: Connection, conversation_id: str, item_id: str) -> int:
     row = sql.execute(
         "SELECT place FROM items WHERE id = ? AND conversation_id = ?", [item_id, conversation_id]
     ).fetchone()

@@ -74,8 +74,7 @@ class Accounting:
         if exchange.generation:
             served.metrics.request.observe(seconds)
             facts |= token_facts(exchange.generation.stats)
-        if exchange.lease:
-            exchange.lease.release()
+        exchange.release()
 
         level = logging.DEBUG if exchange.route and exchange.route.is_polled else logging.INFO
         # The path is quoted, so that it cannot forge a line of the log.

@@ -1,17 +1,21 @@
 """What a route's handler is given: its request, and the means to act on it."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 import msgspec
 from litestar import Request as HttpRequest
 from litestar.di import NamedDependency
 from msgspec import Struct
+from msgspec.structs import replace
 
 from app.history.store import Store
 from app.http.body import decode, name_field
 from app.http.exchange import Exchange
+from app.serving import memory
 from app.serving.generation import Generation
+from app.serving.memory import Allowance
 from app.serving.registry import Lease
 from app.serving.service import Service
 from engine import Request
@@ -32,11 +36,14 @@ class RequestContext:
         self.http = http
         self.service = service
         self._exchange = Exchange.of(http.scope)
+        self._owner = self._exchange.owner
+        self.allowance = Allowance(service.memory, self._owner)
+        self._exchange.allowance = self.allowance
 
-    @property
+    @cached_property
     def store(self) -> Store:
         """The stored history of the caller's API key."""
-        return Store(self.service.database, self._exchange.owner)
+        return Store(self.service.database, self._owner, self.allowance.charge_json)
 
     def query(self, kind: type[Query]) -> Query:
         try:
@@ -44,21 +51,34 @@ class RequestContext:
         except msgspec.ValidationError as error:
             raise name_field(str(error)) from None
 
+    async def body(self, kind: type[T], if_empty: bytes = b"") -> T:
+        """Receive and decode the body. It is paid for as it arrives, whatever length it has announced."""
+        self.allowance.charge(memory.REQUEST_BYTES)
+        chunks = []
+        async for chunk in self.http.stream():
+            self.allowance.charge_json(len(chunk))
+            chunks.append(chunk)
+        return await self.prepare(decode, b"".join(chunks) or if_empty, kind)
+
     async def admit(self, kind: type[Body]) -> tuple[Body, Lease]:
         """Decode a request to generate, and lease the model that it names until the request ends."""
-        raw = await self.http.body()
-        # A request that would be refused anyway is not worth decoding.
-        self.service.models.default.engine.check_room()
-        body = await self.prepare(decode, raw, kind)
+        # A request that would be refused anyway is not worth receiving.
+        self.service.models.default.engine.check_room(self._owner)
+        body = await self.body(kind)
         self._exchange.lease = self.service.models.lease(body.model)
         return body, self._exchange.lease
 
     async def prepare(self, work: Callable[[*Ts], T], *arguments: *Ts) -> T:
         """Run work that grows with the size of the request, off the event loop."""
-        return await self.service.workers.prepare(work, *arguments)
+        return await self.service.workers.run(self._owner, work, *arguments)
 
     def generate(self, lease: Lease, request: Request, dropped_tokens: int | None) -> Generation:
-        generation = lease.generate(request, self._exchange.arrived)
+        # Each active choice has its own copies of its prompt.
+        active_choices = min(len(request.prompts) * request.choices, self.service.settings.max_batch // 2 + 1)
+        choice_bytes = memory.CHOICE_BYTES + max(map(len, request.prompts)) * memory.BYTES_PER_PROMPT_TOKEN
+        self.allowance.charge(active_choices * choice_bytes, "Lower 'n', or shorten the prompt.")
+
+        generation = lease.generate(replace(request, owner=self._owner), self._exchange.arrived)
         if dropped_tokens is not None:
             self._exchange.headers["x-dropped-prompt-tokens"] = str(dropped_tokens)
         return generation

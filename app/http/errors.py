@@ -41,7 +41,7 @@ def as_api_error(error: Exception, fields: Mapping[Subject, str]) -> ApiError:
             message = f"This model has no token for the character {error.character!r}. Leave it out."
             return ApiError(message, code="unknown_character")
         case QueueFull():
-            message = "The server's queue is full. Try again shortly."
+            message = "The server is too busy, or its queue is full. Try again shortly."
             return ApiError(message, status=429, code="queue_full", headers={"Retry-After": "1"})
         case Unavailable():
             message = "The server is shutting down, or its engine has stopped."

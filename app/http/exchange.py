@@ -8,7 +8,8 @@ from litestar.types import Scope
 from app.errors import ApiError
 from app.http.errors import ErrorFormat, as_api_error
 from app.http.routing import Route
-from app.serving.generation import Generation
+from app.serving.generation import Generation, outcome_of
+from app.serving.memory import Allowance
 from app.serving.registry import Lease
 
 
@@ -22,6 +23,7 @@ class Exchange:
     status: int = 500
     client_left: bool = False
     lease: Lease | None = None
+    allowance: Allowance | None = None
     headers: dict[str, str] = field(default_factory=dict)  # added to the response's
 
     @staticmethod
@@ -37,11 +39,13 @@ class Exchange:
     def outcome(self) -> str:
         if self.generation and self.generation.outcome:
             return self.generation.outcome
-        if self.client_left:
-            return "cancelled"
-        if self.status in (429, 503):
-            return "overloaded"
-        return "rejected" if 400 <= self.status < 500 else "failed"
+        return "cancelled" if self.client_left else outcome_of(self.status)
+
+    def release(self) -> None:
+        if self.lease:
+            self.lease.release()
+        if self.allowance:
+            self.allowance.release()
 
     def explain(self, error: Exception) -> ApiError:
         """The error with its status, and with fields named as this request's protocol names them."""

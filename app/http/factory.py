@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Any
 
 from litestar import Litestar, Request, Response
@@ -11,7 +11,6 @@ from litestar.types import ASGIApp
 from msgspec import Struct
 
 from app import limits
-from app.errors import ApiError
 from app.http.access import Access
 from app.http.accounting import Accounting
 from app.http.context import RequestContext
@@ -20,7 +19,7 @@ from app.http.reply import CLIENT_LEFT
 from app.http.routing import RouteTable
 from app.serving.service import Service
 
-EXPIRY_SECONDS = 3600
+UPKEEP_SECONDS = 1
 
 
 def create_app(service: Service, routes: RouteTable) -> ASGIApp:
@@ -28,8 +27,8 @@ def create_app(service: Service, routes: RouteTable) -> ASGIApp:
         return RequestContext(request, service)
 
     @asynccontextmanager
-    async def expiring_history(_: Litestar) -> AsyncIterator[None]:
-        task = asyncio.create_task(expire_history(service))
+    async def history_upkeep(_: Litestar) -> AsyncIterator[None]:
+        task = asyncio.create_task(keep_up_history(service))
         yield
         task.cancel()
 
@@ -40,7 +39,7 @@ def create_app(service: Service, routes: RouteTable) -> ASGIApp:
             "routes": Provide(lambda: routes, sync_to_thread=False),
         },
         exception_handlers={Exception: error_response},
-        lifespan=[expiring_history],
+        lifespan=[history_upkeep],
         request_max_body_size=limits.BODY_BYTES,
         openapi_config=None,
         logging_config=None,
@@ -48,12 +47,10 @@ def create_app(service: Service, routes: RouteTable) -> ASGIApp:
     return Accounting(Access(handlers, service.settings), routes, service)
 
 
-async def expire_history(service: Service) -> None:
-    """Every use of the history erases what has expired. This does so on a server that nobody calls."""
+async def keep_up_history(service: Service) -> None:
     while True:
-        await asyncio.sleep(EXPIRY_SECONDS)
-        with suppress(ApiError):  # it has been logged
-            await asyncio.to_thread(service.database.forget_expired)
+        await service.database.keep_up()
+        await asyncio.sleep(UPKEEP_SECONDS)
 
 
 def error_response(request: Request[Any, Any, Any], error: Exception) -> Response[Struct | None]:

@@ -2,8 +2,8 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import msgspec
 from litestar.types import ASGIApp, Receive, Scope, Send
@@ -11,18 +11,26 @@ from msgspec import Struct
 
 from app.errors import ApiError
 from app.http.exchange import Exchange
-from app.http.sending import send_whole
+from app.http.sending import PIECE_BYTES, send_whole
 from app.http.sse import EventStream, encode_frames
+from app.serving import memory
 from app.serving.generation import Generation
+from app.serving.memory import Allowance
 from engine import Output
 
+T = TypeVar("T")
 CLIENT_LEFT = 499  # nginx's status for this; only the log ever sees it
+SHRINK_REPLY = "Lower 'n', the token limit or the number of logprobs, or stream the reply."
 
 
 class Writer(ABC):
-    """Puts a generation's outputs into one protocol's JSON."""
+    """Puts a generation's outputs into one protocol's JSON.
+
+    A stream calls `chunks` for each output. An unstreamed reply calls `add` for each, and then `whole`.
+    """
 
     names_events = False  # each chunk's `type` is its event's name, and no [DONE] ends the stream
+    keeps_streamed_outputs = False  # its last chunk repeats the whole reply
 
     def first_chunks(self) -> Iterable[Struct]:
         return ()
@@ -37,64 +45,114 @@ class Writer(ABC):
     def failure_chunks(self, error: ApiError) -> Iterable[Struct]: ...
 
     @abstractmethod
-    def whole(self, outputs: list[Output]) -> Struct:
-        """The unstreamed reply. It is called off the event loop."""
+    def add(self, output: Output) -> None:
+        """Do the costly part of the writing here, token by token, so that `whole` pauses no other stream."""
+
+    @abstractmethod
+    def whole(self) -> Struct:
+        """It is called off the event loop."""
 
     async def conclude(self) -> None:  # noqa: B027
         """Called once every output has been written, before the client is told that the reply is over."""
 
 
-def reply(generation: Generation, writer: Writer, streamed: bool) -> ASGIApp:
-    async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(cancel_on_disconnect(generation, receive))
-        try:
-            if streamed:
-                await send_stream(generation, writer, Exchange.of(scope), send)
-            else:
-                await send_unstreamed(generation, writer, send)
-        except Exception:
-            generation.fail()
-            raise
-        finally:
-            watcher.cancel()
+class Reply:
+    def __init__(self, generation: Generation, writer: Writer, allowance: Allowance) -> None:
+        self._generation = generation
+        self._writer = writer
+        self._allowance = allowance
+        top_logprobs = generation.request.top_logprobs
+        logprobs_per_token = 0 if top_logprobs is None else top_logprobs + 1
+        self._token_bytes = memory.BYTES_PER_REPLY_TOKEN + logprobs_per_token * memory.BYTES_PER_LOGPROB
 
-    return respond
+    def sender(self, streamed: bool) -> ASGIApp:
+        """What the handler returns."""
+        if not streamed or self._writer.keeps_streamed_outputs:
+            self._check_certain_size()
+        self._generation.waits_for_client = streamed
 
+        async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+            watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
+            try:
+                if streamed:
+                    await self._send_stream(Exchange.of(scope), send)
+                else:
+                    await self._send_whole(send)
+            except Exception as error:
+                self._generation.fail(error)
+                raise
+            finally:
+                watcher.cancel()
 
-async def cancel_on_disconnect(generation: Generation, receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    generation.cancel()
+        return respond
 
+    def _check_certain_size(self) -> None:
+        """A reply pays as it grows, since most end early. With `ignore_eos`, its size is known already."""
+        request = self._generation.request
+        if request.sampling.ignore_eos and request.sampling.max_tokens:
+            tokens = len(request.prompts) * request.choices * request.sampling.max_tokens
+            self._allowance.check(tokens * self._token_bytes, SHRINK_REPLY)
 
-async def send_unstreamed(generation: Generation, writer: Writer, send: Send) -> None:
-    outputs = [event async for batch in generation.events() for event in batch if isinstance(event, Output)]
-    if generation.outcome != "completed":
-        await send_whole(send, CLIENT_LEFT, b"")
-        return
-    body = await asyncio.to_thread(writer.whole, outputs)
-    await writer.conclude()
-    await send_whole(send, 200, msgspec.json.encode(body))
+    async def _cancel_on_disconnect(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._generation.cancel()
 
+    async def _send_whole(self, send: Send) -> None:
+        async for batch in self._generation.events():
+            self._allowance.charge(len(batch) * self._token_bytes, SHRINK_REPLY)
+            for event in batch:
+                if isinstance(event, Output):
+                    await write(self._writer.add, event)
+        if self._generation.outcome != "completed":
+            await send_whole(send, CLIENT_LEFT, b"")
+            return
+        await self._writer.conclude()
+        await send_whole(
+            send, 200, await asyncio.to_thread(lambda: msgspec.json.encode(self._writer.whole()))
+        )
 
-async def send_stream(generation: Generation, writer: Writer, exchange: Exchange, send: Send) -> None:
-    frames = partial(encode_frames, named=writer.names_events)
-    async with EventStream(send) as stream:
-        ending = b""
-        try:
-            await stream.send(frames(writer.first_chunks()))
-            async for batch in generation.events():
-                outputs = [event for event in batch if isinstance(event, Output)]
-                if len(outputs) < len(batch):
+    async def _send_stream(self, exchange: Exchange, send: Send) -> None:
+        async with EventStream(send) as stream:
+            ending = b""
+            try:
+                await stream.send(self._frames(self._writer.first_chunks()))
+                await self._stream_outputs(stream)
+                if self._generation.outcome == "completed":
+                    await self._writer.conclude()
+                    ending = self._frames(self._writer.last_chunks())
+                    if not self._writer.names_events:
+                        ending += b"data: [DONE]\n\n"
+            except Exception as error:
+                # The status has been sent already, and clients take a silent end for success.
+                self._generation.fail(error)
+                ending = self._frames(self._writer.failure_chunks(exchange.explain(error)))
+            await stream.end(ending)
+
+    async def _stream_outputs(self, stream: EventStream) -> None:
+        async for batch in self._generation.events():
+            if self._writer.keeps_streamed_outputs:
+                self._allowance.charge(len(batch) * self._token_bytes, SHRINK_REPLY)
+            frames = b""
+            for event in batch:
+                if not isinstance(event, Output):
                     await stream.comment("queued")
-                await stream.send(b"".join(frames(writer.chunks(output)) for output in outputs))
-            if generation.outcome == "completed":
-                await writer.conclude()
-                ending = frames(writer.last_chunks())
-                if not writer.names_events:
-                    ending += b"data: [DONE]\n\n"
-        except Exception as error:
-            # The status has been sent already, and clients take a silent end for success.
-            generation.fail()
-            ending = frames(writer.failure_chunks(exchange.explain(error)))
-        await stream.end(ending)
+                    continue
+                frames += await write(self._frames_of_output, event)
+                if len(frames) >= PIECE_BYTES:
+                    await stream.send(frames)
+                    frames = b""
+            await stream.send(frames)
+
+    def _frames_of_output(self, output: Output) -> bytes:
+        return self._frames(self._writer.chunks(output))
+
+    def _frames(self, chunks: Iterable[Struct]) -> bytes:
+        return encode_frames(chunks, named=self._writer.names_events)
+
+
+async def write(writing: Callable[[Output], T], output: Output) -> T:
+    """An output that brings a whole prompt's logprobs is too much work for the event loop."""
+    if output.prompt_logprobs:
+        return await asyncio.to_thread(writing, output)
+    return writing(output)

@@ -1,6 +1,5 @@
 """Declares each route once, for Litestar, the OpenAPI document, access control and accounting alike."""
 
-import inspect
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -40,13 +39,11 @@ class Route:
         return re.compile("/".join(segments) + "/?")
 
     def for_litestar(self) -> HTTPRouteHandler:
-        is_async = inspect.iscoroutinefunction(self.handler)
         declare = HTTPRouteHandler(
             self.path,
             http_method=self.method,
             status_code=200,
             media_type="application/json",
-            sync_to_thread=None if is_async else True,
         )
         return declare(self.handler)
 

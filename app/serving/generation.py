@@ -18,9 +18,17 @@ FAILURES = {
 }
 
 
+def outcome_of(error_status: int) -> str:
+    if error_status in (429, 503):
+        return "overloaded"
+    return "rejected" if 400 <= error_status < 500 else "failed"
+
+
 class Generation:
     def __init__(self, engine: Engine, request: Request, stats: RequestStats) -> None:
+        self.request = request
         self.stats = stats
+        self.waits_for_client = True  # if not, its events are gathered as fast as the event loop can
         self.outcome: str | None = None  # set by whatever ends it first
         self._failure: ApiError | None = None
         self._unfinished_choices = len(request.prompts) * request.choices
@@ -32,11 +40,12 @@ class Generation:
     def cancel(self) -> None:
         self._end("cancelled")
 
-    def fail(self) -> None:
-        """The reply could not be delivered, so it counts as failed even if the engine completed it."""
+    def fail(self, error: Exception) -> None:
+        """The reply could not be delivered. That is its outcome, even if the engine completed it."""
         if not self._failure:
-            self._end("failed")
-            self.outcome = "failed"
+            outcome = outcome_of(error.status) if isinstance(error, ApiError) else "failed"
+            self._end(outcome)
+            self.outcome = outcome
 
     async def events(self) -> AsyncIterator[list[Output | Queued]]:
         """Yields all that has come since the last batch, so that a slow client gets fewer, larger writes."""
@@ -72,7 +81,7 @@ class Generation:
         self._changed.set()
         if not self._unfinished_choices:
             self._end("completed")
-        elif len(self._unread) > MAX_UNREAD:
+        elif self.waits_for_client and len(self._unread) > MAX_UNREAD:
             self._unread.clear()
             self._end("cancelled", ApiError(TOO_SLOW, status=408, code="slow_reader"))
 

@@ -6,6 +6,7 @@ from platformdirs import user_data_path
 
 from app.config.settings import Settings
 from app.history.database import Database
+from app.serving.memory import MemoryBudget
 from app.serving.metrics import Metrics
 from app.serving.registry import ModelRegistry
 from app.serving.served_model import ServedModel
@@ -17,7 +18,8 @@ class Service:
     def __init__(self, settings: Settings, engine: Engine) -> None:
         self.settings = settings
         self.metrics = Metrics()
-        self.workers = Workers(max_preparing=settings.max_batch + settings.max_queue)
+        self.workers = Workers()
+        self.memory = MemoryBudget()
         self.models = ModelRegistry([ServedModel(engine, settings, self.metrics)])
         folder = Path(settings.data_dir).expanduser() if settings.data_dir else user_data_path("rushlight")
         self.database = Database(folder, settings.retention_days)

@@ -8,7 +8,7 @@ from app.api.chat_completions.writer import ChatWriter
 from app.api.openai.errors import openai_errors
 from app.errors import Subject
 from app.http.context import Context
-from app.http.reply import reply
+from app.http.reply import Reply
 from app.http.routing import Router
 
 FIELDS = {
@@ -35,4 +35,4 @@ async def create_chat_completion(context: Context) -> ASGIApp:
     prepared = await context.prepare(lambda: lease.served.chat.prepare(chat_input(body, lease.served)))
     generation = context.generate(lease, prepared.request, prepared.dropped_tokens)
     writer = ChatWriter(body, prepared.parsers, lease, generation.stats)
-    return reply(generation, writer, streamed=bool(body.stream))
+    return Reply(generation, writer, context.allowance).sender(streamed=bool(body.stream))

@@ -38,6 +38,9 @@ class ChatWriter(Writer):
         # The reply and each of its chunks start with these: id, created and model.
         self._head = (f"chatcmpl-{uuid.uuid4().hex}", int(time.time()), lease.name)
         self._begun_choices: set[int] = set()
+        # An unstreamed reply gathers these for each choice.
+        self._parts: list[list[Part]] = [[] for _ in parsers]
+        self._gathered_logprobs = [self._logprobs(()) for _ in parsers]
 
     def chunks(self, output: Output) -> Iterator[ChatChunk]:
         index = output.choice
@@ -62,19 +65,25 @@ class ChatWriter(Writer):
     def failure_chunks(self, error: ApiError) -> list[ErrorResponse]:
         return [error_body(error)]
 
-    def whole(self, outputs: list[Output]) -> ChatCompletion:
-        parts_by_choice: list[list[Part]] = [[] for _ in self._parsers]
-        for output in outputs:
-            parts_by_choice[output.choice] += self._parsers[output.choice].parse(output)
-        choices = [self._choice(index, parts) for index, parts in enumerate(parts_by_choice)]
+    def add(self, output: Output) -> None:
+        logprobs = self._gathered_logprobs[output.choice]
+        for part in self._parsers[output.choice].parse(output):
+            if logprobs and isinstance(part, Content):
+                logprobs.content += token_logprobs(part.logprobs, self._model.tokenizer)
+                part = Content(part.text, ())
+            self._parts[output.choice].append(part)
+
+    def whole(self) -> ChatCompletion:
+        choices = [self._choice(index, parts) for index, parts in enumerate(self._parts)]
         return ChatCompletion(*self._head, choices, usage_of(self._stats), timings_of(self._stats))
 
     def _choice(self, index: int, parts: list[Part]) -> Choice:
         message = message_of(parts)
         if self._model.codes:
             message.parts = interleaved(parts)
-        logprobs = [each for part in parts if isinstance(part, Content) for each in part.logprobs]
-        return Choice(index, message, self._logprobs(logprobs), self._parsers[index].finish_reason or "stop")
+        return Choice(
+            index, message, self._gathered_logprobs[index], self._parsers[index].finish_reason or "stop"
+        )
 
     def _logprobs(self, logprobs: Sequence[Logprob]) -> Logprobs | None:
         return Logprobs(token_logprobs(logprobs, self._model.tokenizer)) if self._body.logprobs else None

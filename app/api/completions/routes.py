@@ -8,7 +8,7 @@ from app.api.completions.writer import CompletionWriter
 from app.api.openai.errors import openai_errors
 from app.errors import Subject
 from app.http.context import Context
-from app.http.reply import reply
+from app.http.reply import Reply
 from app.http.routing import Router
 
 router = Router(openai_errors({Subject.PROMPT: "prompt"}))
@@ -25,7 +25,7 @@ router = Router(openai_errors({Subject.PROMPT: "prompt"}))
 async def create_completion(context: Context) -> ASGIApp:
     """Continue or score a text."""
     body, lease = await context.admit(CompletionRequest)
-    prepared = await context.prepare(prepare, body, lease.served)
+    prepared = await context.prepare(prepare, body, lease.served, context.allowance)
     generation = context.generate(lease, prepared.request, prepared.dropped_tokens)
     writer = CompletionWriter(body, prepared, lease, generation.stats)
-    return reply(generation, writer, streamed=bool(body.stream))
+    return Reply(generation, writer, context.allowance).sender(streamed=bool(body.stream))

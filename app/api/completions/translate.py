@@ -9,10 +9,14 @@ from app.api.completions.structs import CompletionRequest
 from app.api.openai.sampling import sampling_for
 from app.chat.prompt.truncation import reply_room
 from app.errors import ApiError, unsupported
+from app.serving import memory
+from app.serving.memory import Allowance
 from app.serving.served_model import ServedModel
 from engine import PromptTooLong, Request
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's, for this route alone
+ECHO_ENTRY_BYTES = 40  # of JSON, for a token's text or for one of its logprobs
+SHRINK_REQUEST = "Send fewer or shorter prompts, or lower 'n' or 'logprobs'."
 Prompt = str | list[int]
 
 
@@ -23,7 +27,7 @@ class PreparedCompletion:
     dropped_tokens: int | None  # None unless truncation was allowed
 
 
-def prepare(body: CompletionRequest, served: ServedModel) -> PreparedCompletion:
+def prepare(body: CompletionRequest, served: ServedModel, allowance: Allowance) -> PreparedCompletion:
     prompts = prompts_of(body)
     check_supported(body, len(prompts))
     sampling = sampling_for(body, served)
@@ -32,15 +36,16 @@ def prepare(body: CompletionRequest, served: ServedModel) -> PreparedCompletion:
     # A truncated prompt could not be echoed as the model read it.
     truncates = served.truncates and not body.echo
 
-    tokens = [tokens_of(prompt, served, any_length=truncates) for prompt in prompts]
+    context = served.model.context
     bos_tokens = len(served.model.tokenizer.start)
-    dropped_tokens = None
-    if truncates:
-        context = served.model.context
-        room = max(context - reply_room(context, max_tokens) - bos_tokens, 1)
-        whole_length = sum(map(len, tokens))
-        tokens = [whole[:bos_tokens] + whole[bos_tokens:][-room:] for whole in tokens]
-        dropped_tokens = whole_length - sum(map(len, tokens))
+    room = max(context - reply_room(context, max_tokens) - bos_tokens, 1) if truncates else None
+    tokens = []
+    dropped_tokens = 0
+    for prompt in prompts:
+        kept, dropped = tokens_of(prompt, served, room)
+        allowance.charge(prompt_bytes(len(kept), body), SHRINK_REQUEST)
+        tokens.append(kept)
+        dropped_tokens += dropped
     request = Request(
         prompts=tokens,
         sampling=replace(sampling, max_tokens=max_tokens),
@@ -50,7 +55,18 @@ def prepare(body: CompletionRequest, served: ServedModel) -> PreparedCompletion:
         cache_salt=body.cache_salt or "",
         keeps=bos_tokens if truncates else None,
     )
-    return PreparedCompletion(prompts, request, dropped_tokens)
+    return PreparedCompletion(prompts, request, dropped_tokens if truncates else None)
+
+
+def prompt_bytes(tokens: int, body: CompletionRequest) -> int:
+    """The memory that one prompt takes, with its echo in the reply."""
+    per_token = memory.BYTES_PER_PROMPT_TOKEN
+    if body.echo:
+        logprobs = 0 if body.logprobs is None else body.logprobs + 1
+        # A stream holds one choice's echo at a time.
+        copies = 1 if body.stream else body.n or 1
+        per_token += logprobs * memory.BYTES_PER_LOGPROB + copies * (1 + logprobs) * ECHO_ENTRY_BYTES
+    return tokens * per_token
 
 
 def check_supported(body: CompletionRequest, prompts: int) -> None:
@@ -75,14 +91,25 @@ def prompts_of(body: CompletionRequest) -> list[Prompt]:
     return whole_prompts or [token_ids]
 
 
-def tokens_of(prompt: Prompt, served: ServedModel, any_length: bool) -> list[int]:
+def tokens_of(prompt: Prompt, served: ServedModel, room: int | None) -> tuple[list[int], int]:
+    """A prompt's tokens, and how many were dropped. With a `room`, the BOS and that many last ones stay."""
     model = served.model
-    tokens = served.prompter.raw(prompt, any_length) if isinstance(prompt, str) else prompt
+    dropped = 0
+    if not isinstance(prompt, str):
+        tokens = prompt
+    elif room is None:
+        tokens = served.prompter.raw(prompt)
+    else:
+        tokens, dropped = served.prompter.raw_ending(prompt, room)
     if not tokens:
         raise ApiError("'prompt' is empty. Give the model some text to go on from.", param="prompt")
     if min(tokens) < 0 or max(tokens) >= model.size:
         message = f"The token ids in 'prompt' must be from 0 to {model.size - 1}."
         raise ApiError(message, param="prompt", code="invalid_value")
-    if len(tokens) > model.context and not any_length:
-        raise PromptTooLong(len(tokens), model.context)
-    return tokens
+    if room is None:
+        if len(tokens) > model.context:
+            raise PromptTooLong(len(tokens), model.context)
+        return tokens, 0
+    bos_tokens = len(model.tokenizer.start)
+    kept = tokens[:bos_tokens] + tokens[bos_tokens:][-room:]
+    return kept, dropped + len(tokens) - len(kept)

@@ -1,10 +1,12 @@
 """Writes the engine's outputs as a completion, or as its chunks."""
 
-import codecs
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
+from msgspec.structs import astuple
+
+from app.api.completions.echo import Echo, TextCursor, add_entry, echo_of
 from app.api.completions.structs import Completion, CompletionChoice, CompletionLogprobs, CompletionRequest
 from app.api.completions.translate import PreparedCompletion
 from app.api.openai.errors import ErrorResponse, error_body
@@ -13,20 +15,7 @@ from app.errors import ApiError
 from app.http.reply import Writer
 from app.serving.registry import Lease
 from app.serving.stats import RequestStats
-from engine import Logprob, Output
-
-
-class TextCursor:
-    """Follows a choice's bytes, to say at which character each token begins."""
-
-    def __init__(self) -> None:
-        self.offset = 0
-        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-
-    def advance(self, spelt: bytes) -> str:
-        text = self._utf8.decode(spelt)
-        self.offset += len(text)
-        return text
+from engine import Output
 
 
 class CompletionWriter(Writer):
@@ -41,8 +30,9 @@ class CompletionWriter(Writer):
         # The reply and each of its chunks start with these: id, created and model.
         self._head = (f"cmpl-{uuid.uuid4().hex}", int(time.time()), lease.name)
         self._unfinished = len(prepared.prompts) * prepared.request.choices
+        self._choices = [self._new_choice(index) for index in range(self._unfinished)]  # if it is unstreamed
         self._cursors: dict[int, TextCursor] = {}  # by choice
-        self._prompt_logprobs: dict[int, Sequence[Logprob]] = {}  # by prompt
+        self._echoes: dict[int, Echo] = {}  # by prompt, since its choices share one
 
     def chunks(self, output: Output) -> Iterator[Completion]:
         choice = self._new_choice(output.choice)
@@ -62,27 +52,21 @@ class CompletionWriter(Writer):
     def failure_chunks(self, error: ApiError) -> list[ErrorResponse]:
         return [error_body(error)]
 
-    def whole(self, outputs: list[Output]) -> Completion:
-        choices = [self._new_choice(index) for index in range(self._unfinished)]
-        for output in outputs:
-            self._extend(choices[output.choice], output)
-        return Completion(*self._head, choices, usage_of(self._stats), timings_of(self._stats))
+    def add(self, output: Output) -> None:
+        self._extend(self._choices[output.choice], output)
+
+    def whole(self) -> Completion:
+        return Completion(*self._head, self._choices, usage_of(self._stats), timings_of(self._stats))
 
     def _new_choice(self, index: int) -> CompletionChoice:
         logprobs = None if self._body.logprobs is None else CompletionLogprobs()
         return CompletionChoice(index, "", logprobs, None)
 
     def _extend(self, choice: CompletionChoice, output: Output) -> None:
-        if output.prompt_logprobs is not None:
-            self._prompt_logprobs[choice.index // self._request.choices] = output.prompt_logprobs
         if choice.index not in self._cursors:
-            self._begin(choice)
-        cursor = self._cursors[choice.index]
-        # Evaluation harnesses count entries from the end, so with `echo` even an end token has one.
-        logprobs = [output.own_logprob] if self._body.echo and output.own_logprob else output.logprobs
-        for logprob in logprobs:
-            self._add_entry(choice, logprob.token, logprob, cursor.offset)
-            cursor.advance(self._tokenizer.reply_bytes(logprob.token, spoken=()))
+            self._begin(choice, output)
+        if choice.logprobs:
+            self._add_logprobs(choice.logprobs, output)
         choice.text += output.text
         if output.codes:
             choice.codes = choice.codes or [[] for _ in output.codes]
@@ -92,47 +76,26 @@ class CompletionWriter(Writer):
             choice.finish_reason = output.finish_reason
             self._unfinished -= 1
 
-    def _begin(self, choice: CompletionChoice) -> None:
+    def _begin(self, choice: CompletionChoice, output: Output) -> None:
         """Echo the prompt, if that was asked for. Offsets count from the prompt's start either way."""
-        cursor = self._cursors[choice.index] = TextCursor()
+        self._cursors[choice.index] = TextCursor()
         if not self._body.echo and not choice.logprobs:
             return
-        prompt_index = choice.index // self._request.choices
-        given, tokens = self._given_prompts[prompt_index], self._request.prompts[prompt_index]
-        logprobs = [None, *self._prompt_logprobs.get(prompt_index, ())]
-        pieces = list(self._tokenizer.prompt_bytes(tokens))
-        has_added_bos = isinstance(given, str) and not given.startswith(self._name(tokens[0]))
-        if has_added_bos and tokens[0] in self._tokenizer.special:
-            pieces[0] = b""
-
-        text = ""
-        for position, token in enumerate(tokens):
-            if self._request.scores_prompt:
-                self._add_entry(choice, token, logprobs[position], cursor.offset)
-            text += cursor.advance(pieces[position])
-        if isinstance(given, str):
-            text = given
-        cursor.offset = len(text)
+        index = choice.index // self._request.choices
+        if index not in self._echoes:
+            given, tokens = self._given_prompts[index], self._request.prompts[index]
+            self._echoes[index] = echo_of(given, tokens, output.prompt_logprobs, self._tokenizer)
+        echo = self._echoes[index]
+        self._cursors[choice.index].offset = len(echo.text)
         if self._body.echo:
-            choice.text = text
+            choice.text = echo.text
+        if choice.logprobs:
+            choice.logprobs = CompletionLogprobs(*map(list, astuple(echo.logprobs)))
 
-    def _add_entry(self, choice: CompletionChoice, token: int, logprob: Logprob | None, offset: int) -> None:
-        assert choice.logprobs
-        choice.logprobs.tokens.append(self._name(token))
-        choice.logprobs.text_offset.append(offset)
-        choice.logprobs.token_logprobs.append(logprob.value if logprob else None)
-        choice.logprobs.top_logprobs.append(self._alternatives(logprob) if logprob else None)
-
-    def _alternatives(self, logprob: Logprob) -> dict[str, float]:
-        by_name: dict[str, float] = {}
-        # Two tokens may be spelt alike. The likelier comes first, and is the one kept.
-        for token, value in [*logprob.top, (logprob.token, logprob.value)]:
-            by_name.setdefault(self._name(token), value)
-        return by_name
-
-    def _name(self, token: int) -> str:
-        spelt = self._tokenizer.token_bytes(token)
-        try:
-            return spelt.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelt)
+    def _add_logprobs(self, entries: CompletionLogprobs, output: Output) -> None:
+        cursor = self._cursors[output.choice]
+        # Evaluation harnesses count entries from the end, so with `echo` even an end token has one.
+        logprobs = [output.own_logprob] if self._body.echo and output.own_logprob else output.logprobs
+        for logprob in logprobs:
+            add_entry(entries, logprob.token, logprob, cursor.offset, self._tokenizer)
+            cursor.advance(self._tokenizer.reply_bytes(logprob.token, spoken=()))

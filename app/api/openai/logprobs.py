@@ -1,13 +1,26 @@
 """Logprobs, as chat completions and responses spell them."""
 
 from collections.abc import Sequence
+from typing import TypeVar, cast
 
+import msgspec
 from msgspec import Struct
 
 from engine import Logprob, Tokenizer
 
+T = TypeVar("T")
 
-class TopLogprob(Struct):
+
+def encoded(value: T) -> T:
+    """A value as its JSON, which msgspec later copies into the reply as it is. Nothing else may read it.
+
+    A reply can have millions of logprobs. As objects they take several times the memory, and encoding them
+    all at the end would pause every stream.
+    """
+    return cast(T, msgspec.Raw(msgspec.json.encode(value)))
+
+
+class TopLogprob(Struct, gc=False):
     token: str
     logprob: float
     bytes: list[int]
@@ -23,6 +36,6 @@ def token_logprobs(logprobs: Sequence[Logprob], tokenizer: Tokenizer) -> list[To
         return spelt.decode(errors="backslashreplace"), logprob, list(spelt)
 
     return [
-        TokenLogprob(*spell(each.token, each.value), [TopLogprob(*spell(*other)) for other in each.top])
+        encoded(TokenLogprob(*spell(each.token, each.value), [TopLogprob(*spell(*top)) for top in each.top]))
         for each in logprobs
     ]

@@ -1,6 +1,6 @@
 """Converts between the items that clients send, those that are stored, and a template's messages."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
@@ -18,7 +18,7 @@ from app.api.responses.item_structs import (
 )
 from app.chat.messages import Message, tool_call
 from app.errors import required, unsupported
-from app.history.store import Record, Store
+from app.history.store import Record
 from app.ids import new_id
 
 ITEM_DECODER = msgspec.json.Decoder(Item)
@@ -32,9 +32,13 @@ def decode_items(bodies: Iterable[bytes]) -> list[Item]:
     return list(map(ITEM_DECODER.decode, bodies))
 
 
-def items_of(given: Sequence[InputItem], param: str, store: Store) -> list[Item]:
-    """Each item gets a new id, whatever the client called it."""
-    return [item_of(each, f"{param}[{index}]", store) for index, each in enumerate(given)]
+def referenced_ids(given: Sequence[InputItem]) -> list[str]:
+    return [each.id or "" for each in given if type_of(each) == "item_reference"]
+
+
+def items_of(given: Sequence[InputItem], param: str, stored: Mapping[str, bytes]) -> list[Item]:
+    """Each item gets a new id, whatever the client called it. `stored` has those that are referred to."""
+    return [item_of(each, f"{param}[{index}]", stored) for index, each in enumerate(given)]
 
 
 def type_of(given: InputItem) -> str:
@@ -43,7 +47,7 @@ def type_of(given: InputItem) -> str:
     return "item_reference" if given.id and not given.role else "message"
 
 
-def item_of(given: InputItem, param: str, store: Store) -> Item:
+def item_of(given: InputItem, param: str, stored: Mapping[str, bytes]) -> Item:
     match type_of(given):
         case "message":
             if not given.role:
@@ -68,7 +72,7 @@ def item_of(given: InputItem, param: str, store: Store) -> Item:
             texts = texts_of(given.content or given.summary or [], f"{param}.content")
             return ReasoningItem(new_id("rs"), [ReasoningText(text) for text in texts])
         case "item_reference":
-            item: Item = ITEM_DECODER.decode(store.item(given.id or ""))
+            item: Item = ITEM_DECODER.decode(stored[given.id or ""])
             item.id = new_id(item.id.partition("_")[0])
             return item
         case other:

@@ -4,12 +4,13 @@ from litestar.params import FromPath
 from litestar.types import ASGIApp
 
 from app.api.openai.errors import openai_errors
+from app.api.responses.history import ResponseHistory
 from app.api.responses.structs import DeletedResponse, Response, ResponseEvent, ResponseRequest
-from app.api.responses.translate import prepare
+from app.api.responses.translate import check_supported, prepare
 from app.api.responses.writer import ResponseWriter
 from app.errors import Subject, refuse_unsupported
 from app.http.context import Context
-from app.http.reply import reply
+from app.http.reply import Reply
 from app.http.routing import Router
 
 RESPONSE = "/v1/responses/{response_id:str}"
@@ -28,21 +29,24 @@ router = Router(openai_errors(FIELDS))
 async def create_response(context: Context) -> ASGIApp:
     """Reply to items, and store the reply."""
     body, lease = await context.admit(ResponseRequest)
-    prepared = await context.prepare(prepare, body, lease, context.store)
+    check_supported(body)
+    history = await ResponseHistory.load(body, context)
+    prepared = await context.prepare(prepare, body, history, lease)
+    await history.renew()
     generation = context.generate(lease, prepared.chat.request, prepared.chat.dropped_tokens)
-    writer = ResponseWriter(prepared, lease.served.model.tokenizer, generation.stats)
-    return reply(generation, writer, streamed=bool(body.stream))
+    writer = ResponseWriter(prepared, history, lease.served.model.tokenizer, generation.stats)
+    return Reply(generation, writer, context.allowance).sender(streamed=bool(body.stream))
 
 
 @router.route("GET", RESPONSE, response=Response)
-def retrieve_response(response_id: FromPath[str], context: Context) -> bytes:
+async def retrieve_response(response_id: FromPath[str], context: Context) -> bytes:
     """Fetch a stored response."""
     refuse_unsupported({"stream": context.http.query_params.get("stream") == "true"})
-    return context.store.response(response_id)
+    return await context.store.response(response_id)
 
 
 @router.route("DELETE", RESPONSE, response=DeletedResponse)
-def delete_response(response_id: FromPath[str], context: Context) -> DeletedResponse:
+async def delete_response(response_id: FromPath[str], context: Context) -> DeletedResponse:
     """Erase a stored response."""
-    context.store.delete_response(response_id)
+    await context.store.delete_response(response_id)
     return DeletedResponse(response_id)

@@ -1,15 +1,15 @@
 """Translates a request for a response, with the history that it follows, into the terms of `app.chat`."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
-import msgspec
 from msgspec.structs import replace
 
+from app.api.openai.answer_format import answer_schema
 from app.api.openai.sampling import sampling_for
-from app.api.responses.item_structs import InputItem, Item
-from app.api.responses.items import decode_items, encode_items, items_of, messages_of
+from app.api.responses.history import ResponseHistory
+from app.api.responses.item_structs import Item
+from app.api.responses.items import decode_items, messages_of
 from app.api.responses.structs import (
     AllowedFunctions,
     ConversationId,
@@ -23,8 +23,8 @@ from app.api.responses.structs import (
 from app.chat.processor import ChatInput, PreparedChat
 from app.chat.tools.schemas import Schema
 from app.chat.tools.toolbox import Tool, Toolbox, choose_tools
-from app.errors import ApiError, refuse_unsupported, required, unsupported
-from app.history.store import Past, Record, Store
+from app.errors import refuse_unsupported, required, unsupported
+from app.history.store import Past
 from app.ids import new_id
 from app.serving.registry import Lease
 from app.serving.served_model import ServedModel
@@ -34,26 +34,13 @@ from app.serving.served_model import ServedModel
 class PreparedResponse:
     chat: PreparedChat
     response: Response  # still without its output
-    save: Callable[[], None] | None  # stores the finished response, if anything is to be stored
 
 
-def prepare(body: ResponseRequest, lease: Lease, store: Store) -> PreparedResponse:
-    check_supported(body)
-    past = past_of(body, store)
-    given = [InputItem(role="user", content=body.input)] if isinstance(body.input, str) else body.input
-    inputs = items_of(given or [], "input", store)
-    chat = chat_input(body, decode_items(past.items) + inputs, lease.served)
-    prepared = lease.served.chat.prepare(chat)
-    response = new_response(body, chat, lease.name, past)
-    if not response.store and not past.conversation_id:
-        return PreparedResponse(prepared, response, save=None)
-
-    def save() -> None:
-        record = Record(response.id, msgspec.json.encode(response)) if response.store else None
-        store.add_turn(record, encode_items([*inputs, *response.output]), past)
-
-    store.check_writable()
-    return PreparedResponse(prepared, response, save)
+def prepare(body: ResponseRequest, history: ResponseHistory, lease: Lease) -> PreparedResponse:
+    chat = chat_input(body, decode_items(history.past.items) + history.inputs, lease.served)
+    return PreparedResponse(
+        lease.served.chat.prepare(chat), new_response(body, chat, lease.name, history.past)
+    )
 
 
 def check_supported(body: ResponseRequest) -> None:
@@ -68,19 +55,6 @@ def check_supported(body: ResponseRequest) -> None:
             "text.verbosity": body.text and body.text.verbosity not in (None, "medium"),
         }
     )
-
-
-def past_of(body: ResponseRequest, store: Store) -> Past:
-    conversation_id = (
-        body.conversation.id if isinstance(body.conversation, ConversationId) else body.conversation
-    )
-    if conversation_id and body.previous_response_id:
-        raise ApiError("Give 'conversation' or 'previous_response_id', not both.", param="conversation")
-    if conversation_id:
-        return store.after_conversation(conversation_id)
-    if body.previous_response_id:
-        return store.after_response(body.previous_response_id)
-    return Past([])
 
 
 def chat_input(body: ResponseRequest, items: list[Item], served: ServedModel) -> ChatInput:
@@ -125,9 +99,7 @@ def toolbox_of(body: ResponseRequest) -> Toolbox:
 def schema_of(wanted: TextFormat | None) -> Schema | None:
     if not wanted or wanted.type == "text":
         return None
-    if wanted.type == "json_schema" and wanted.schema:
-        return wanted.schema
-    return {"type": "object"}
+    return answer_schema(wanted.schema, wanted.json_schema, "text.format")
 
 
 def new_response(body: ResponseRequest, chat: ChatInput, model_name: str, past: Past) -> Response:
@@ -137,7 +109,7 @@ def new_response(body: ResponseRequest, chat: ChatInput, model_name: str, past: 
         model=model_name,
         instructions=body.instructions,
         previous_response_id=past.previous_id,
-        conversation=ConversationId(past.conversation_id) if past.conversation_id else None,
+        conversation=ConversationId(past.joined_conversation) if past.joined_conversation else None,
         store=body.store is not False,
         metadata=body.metadata or {},
         max_output_tokens=chat.sampling.max_tokens,

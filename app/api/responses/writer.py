@@ -1,6 +1,5 @@
 """Writes the engine's outputs as a response, and as the events that build it."""
 
-import asyncio
 from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from app.api.openai.errors import error_body
 from app.api.openai.logprobs import token_logprobs
 from app.api.openai.usage import timings_of
+from app.api.responses.history import ResponseHistory
 from app.api.responses.item_structs import (
     FunctionCall,
     ItemStatus,
@@ -41,10 +41,13 @@ class ResponseWriter(Writer):
     """Builds the response in place. An event refers to it, so encode each before asking for the next."""
 
     names_events = True
+    keeps_streamed_outputs = True
 
-    def __init__(self, prepared: PreparedResponse, tokenizer: Tokenizer, stats: RequestStats) -> None:
+    def __init__(
+        self, prepared: PreparedResponse, history: ResponseHistory, tokenizer: Tokenizer, stats: RequestStats
+    ) -> None:
         self._response = prepared.response
-        self._save = prepared.save
+        self._history = history
         [self._parser] = prepared.chat.parsers
         self._tokenizer = tokenizer
         self._stats = stats
@@ -73,10 +76,11 @@ class ResponseWriter(Writer):
     def last_chunks(self) -> Iterable[ResponseEvent]:
         return [self._event(self._response.status, response=self._response)]
 
-    def whole(self, outputs: list[Output]) -> Response:
-        for output in outputs:
-            for _ in self.chunks(output):
-                pass
+    def add(self, output: Output) -> None:
+        for _ in self.chunks(output):
+            pass
+
+    def whole(self) -> Response:
         return self._response
 
     def failure_chunks(self, error: ApiError) -> Events:
@@ -109,8 +113,7 @@ class ResponseWriter(Writer):
             input_tokens_details=InputTokensDetails(stats.cached_tokens),
             output_tokens_details=OutputTokensDetails(stats.reasoning_tokens),
         )
-        if self._save:
-            await asyncio.to_thread(self._save)
+        await self._history.save(response)
 
     def _write(self, part: Content | Reasoning) -> Events:
         if isinstance(part, Content) and not isinstance(self._open, MessageItem):

@@ -108,3 +108,12 @@ def test_a_character_that_the_model_lacks_is_named(tmp_path):
 def test_bad_requests_are_named(client, fields, param):
     refused = client.post(ROUTE, content=json.dumps({"prompt": "a", "stream": True} | fields))
     assert (refused.status_code, refused.json()["error"]["param"]) == (400, param)
+
+
+def test_the_same_prompt_twice_is_sampled_twice_unless_there_is_a_seed(client):
+    def texts(**fields):
+        body = {"prompt": ["Once", "Once"], "temperature": 1, "ignore_eos": True} | fields
+        return {choice["text"] for choice in client.post("/v1/completions", json=body).json()["choices"]}
+
+    assert len(texts()) == 2
+    assert texts(seed=1) == texts(seed=1, prompt="Once")

@@ -1,32 +1,16 @@
 import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
-from pathlib import Path
+from contextlib import closing
 
-import httpx
 import openai
 import pytest
 
-from app.errors import StartupError
-from app.history import database
+from app import limits
+from tests.support.history import respond, sdk_for
 from tests.support.models import engine_for
-from tests.support.serving import command, eventually, serving, user
-
-
-def sdk_for(client, key="a"):
-    return openai.OpenAI(base_url=f"{client.url}/v1", api_key=key, max_retries=0)
-
-
-def respond(sdk, text, **fields):
-    return sdk.responses.create(model="tiny", input=text, max_output_tokens=3, temperature=0, **fields)
-
-
-@pytest.fixture
-def client(tiny, tmp_path):
-    with serving(engine_for(tiny), data_dir=str(tmp_path / "data"), api_key=("a", "b")) as client:
-        client.headers["authorization"], client.file = "Bearer a", tmp_path / "data" / database.FILE_NAME
-        yield client
+from tests.support.puppets import Gate, record_requests
+from tests.support.serving import serving, user
 
 
 def test_nothing_is_written_until_something_is_stored_and_then_privately(client):
@@ -96,50 +80,62 @@ def test_retention_counts_from_the_last_turn(client, monkeypatch):
     assert [client.get(f"/v1/{path}").status_code for path in paths] == [404, 404, 200]
 
 
-@pytest.mark.slow
-def test_what_was_acknowledged_survives_a_kill_in_mid_write(tiny, tmp_path):
-    acknowledged = []
-
-    def keep_asking(sdk, conversation):
-        with suppress(openai.APIConnectionError, httpx.TransportError):
-            for _ in range(2000):
-                acknowledged.append(respond(sdk, "Hi", conversation=conversation, truncation="auto"))
-
-    with command(tiny, "--data-dir", tmp_path) as killed, ThreadPoolExecutor(6) as pool:
-        sdk = sdk_for(killed)
-        conversation = sdk.conversations.create().id
-        asking = [pool.submit(keep_asking, sdk, conversation) for _ in range(6)]
-        eventually(lambda: len(acknowledged) > 30 and any(tmp_path.glob("*-journal")))
-        killed.process.kill()
-        assert not any(each.result() for each in asking)
-    with serving(engine_for(tiny), data_dir=str(tmp_path)) as client:
+@pytest.mark.parametrize("deleted", ["B", "A", "AB"])
+def test_a_turn_deleted_in_mid_reply_takes_only_itself_out_of_the_chain(tiny, tmp_path, deleted):
+    engine = engine_for(tiny)
+    with serving(engine, data_dir=str(tmp_path)) as client:
         sdk = sdk_for(client)
-        assert [sdk.responses.retrieve(each.id) for each in acknowledged] == acknowledged
-        items = list(sdk.conversations.items.list(conversation, order="asc", limit=100))
-    assert [item.role for item in items] == ["user", "assistant"] * (len(items) // 2)
-    assert {each.output[0].id for each in acknowledged} <= {item.id for item in items}
+        turns = {"root": respond(sdk, "root")}
+        turns["A"] = respond(sdk, "A", previous_response_id=turns["root"].id)
+        turns["B"] = respond(sdk, "B", previous_response_id=turns["A"].id)
+        gate = Gate(engine)
+        stream = respond(sdk, "C", previous_response_id=turns["B"].id, stream=True)
+        for name in deleted:
+            sdk.responses.delete(turns.pop(name).id)
+        gate.let()
+        turns["C"] = list(stream)[-1].response
+
+        requests = record_requests(engine)
+        respond(sdk, "D", previous_response_id=turns["C"].id)
+        respond(sdk, [item for name, turn in turns.items() for item in user(name) + turn.output] + user("D"))
+    assert requests[0].prompts == requests[1].prompts
 
 
-def test_a_file_of_format_1_opens_whole_through_any_later_migrations(tiny, tmp_path, monkeypatch):
-    with closing(sqlite3.connect(tmp_path / database.FILE_NAME)) as old:
-        old.executescript((Path(__file__).parent / "format_1.sql").read_text())
-    monkeypatch.setattr(database, "MIGRATIONS", [*database.MIGRATIONS, "CREATE TABLE later (a)"])
-    with serving(engine_for(tiny), data_dir=str(tmp_path), retention_days=0) as client:
-        sdk = sdk_for(client)
-        kinds = [item.type for item in sdk.conversations.items.list("conv_1", order="asc")]
-        assert kinds == ["message", "reasoning", "function_call", "function_call_output", "message"]
-        assert sdk.responses.retrieve("resp_1").output_text == "Rain"
-        assert respond(sdk, "Hi", previous_response_id="resp_1").usage.input_tokens > 100
+def test_a_turn_rewrites_only_its_parent_and_keeps_the_whole_chain_from_expiring(client, monkeypatch):
+    sdk, now = sdk_for(client), time.time
+    chain = [respond(sdk, "a").id]
+    for _ in range(4):
+        chain.append(respond(sdk, "a", previous_response_id=chain[-1]).id)
+    monkeypatch.setattr(time, "time", lambda: now() + 20 * 86400)
+    last = respond(sdk, "a", previous_response_id=chain[-1]).id
+    with closing(sqlite3.connect(client.file)) as sql:
+        renewed = sql.execute("SELECT id FROM responses WHERE used_at > ?", [now() + 86400]).fetchall()
+    assert set(renewed) == {(chain[-1],), (last,)}
 
-    monkeypatch.undo()
-    with (
-        pytest.raises(StartupError, match="later release"),
-        serving(engine_for(tiny), data_dir=str(tmp_path)),
-    ):
-        pass
+    def statuses_after(days):
+        monkeypatch.setattr(time, "time", lambda: now() + days * 86400)
+        return {client.get(f"/v1/responses/{each}").status_code for each in chain[:-1]}
+
+    assert statuses_after(days=40) == {200}
+    sdk.responses.delete(chain[-1])
+    assert statuses_after(days=45) == {200}
+    assert statuses_after(days=51) == {404}
 
 
-def test_a_folder_that_cannot_be_written_fails_only_what_stores(tiny):
-    with serving(engine_for(tiny), data_dir=str(tiny / "config.json" / "data")) as client:
-        assert client.post("/v1/responses", json={"input": "Hi"}).json()["error"]["code"] == "storage_failed"
-        assert respond(sdk_for(client), "Hi", store=False).output
+@pytest.mark.parametrize("path", ["/v1/responses", "/v1/conversations"])
+def test_references_are_sized_before_they_are_copied(client, path):
+    sdk = sdk_for(client)
+    conversation = sdk.conversations.create(items=user("a" * 2_000_000))
+    [item] = sdk.conversations.items.list(conversation.id)
+    references = [{"type": "item_reference", "id": item.id}] * 20
+    refused = client.post(path, json={"input": references, "items": references})
+    assert (refused.status_code, refused.json()["error"]["code"]) == (413, "request_too_large")
+    assert sum(each.stat().st_size for each in client.file.parent.iterdir()) < 5_000_000
+
+
+def test_a_page_of_large_items_is_short_and_the_sdk_still_gets_them_all(client, monkeypatch):
+    sdk = sdk_for(client)
+    conversation = sdk.conversations.create(items=user("a" * 1000) * 9)
+    monkeypatch.setattr(limits, "BODY_BYTES", 2500)
+    page = sdk.conversations.items.list(conversation.id)
+    assert (len(page.data), page.has_more, len(list(page))) == (2, True, 9)

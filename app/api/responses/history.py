@@ -1,0 +1,61 @@
+"""Loads the history that a response follows, and stores the response when it is over."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from app.api.responses.item_structs import InputItem, Item
+from app.api.responses.items import encode_items, items_of, referenced_ids
+from app.api.responses.structs import ConversationId, Response, ResponseRequest
+from app.errors import ApiError
+from app.history.store import Past, Record, Store
+from app.http.context import RequestContext
+
+
+@dataclass(frozen=True)
+class ResponseHistory:
+    context: RequestContext
+    past: Past
+    inputs: list[Item]
+    stores_response: bool
+
+    @staticmethod
+    async def load(body: ResponseRequest, context: RequestContext) -> "ResponseHistory":
+        past = await past_of(body, context.store)
+        given = [InputItem(role="user", content=body.input)] if isinstance(body.input, str) else body.input
+        inputs = await resolve_items(given or [], "input", context)
+        return ResponseHistory(context, past, inputs, stores_response=body.store is not False)
+
+    @property
+    def will_store(self) -> bool:
+        return self.stores_response or self.past.joined_conversation is not None
+
+    async def renew(self) -> None:
+        await self.context.store.renew(self.past, self.will_store)
+
+    async def save(self, response: Response) -> None:
+        if self.will_store:
+            record, items = await self.context.prepare(self._encode, response)
+            await self.context.store.add_turn(record, items, self.past)
+
+    def _encode(self, response: Response) -> tuple[Record | None, list[Record]]:
+        record = Record(response.id, msgspec.json.encode(response)) if self.stores_response else None
+        return record, encode_items([*self.inputs, *response.output])
+
+
+async def past_of(body: ResponseRequest, store: Store) -> Past:
+    conversation = body.conversation
+    conversation_id = conversation.id if isinstance(conversation, ConversationId) else conversation
+    if conversation_id and body.previous_response_id:
+        raise ApiError("Give 'conversation' or 'previous_response_id', not both.", param="conversation")
+    if conversation_id:
+        return await store.after_conversation(conversation_id)
+    if body.previous_response_id:
+        return await store.after_response(body.previous_response_id)
+    return Past()
+
+
+async def resolve_items(given: list[InputItem], param: str, context: RequestContext) -> list[Item]:
+    """The items that a client sent, with a copy of the stored item in place of each reference."""
+    stored = await context.store.items_by_id(referenced_ids(given), param)
+    return await context.prepare(items_of, given, param, stored)

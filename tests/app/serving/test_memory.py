@@ -1,0 +1,78 @@
+"""Work is sized before it is done, and all requests together stay within one budget."""
+
+import socket
+
+import pytest
+
+from app import limits
+from app.serving.memory import MemoryBudget
+from tests.support.models import engine_for
+from tests.support.puppets import record_requests
+from tests.support.serving import CHAT, eventually, serving
+
+MIB = 1 << 20
+
+
+def upload(client, size):
+    """Sends all of a body but its last byte."""
+    link = socket.create_connection((client.base_url.host, client.base_url.port))
+    link.sendall(
+        f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nContent-Length: {size + 1}\r\n\r\n".encode() + b" " * size
+    )
+    return link
+
+
+@pytest.fixture
+def tight(tiny, monkeypatch):
+    monkeypatch.setattr(limits, "IN_FLIGHT_BYTES", 16 * MIB)
+    with serving(engine_for(tiny)) as client:
+        yield client
+
+
+def test_large_bodies_are_refused_while_others_hold_the_budget_but_small_ones_are_served(tight):
+    def large():
+        return tight.chat(user="a" * MIB)
+
+    with upload(tight, MIB):
+        eventually(lambda: large().status_code == 429)
+        assert large().headers["retry-after"] == "1"
+        assert tight.reply()
+    eventually(lambda: large().status_code == 200)
+    assert tight.chat(user="a" * 2 * MIB).status_code == 413
+
+
+def test_one_key_never_takes_the_whole_budget():
+    budget = MemoryBudget()
+    while budget.take("flood", MIB, is_large=False):
+        pass
+    assert budget.take("other", MIB, is_large=False)
+
+
+def test_an_echo_too_large_to_hold_is_refused_before_any_work_and_can_be_streamed(tight):
+    body = {"prompt": [5] * 300, "echo": True, "logprobs": 20, "n": 64, "max_tokens": 0}
+    refused = tight.post("/v1/completions", json=body)
+    assert (refused.status_code, tight.metric("prompt_tokens_total")) == (413, 0)
+    assert "'n'" in refused.json()["error"]["message"]
+    assert tight.post("/v1/completions", json=body | {"stream": True}).text.endswith("[DONE]\n\n")
+
+
+@pytest.mark.parametrize("fields", [{"ignore_eos": True}, {"logit_bias": {2: -100}}])
+def test_an_unstreamed_reply_cannot_outgrow_the_budget(tight, fields):
+    refused = tight.chat(n=16, max_tokens=900, logprobs=True, top_logprobs=20, **fields)
+    assert (refused.status_code, refused.json()["error"]["code"]) == (413, "request_too_large")
+    assert tight.metric("generated_tokens_total") < 16 * 900 / 2
+    assert tight.reply()
+
+
+def test_only_the_end_of_a_huge_completion_is_tokenised(tiny, monkeypatch):
+    engine = engine_for(tiny)
+    tokenizer, requests, lengths = engine.model.tokenizer, record_requests(engine), []
+    encode = tokenizer.encode
+    monkeypatch.setattr(tokenizer, "encode", lambda text: lengths.append(len(text)) or encode(text))
+    with serving(engine, overflow="truncate") as client:
+        reply = client.post("/v1/completions", json={"prompt": "1. 2. " * 1_000_000, "max_tokens": 1})
+    [kept] = requests[0].prompts
+    assert sum(lengths) < 500_000
+    assert kept[-1000:] == encode("1. 2. " * 1000)[-1000:]
+    whole = 1000 * len(encode("1. 2. " * 1000))
+    assert int(reply.headers["x-dropped-prompt-tokens"]) == pytest.approx(whole, rel=0.01)
