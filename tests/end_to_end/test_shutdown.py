@@ -9,7 +9,7 @@ from app.config.settings import Settings
 from app.process.server import warn_if_open
 from tests.support.serving import command, eventually, read_until
 
-ENDLESS = {"stream": True, "max_tokens": 10**7, "ignore_eos": True}
+ENDLESS = {"stream": True, "max_tokens": 10**6, "ignore_eos": True}
 
 
 @pytest.mark.parametrize("second", [None, signal.SIGTERM], ids=["deadline", "second signal"])

@@ -2,24 +2,28 @@
 
 import os
 import random
+import re
+import socket
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-
-import psutil
+from pathlib import Path
 
 from tests.support.models import PROSE, REAL_MODEL
 from tests.support.serving import CHAT, Client, command, eventually
 from tests.support.tool_models import TOOLS
 
-SECONDS = float(os.environ.get("SOAK_SECONDS", "10"))
+SECONDS = float(os.environ.get("SOAK_SECONDS", "16"))
+ROUNDS = 4
 USERS = 12
+CAP_MIB = 2048
 # Once it is warm, the process may only fill the rest of its KV cache and its allocator's slack.
-GROWTH_MIB = 64
+GROWTH_MIB = 128
 BAD_FIELDS = [{"temperature": 9}, {"messages": []}, {"tool_choice": "required"}, {"model": "other"}]
+HUGE_TEXT = "1. 2. " * 2_500_000
 
 
-def visit(client, dice):
+def ordinary_visit(client, dice):
     """One request of some kind. Returns its status, or None if it was walked away from."""
     start = dice.randrange(20) * 1000
     text = PROSE[start : start + dice.choice([20, 200, 900])]
@@ -48,41 +52,68 @@ def visit(client, dice):
     return response.status_code
 
 
+def greedy_visit(client, kind, huge_item):
+    """A request that would take gigabytes if it were not sized first."""
+    match kind % 4:
+        case 0:
+            references = [{"type": "item_reference", "id": huge_item}] * 400
+            return client.post("/v1/responses", json={"input": references}).status_code
+        case 1:
+            return client.post("/v1/completions", json={"prompt": HUGE_TEXT, "max_tokens": 1}).status_code
+        case 2:
+            echo = {"prompt": [[5] * 200] * 8, "echo": True, "logprobs": 20, "n": 128, "max_tokens": 0}
+            return client.post("/v1/completions", json=echo).status_code
+        case _:
+            return client.chat(user=HUGE_TEXT).status_code
+
+
+def store_huge_item(client):
+    items = [{"role": "user", "content": HUGE_TEXT}]
+    conversation = client.post("/v1/conversations", json={"items": items}).json()["id"]
+    return client.get(f"/v1/conversations/{conversation}/items").json()["first_id"]
+
+
+def run_round(url, seed, huge_item):
+    """A quarter of the users are greedy, and each user also holds a connection that says nothing."""
+    deadline = time.monotonic() + SECONDS / ROUNDS
+
+    def user(number):
+        dice, statuses = random.Random(f"{seed} {number}"), Counter()
+        with Client(url) as own, socket.create_connection((own.base_url.host, own.base_url.port)):
+            while time.monotonic() < deadline:
+                if number % 4 == 0:
+                    status = greedy_visit(own, number // 4 + statuses.total(), huge_item)
+                else:
+                    status = ordinary_visit(own, dice)
+                statuses[status] += 1
+                if status in (413, 429):
+                    time.sleep(0.5)
+        return statuses
+
+    with ThreadPoolExecutor(USERS) as pool:
+        return sum(pool.map(user, range(USERS)), Counter())
+
+
+def mebibytes(process, field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) >> 10
+
+
 def test_no_5xx_no_leak_and_gauges_back_at_zero(tmp_path):
-    options = [
-        "--cache-mb",
-        24,
-        "--max-batch",
-        8,
-        "--max-queue",
-        2,
-        "--cache-dir",
-        tmp_path,
-        "--cache-dir-mb",
-        64,
-    ]
-    with command(REAL_MODEL, *options, "--device", "cpu", "--log-level", "warning") as client:
-        deadline, statuses, memory = time.monotonic() + SECONDS, Counter(), []
+    options = f"""--cache-mb 24 --max-batch 8 --max-queue 2 --cache-dir {tmp_path} --cache-dir-mb 64
+        --overflow truncate --device cpu --log-level warning"""
+    gauges = ("requests_running", "requests_waiting", "kv_cache_usage_ratio")
+    with command(REAL_MODEL, *options.split()) as client:
+        huge_item = store_huge_item(client)
+        statuses, idle_memory = Counter(), []
+        for seed in range(ROUNDS):
+            statuses += run_round(client.url, seed, huge_item)
+            eventually(lambda: not any(map(client.metric, gauges)))
+            idle_memory.append(mebibytes(client.process, "VmRSS"))
+        peak_memory = mebibytes(client.process, "VmHWM")
 
-        def user(number):
-            dice = random.Random(number)
-            with Client(client.url) as own:
-                while time.monotonic() < deadline:
-                    statuses[status := visit(own, dice)] += 1
-                    time.sleep(0.5 * (status == 429))
-
-        with ThreadPoolExecutor(USERS) as pool:
-            users = [pool.submit(user, number) for number in range(USERS)]
-            for _ in range(10):
-                time.sleep(SECONDS / 10)
-                memory.append(psutil.Process(client.process.pid).memory_info().rss >> 20)
-            assert not any(each.result() for each in users)
-
-        gauges = ("requests_running", "requests_waiting", "kv_cache_usage_ratio")
-        eventually(lambda: not any(map(client.metric, gauges)))
-        print(dict(statuses), "MiB:", memory, "preemptions:", client.metric("preemptions_total"))
-        assert statuses[200]
-        assert max(memory[3:]) <= max(memory[:3]) + GROWTH_MIB
-        assert statuses.keys() <= {200, 400, 404, 429, None}
+        print(dict(statuses), "MiB when idle:", idle_memory, "at the peak:", peak_memory)
+        assert {200, 413} <= statuses.keys() <= {200, 400, 404, 413, 429, None}
+        assert peak_memory < CAP_MIB
+        assert idle_memory[-1] <= max(idle_memory[: ROUNDS // 2]) + GROWTH_MIB
         assert client.metric("requests_total", outcome="failed") == 0
         eventually(lambda: client.metric("requests_total") == statuses.total())
