@@ -93,7 +93,9 @@ def engine_for(model, blocks=None, **options):
     """An engine that also hands the test its `runner`. `blocks` shrinks the KV cache."""
     options = EngineOptions(model=str(model), **{"device": "cpu"} | options)
     loaded = load_model(options)
-    engine = Engine(build_loop(dataclasses.replace(loaded, blocks=blocks or loaded.blocks), options), options)
+    if blocks:
+        loaded = dataclasses.replace(loaded, cache=dataclasses.replace(loaded.cache, blocks=blocks))
+    engine = Engine(build_loop(loaded, options), options)
     engine.runner = loaded.runner
     return engine
 
