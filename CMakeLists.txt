@@ -19,6 +19,7 @@ find_package(Threads REQUIRED)
 set(native engine/backends/cpu/native)
 add_subdirectory(${native}/kernels)
 nanobind_add_module(_native NOMINSIZE
-  ${native}/bindings.cpp ${native}/paged_attention.cpp ${native}/pool.cpp ${native}/program.cpp)
+  ${native}/bindings.cpp ${native}/experts.cpp ${native}/paged_attention.cpp ${native}/pool.cpp
+  ${native}/program.cpp ${native}/recurrent_state.cpp)
 target_link_libraries(_native PRIVATE kernels Threads::Threads)
 install(TARGETS _native LIBRARY DESTINATION engine/backends/cpu)

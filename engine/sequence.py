@@ -6,6 +6,8 @@ from hashlib import sha256
 from typing import NamedTuple
 
 BLOCK_TOKENS = 16
+# The slot of the recurrent state before a sequence's first token. It reads as zeros.
+EMPTY_STATE = -1
 
 
 def blocks_for(tokens: int) -> int:
@@ -24,6 +26,7 @@ class Sequence:
         self.computed = 0  # tokens whose keys and values are stored, or will be by the end of this step
         self.score_from: int | None = None  # while prompt logprobs are wanted, the first position without one
         self.blocks: list[int] = []
+        self.window_blocks: list[int] = []  # the block table of the sliding-window layers
         self.published = 0  # leading blocks that have been offered to the prefix cache
         self.saved = 0  # leading blocks that have been offered to the disk
         self._root_digest = sha256(f"salt:{cache_salt}".encode()).digest()
@@ -77,6 +80,8 @@ class Span(NamedTuple):
     blocks: list[int]  # the sequence's block table
     sampled: int  # how many of the last rows need logits
     sequence: Sequence
+    window_blocks: list[int]  # the table of any sliding-window layers
+    states: list[int]  # for any recurrent layers, the slot of the state before the first token and after each
 
     @property
     def end(self) -> int:

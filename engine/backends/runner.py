@@ -2,11 +2,12 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from torch import Tensor
 
-from engine.cache.blocks import BlockStore
+from engine.cache.stores import CacheCosts, CacheStores, Kind
 from engine.sequence import Sequence, Span
 
 
@@ -30,7 +31,7 @@ class SerialPasses(NamedTuple):
 class Runner(ABC):
     serial: SerialPasses | None = None  # None if one pass serves the whole batch
     max_rows: int  # the most tokens that one step may hold
-    block_bytes = 0  # the cache memory that one block's worth of a sequence takes, if it keeps a cache
+    cache_costs = CacheCosts({"full": 0})  # this default is for a runner that keeps no cache
     # What one more row adds to the time of a one-row step, as a share of it. From 1 up, nothing is drafted.
     # A back end whose bits depend on the batch must leave it at 1, or drafts would change replies.
     row_cost = 1.0
@@ -40,7 +41,7 @@ class Runner(ABC):
         """Run one step. Returns float32 logits, [sampled rows, vocabulary], valid until the next step.
 
         In each layer all keys and values are stored before any is read, so a span may use
-        blocks that another span of the same step fills.
+        blocks that another span of the same step fills. It may start from a state that an earlier one writes.
         """
 
     @abstractmethod
@@ -54,7 +55,7 @@ class Runner(ABC):
         # The maximum is NaN if any logit is.
         return [math.isfinite(peak) for peak in logits.amax(dim=1).tolist()]
 
-    def allocate_cache(self, blocks: int) -> BlockStore | None:
+    def allocate_cache(self, sizes: Mapping[Kind, int]) -> CacheStores | None:
         """Called once, before any step. Returns None if the back end has no paged KV cache."""
         return None
 

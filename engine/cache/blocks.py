@@ -1,26 +1,7 @@
-"""The pool of KV blocks, and the prefix cache that indexes the full ones by their content."""
+"""A pool of blocks, and the prefix cache that indexes the full ones by their content."""
 
-from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
-
-
-class BlockStore(ABC):
-    """A back end's paged KV memory, as the disk tier sees it."""
-
-    block_bytes: int
-
-    @abstractmethod
-    def prepare(self, blocks: Sequence[int]) -> None:
-        """Make these blocks writable. It is called on the engine's thread, between steps."""
-
-    @abstractmethod
-    def read(self, block: int) -> bytes:
-        """Copy a block out. It is called on another thread, while steps run."""
-
-    @abstractmethod
-    def write(self, block: int, content: memoryview) -> None:
-        """Fill a block. It is called on another thread, while steps run."""
 
 
 class BlockPool:
@@ -41,6 +22,9 @@ class BlockPool:
     def held(self) -> int:
         return len(self._references)
 
+    def __contains__(self, digest: bytes) -> bool:
+        return digest in self._block_of
+
     def find(self, digests: Iterable[bytes]) -> list[int]:
         """The blocks of the longest cached prefix."""
         found = []
@@ -50,10 +34,13 @@ class BlockPool:
             found.append(self._block_of[digest])
         return found
 
+    def has_room(self, count: int, cached: Sequence[int] = ()) -> bool:
+        revived = [block for block in cached if block in self._evictable]
+        return count + len(revived) <= self.size - self.held
+
     def take(self, count: int, cached: Sequence[int] = ()) -> list[int] | None:
         """Hold the `cached` blocks and `count` new ones. Holds nothing if there are not enough."""
-        revived = [block for block in cached if block in self._evictable]
-        if count + len(revived) > self.size - self.held:
+        if not self.has_room(count, cached):
             return None
         for block in cached:
             self._evictable.pop(block, None)
@@ -65,6 +52,9 @@ class BlockPool:
 
     def publish(self, block: int, digest: bytes) -> None:
         """Add a full block to the prefix cache. It must not be written to after this step."""
+        # An idle copy gives way, or it would be evicted before the blocks that follow this one.
+        if self._block_of.get(digest) in self._evictable:
+            self.forget(digest)
         if self._caches_prefixes and digest not in self._block_of:
             self._block_of[digest] = block
             self._digest_of[block] = digest
@@ -81,11 +71,15 @@ class BlockPool:
             else:
                 self._empty.append(block)
 
-    def unpublish(self, blocks: Iterable[int]) -> None:
-        """Take held blocks out of the prefix cache."""
-        for block in blocks:
-            if block in self._digest_of:
-                del self._block_of[self._digest_of.pop(block)]
+    def forget(self, digest: bytes) -> None:
+        """Take a block out of the prefix cache, if it is there. Sequences that hold it keep it."""
+        block = self._block_of.pop(digest, None)
+        if block is None:
+            return
+        del self._digest_of[block]
+        if block in self._evictable:
+            del self._evictable[block]
+            self._empty.append(block)
 
     def reset_prefix_cache(self) -> None:
         self._empty += self._evictable

@@ -2,42 +2,52 @@
 
 import threading
 import time
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from itertools import takewhile
 from typing import NamedTuple
 
 from engine.cache.block_files import HEADER_BYTES, BlockFiles
-from engine.cache.blocks import BlockPool, BlockStore
+from engine.cache.parts import CachePart, longest_prefix
+from engine.cache.records import Blocks, Records, key_of
+from engine.cache.states import RecurrentStates
+from engine.cache.stores import CacheStores, Kind
 from engine.sequence import Sequence
 
 # After this long, prompts stop waiting for the disk and are prefilled instead.
 PATIENCE_SECONDS = 5.0
 CLOSING_SECONDS = 5.0
+# Room is left on the disk for about as many snapshots as a sequence has landmarks.
+SPARE_SNAPSHOTS = 4
+
+
+class FileToRead(NamedTuple):
+    digest: bytes
+    blocks: dict[Kind, int]  # those that it fills
 
 
 class PendingLoad(NamedTuple):
-    cached: list[int]  # the prefix that was in memory already, held so that it is not evicted meanwhile
-    blocks: list[int]  # the blocks that are being filled
-    digests: list[bytes]  # one for each of those
-    intact: Future[int]  # how many were read before a file proved missing or damaged
+    held: dict[Kind, list[int]]  # the blocks being filled, and those that must not be evicted meanwhile
+    files: dict[bytes, FileToRead]  # by key
+    intact: Future[int]  # how many were read before one proved missing or damaged
     deadline: float
 
 
 class PendingWrite(NamedTuple):
-    block: int
-    allocation: int  # the block's count in `BlockPool.allocations`, which changes if the block is reused
+    blocks: Blocks  # empty if they have left memory, so that the file can only be marked as used
+    allocations: list[int]  # their counts in `BlockPool.allocations`, which change if a block is reused
 
 
 class DiskTier:
-    """Only the engine's thread may call its methods, because only that thread changes the pool."""
+    """Only the engine's thread may call its methods, because only that thread changes the pools."""
 
-    def __init__(self, files: BlockFiles, pool: BlockPool, store: BlockStore) -> None:
+    def __init__(self, files: BlockFiles, parts: list[CachePart], stores: CacheStores) -> None:
         self._files = files
-        self._pool = pool
-        self._store = store
-        # A longer sequence would evict its own first blocks, and the rest are useless without them.
-        self._max_blocks = files.limit_bytes // (HEADER_BYTES + store.block_bytes)
+        self._parts = parts
+        self._pools = {part.kind: part.pool for part in parts}
+        self._states = next((part for part in parts if isinstance(part, RecurrentStates)), None)
+        self._stores = stores
+        self._records = Records(stores)
+        self._max_blocks = self._longest_that_fits()
         self._reader = ThreadPoolExecutor(1, "disk-reader")
         self._load: PendingLoad | None = None
 
@@ -55,18 +65,25 @@ class DiskTier:
         """Start to load the blocks that only the disk has. Returns True if there is nothing to wait for."""
         if self._load:
             return time.monotonic() > self._load.deadline
-        digests = sequence.reusable_digests()
-        cached = self._pool.find(digests)
-        on_disk = list(takewhile(self._files.__contains__, digests[len(cached) :]))
-        if not on_disk:
+        prefix = longest_prefix(self._parts, sequence.reusable_digests(), self._has)
+        cached, missing = {}, {}
+        for part in self._parts:
+            needed = [sequence.digest(index) for index in part.needed(prefix)]
+            cached[part.kind] = [block for digest in needed for block in part.pool.find([digest])]
+            missing[part.kind] = [digest for digest in needed if digest not in part.pool]
+        has_room = all(pool.has_room(len(missing[kind]), cached[kind]) for kind, pool in self._pools.items())
+        if not has_room or not any(missing.values()):
             return True
-        held = self._pool.take(len(on_disk), cached)
-        if held is None:
-            return True
-        self._store.prepare(held)
-        blocks = held[len(cached) :]
-        intact = self._reader.submit(self._read, on_disk, blocks)
-        self._load = PendingLoad(cached, blocks, on_disk, intact, time.monotonic() + PATIENCE_SECONDS)
+
+        held: dict[Kind, list[int]] = defaultdict(list)
+        files: dict[bytes, FileToRead] = {}
+        for kind, pool in self._pools.items():
+            held[kind] = pool.take(len(missing[kind]), cached[kind]) or []
+            self._stores.by_kind[kind].prepare(held[kind])
+            for digest, block in zip(missing[kind], held[kind][len(cached[kind]) :], strict=True):
+                files.setdefault(key_of(kind, digest), FileToRead(digest, {})).blocks[kind] = block
+        intact = self._reader.submit(self._read, files)
+        self._load = PendingLoad(held, files, intact, time.monotonic() + PATIENCE_SECONDS)
         return False
 
     def finish_loading(self, wait_seconds: float) -> None:
@@ -75,23 +92,26 @@ class DiskTier:
         if not load or not wait([load.intact], wait_seconds).done:
             return
         self._load = None
-        for index in range(load.intact.result()):
-            self._pool.publish(load.blocks[index], load.digests[index])
-        self._pool.release(load.cached + load.blocks)
+        for file in list(load.files.values())[: load.intact.result()]:
+            for kind, block in file.blocks.items():
+                self._pools[kind].publish(block, file.digest)
+        for kind, blocks in load.held.items():
+            self._pools[kind].release(blocks)
 
     def save_new_blocks(self, sequence: Sequence) -> None:
         if sequence.saved < sequence.published:
-            self._save(sequence, range(sequence.saved, sequence.published))
+            self._save(sequence, range(sequence.saved, sequence.published), has_ended=False)
             sequence.saved = sequence.published
 
     def save_all_blocks(self, sequence: Sequence) -> None:
         """The last block goes first, so that a prefix is evicted after its continuations."""
-        self._save(sequence, range(sequence.published)[::-1])
+        self._save(sequence, range(sequence.published)[::-1], has_ended=True)
 
     def discard(self, sequence: Sequence) -> None:
         with self._changed:
             for index in range(sequence.published):
-                self._writes[sequence.digest(index)] = None
+                for kind in self._pools:
+                    self._writes[key_of(kind, sequence.digest(index))] = None
             self._changed.notify()
 
     def close(self) -> None:
@@ -101,22 +121,50 @@ class DiskTier:
         self._reader.shutdown(wait=False)
         self._writer.join(CLOSING_SECONDS)
 
-    def _save(self, sequence: Sequence, indices: range) -> None:
+    def _longest_that_fits(self) -> int:
+        """In blocks. A longer sequence would evict its own first ones, without which the rest are useless."""
+        room, block_bytes = self._files.limit_bytes, HEADER_BYTES + self._records.size("full")
+        if self._states:
+            snapshot_bytes = HEADER_BYTES + self._records.size("state")
+            room -= SPARE_SNAPSHOTS * snapshot_bytes
+            block_bytes += snapshot_bytes // self._states.interval
+        return room // block_bytes
+
+    def _has(self, part: CachePart, digest: bytes) -> bool:
+        return digest in part.pool or key_of(part.kind, digest) in self._files
+
+    def _save(self, sequence: Sequence, indices: range, has_ended: bool) -> None:
         digests = [sequence.digest(index) for index in indices if index < self._max_blocks]
+        kv_kinds: list[Kind] = [kind for kind in self._pools if kind != "state"]
         with self._changed:
             for digest in digests:
-                for block in self._pool.find([digest]):
-                    self._writes[digest] = PendingWrite(block, self._pool.allocations[block])
-                    self._writes.move_to_end(digest)
+                # A snapshot that the next block will replace is not worth writing.
+                if self._states and (has_ended or not self._states.is_rolling(sequence, digest)):
+                    self._queue(digest, ["state"])
+                self._queue(digest, kv_kinds)
             self._changed.notify()
 
-    def _read(self, digests: list[bytes], blocks: list[int]) -> int:
-        for index, (digest, block) in enumerate(zip(digests, blocks, strict=True)):
-            content = self._files.read(digest, self._store.block_bytes)
+    def _queue(self, digest: bytes, kinds: list[Kind]) -> None:
+        key = key_of(kinds[0], digest)
+        if all(digest in self._pools[kind] for kind in kinds):
+            blocks = {kind: self._pools[kind].find([digest])[0] for kind in kinds}
+            self._writes[key] = PendingWrite(blocks, self._allocations(blocks))
+        elif key in self._files:
+            self._writes.setdefault(key, PendingWrite({}, []))
+        else:
+            return
+        self._writes.move_to_end(key)
+
+    def _allocations(self, blocks: Blocks) -> list[int]:
+        return [self._pools[kind].allocations[block] for kind, block in blocks.items()]
+
+    def _read(self, files: dict[bytes, FileToRead]) -> int:
+        for index, (key, file) in enumerate(files.items()):
+            content = self._files.read(key, self._records.size(next(iter(file.blocks))))
             if content is None:
                 return index
-            self._store.write(block, content)
-        return len(blocks)
+            self._records.write(file.blocks, content)
+        return len(files)
 
     def _write_behind(self) -> None:
         while True:
@@ -124,11 +172,11 @@ class DiskTier:
                 self._changed.wait_for(lambda: self._writes or self._closed)
                 if not self._writes:
                     return
-                digest, write = self._writes.popitem(last=False)
+                key, write = self._writes.popitem(last=False)
             if write is None:
-                self._files.delete(digest)
-            elif not self._files.touch(digest):
-                content = self._store.read(write.block)
-                # The block is not held, so that a slow disk never starves the pool. It may have been reused.
-                if self._pool.allocations[write.block] == write.allocation:
-                    self._files.write(digest, content)
+                self._files.delete(key)
+            elif not self._files.touch(key) and write.blocks:
+                content = self._records.read(write.blocks)
+                # The blocks are not held, so that a slow disk never starves a pool. They may be reused.
+                if self._allocations(write.blocks) == write.allocations:
+                    self._files.write(key, content)

@@ -1,27 +1,30 @@
-"""Gives sequences their KV blocks: from the prefix cache, from the disk, or new."""
+"""Gives sequences their cache memory: from the prefix cache, from the disk, or new."""
 
 from collections.abc import Callable, Iterable
 
-from engine.cache.blocks import BlockPool
 from engine.cache.disk_tier import DiskTier
-from engine.sequence import BLOCK_TOKENS, Sequence, blocks_for
+from engine.cache.parts import CachePart, longest_prefix
+from engine.cache.states import RecurrentStates
+from engine.sequence import BLOCK_TOKENS, Sequence
 
 
 class CacheManager:
     def __init__(
         self,
-        pool: BlockPool,
+        parts: list[CachePart],
         disk: DiskTier | None = None,
         on_free: Callable[[Sequence], None] = lambda _: None,
     ) -> None:
         """`on_free` tells the back end to drop any state of its own for a sequence."""
-        self.pool = pool
+        self.parts = parts
+        self._states = next((part for part in parts if isinstance(part, RecurrentStates)), None)
         self._disk = disk
         self._on_free = on_free
 
     @property
     def usage(self) -> float:
-        return self.pool.held / self.pool.size
+        """Of the part that is nearest to running out."""
+        return max(part.pool.held / part.pool.size for part in self.parts)
 
     @property
     def is_loading(self) -> bool:
@@ -29,48 +32,70 @@ class CacheManager:
 
     def uncached_tokens(self, sequence: Sequence) -> int:
         """How much of a waiting sequence would have to be prefilled now."""
-        return len(sequence.tokens) - len(self.pool.find(sequence.reusable_digests())) * BLOCK_TOKENS
+        return len(sequence.tokens) - self._cached_prefix(sequence) * BLOCK_TOKENS
 
     def allocate(self, sequence: Sequence) -> bool:
         """Give a waiting sequence its cached prefix and room for its other tokens. False if it must wait."""
         if self._disk and not self._disk.prefetch(sequence):
             return False
-        cached = self.pool.find(sequence.reusable_digests())
-        # The whole prompt gets its blocks now, so that half-prefilled prompts never preempt each other.
-        blocks = self.pool.take(blocks_for(len(sequence.tokens)) - len(cached), cached)
-        if blocks is None:
+        prefix = self._cached_prefix(sequence)
+        wanted = [
+            (
+                part,
+                part.new_blocks(sequence, prefix),
+                part.pool.find(map(sequence.digest, part.needed(prefix))),
+            )
+            for part in self.parts
+        ]
+        if not all(part.pool.has_room(count, cached) for part, count, cached in wanted):
             return False
-        sequence.blocks = blocks
-        sequence.published = len(cached)
-        sequence.computed = len(cached) * BLOCK_TOKENS
+        for part, count, cached in wanted:
+            part.attach(sequence, prefix, part.pool.take(count, cached) or [])
+        sequence.published = prefix
+        sequence.computed = prefix * BLOCK_TOKENS
         return True
 
+    def trim(self, sequences: Iterable[Sequence]) -> None:
+        """Call this between steps. It releases what these sequences will not read again."""
+        for part in self.parts[1:]:  # the first holds the KV that is always read
+            for sequence in sequences:
+                part.trim(sequence)
+
     def grow(self, sequence: Sequence, tokens: int) -> bool:
-        """Extend a sequence's block table to hold this many tokens. False if the pool is exhausted."""
-        if tokens <= len(sequence.blocks) * BLOCK_TOKENS:
-            return True
-        blocks = self.pool.take(blocks_for(tokens) - len(sequence.blocks))
-        if blocks is None:
-            return False
-        sequence.blocks += blocks
-        return True
+        """Make room for the next step of a sequence this long. False if the cache is exhausted."""
+        return all(part.grow(sequence, tokens) for part in self.parts)
+
+    def plan_states(self, sequence: Sequence, start: int, end: int) -> list[int]:
+        """A span's `states`. Call it before the span's blocks are published."""
+        return self._states.plan(sequence, start, end) if self._states else []
+
+    def plan_draft_states(self, sequence: Sequence, length: int) -> list[int] | None:
+        """Slots for up to this many draft tokens. None if the model needs none."""
+        return self._states.plan_draft(sequence, length) if self._states else None
 
     def publish(self, sequence: Sequence) -> None:
         """Add the blocks that a sequence has filled, or fills in this step, to the prefix cache."""
         while sequence.published < sequence.computed // BLOCK_TOKENS:
-            self.pool.publish(sequence.blocks[sequence.published], sequence.digest(sequence.published))
+            for part in self.parts:
+                part.publish(sequence, sequence.published)
             sequence.published += 1
 
     def discard(self, sequence: Sequence) -> None:
-        """A sequence's keys and values may be corrupt, so no other sequence may find them in a cache."""
-        self.pool.unpublish(sequence.blocks)
+        """What a sequence has computed may be corrupt, so no other sequence may find it in a cache."""
+        for part in self.parts:
+            for index in range(sequence.published):
+                part.pool.forget(sequence.digest(index))
         if self._disk:
             self._disk.discard(sequence)
         sequence.published = 0
 
+    def reset_prefix_cache(self) -> None:
+        for part in self.parts:
+            part.pool.reset_prefix_cache()
+
     def free(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks)
-        sequence.blocks = []
+        for part in self.parts:
+            part.free(sequence)
         sequence.computed = sequence.published = sequence.saved = 0
         self._on_free(sequence)
 
@@ -91,3 +116,8 @@ class CacheManager:
     def close(self) -> None:
         if self._disk:
             self._disk.close()
+
+    def _cached_prefix(self, sequence: Sequence) -> int:
+        return longest_prefix(
+            self.parts, sequence.reusable_digests(), lambda part, digest: digest in part.pool
+        )

@@ -81,7 +81,7 @@ class Loop:
     def _postprocess(self, batch: list[BatchEntry], step: StepResult) -> None:
         cache = self.scheduler.cache
         if not step.kv_is_valid:
-            cache.pool.reset_prefix_cache()
+            cache.reset_prefix_cache()
         for entry, result in zip(batch, step.spans, strict=True):
             span = entry.span
             choice = self.tracker.choices.get(span.sequence)

@@ -76,6 +76,10 @@ class Scheduler:
         """Append draft tokens to a decode span, unless they would need a preemption."""
         if not self.cache.grow(span.sequence, span.end + len(draft)):
             return span
+        states = self.cache.plan_draft_states(span.sequence, len(draft))
+        if states is not None:
+            draft = draft[: len(states)]
+            span = span._replace(states=span.states + states)
         return span._replace(tokens=span.tokens + draft, sampled=1 + len(draft))
 
     def accept_draft_token(self, sequence: Sequence) -> None:
@@ -86,6 +90,7 @@ class Scheduler:
     def _grow_running(self) -> bool:
         """Give each running sequence a slot for its next token. Returns False if that took a preemption."""
         preemptions = self.preemptions
+        self.cache.trim(self.running)
         for sequence in self.running.copy():
             # A sequence with no blocks has just been preempted.
             while sequence.blocks and not self.cache.grow(sequence, len(sequence.tokens)):
@@ -141,9 +146,18 @@ class Scheduler:
     def _advance(self, sequence: Sequence, tokens: int) -> Span:
         start = sequence.computed
         end = sequence.computed = start + tokens
+        states = self.cache.plan_states(sequence, start, end)
         self.cache.publish(sequence)
         sampled = max(end - max(sequence.first_sampled, start), 0)
-        return Span(sequence.tokens[start:end], start, sequence.blocks, sampled, sequence)
+        return Span(
+            sequence.tokens[start:end],
+            start,
+            sequence.blocks,
+            sampled,
+            sequence,
+            sequence.window_blocks,
+            states,
+        )
 
     def _stop(self, sequence: Sequence) -> None:
         self.running.remove(sequence)

@@ -73,7 +73,7 @@ def load_model(options: EngineOptions) -> LoadedModel:
 
 
 def build_loop(loaded: LoadedModel, options: EngineOptions) -> Loop:
-    cache = build_manager(loaded.cache, loaded.runner)
+    cache = build_manager(loaded.cache, loaded.runner, loaded.model.end_tokens)
     scheduler = Scheduler(cache, options.max_batch)
     if loaded.runner.serial:
         scheduler = SerialScheduler(cache, options.max_batch, *loaded.runner.serial)

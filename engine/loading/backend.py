@@ -80,7 +80,7 @@ def decoder_backend(network: DecoderNetwork, options: EngineOptions) -> Backend:
         runner=runner,
         parameters=weights.parameters,
         vocab_size=shape.vocab_size,
-        window=shape.context,
+        window=shape.window,
         precision=precision,
         runs_on=runs_on,
         identity=f"{fingerprint.hexdigest()} {precision} {kernels}" if fingerprint else None,

@@ -1,43 +1,95 @@
-"""Sizes a model's KV cache, and builds it around the back end's memory."""
+"""Sizes a model's cache, and builds it around the back end's memory."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
 from engine.backends.runner import Runner
 from engine.cache.block_files import BlockFiles
-from engine.cache.blocks import BlockPool, BlockStore
+from engine.cache.blocks import BlockPool
 from engine.cache.disk_tier import DiskTier
 from engine.cache.manager import CacheManager
+from engine.cache.parts import CachePart, FullBlocks, WindowBlocks
+from engine.cache.sizing import CacheSizer, Sizes
+from engine.cache.states import RecurrentStates
+from engine.cache.stores import CacheStores
+from engine.errors import LoadError
 from engine.loading.backend import Backend
-from engine.loading.placement import MIB, choose_device, size_cache
+from engine.loading.machine import free_memory
+from engine.loading.placement import MIB, choose_device
 from engine.options import EngineOptions
+from engine.sequence import BLOCK_TOKENS, blocks_for
+
+# A CPU's memory is shared with everything else on the machine. A GPU's is ours, less the activations.
+CACHE_SHARE = {"cpu": 0.4, "mps": 0.4, "cuda": 0.7}
 
 
 @dataclass(frozen=True)
 class CacheMemory:
-    blocks: int
+    sizes: Sizes
     context: int  # the longest sequence that it allows
-    store: BlockStore | None  # if the runner's cache is paged
+    stores: CacheStores | None  # if the runner's cache is paged
     files: BlockFiles | None  # the disk tier
     notices: tuple[str, ...]
 
 
 def allocate_cache(backend: Backend, options: EngineOptions) -> CacheMemory:
     notices = []
-    blocks, context = size_cache(options, backend.window, backend.runner.block_bytes, choose_device(options))
+    sizes, context = size_cache(options, backend.window, backend.runner)
     if context < (options.context or backend.window):
         notices.append(
             f"The context is lowered from {backend.window} to {context} tokens; --cache-mb raises it."
+        )
+    if sizes.get("state", options.max_batch) < options.max_batch:
+        notices.append(
+            f"The cache holds the state of only {sizes['state']} replies at once; --cache-mb raises that."
         )
     files = None
     if options.cache_dir and backend.identity:
         files = BlockFiles(Path(options.cache_dir).expanduser(), options.cache_dir_mb * MIB, backend.identity)
     elif options.cache_dir:
         notices.append("--cache-dir has no effect on this path.")
-    return CacheMemory(blocks, context, backend.runner.allocate_cache(blocks), files, tuple(notices))
+    return CacheMemory(sizes, context, backend.runner.allocate_cache(sizes), files, tuple(notices))
 
 
-def build_manager(memory: CacheMemory, runner: Runner) -> CacheManager:
-    pool = BlockPool(memory.blocks, caches_prefixes=memory.store is not None)
-    disk = DiskTier(memory.files, pool, memory.store) if memory.files and memory.store else None
-    return CacheManager(pool, disk, on_free=runner.release)
+def size_cache(options: EngineOptions, window: int, runner: Runner) -> tuple[Sizes, int]:
+    """The blocks of each kind, and the context that they allow. One sequence always fits."""
+    context = options.context or window
+    if context > window:
+        raise LoadError(f"--context {context} is beyond the model's window. Set it to {window} or less.")
+    if not any(runner.cache_costs.block_bytes.values()):
+        # The runner keeps no cache, so the pools are made large enough never to limit the batch.
+        return dict.fromkeys(
+            runner.cache_costs.block_bytes, options.max_batch * blocks_for(context) + 1
+        ), context
+
+    sizer = CacheSizer(runner.cache_costs, options.max_batch, runner.max_rows)
+    if options.cache_mb:
+        budget = options.cache_mb * MIB
+    else:
+        device = choose_device(options)
+        budget = min(
+            sizer.bytes_of(sizer.wanted(context)), int(free_memory(device) * CACHE_SHARE[device.type])
+        )
+    context = options.context or sizer.longest_context(budget, window) or BLOCK_TOKENS
+    needed = sizer.bytes_of(sizer.for_one(context))
+    if needed > budget:
+        raise LoadError(
+            f"The KV cache cannot hold {blocks_for(context) * BLOCK_TOKENS} tokens. "
+            f"Set --cache-mb to {math.ceil(needed / MIB)} or more, or lower --context."
+        )
+    return sizer.fill(budget, context), context
+
+
+def build_manager(memory: CacheMemory, runner: Runner, end_tokens: frozenset[int]) -> CacheManager:
+    pools = {
+        kind: BlockPool(size, caches_prefixes=memory.stores is not None)
+        for kind, size in memory.sizes.items()
+    }
+    parts: list[CachePart] = [FullBlocks(pools["full"])]
+    if "window" in pools:
+        parts.append(WindowBlocks(pools["window"], runner.cache_costs.window, runner.max_rows))
+    if "state" in pools:
+        parts.append(RecurrentStates(pools["state"], pools["full"], end_tokens))
+    disk = DiskTier(memory.files, parts, memory.stores) if memory.files and memory.stores else None
+    return CacheManager(parts, disk, on_free=runner.release)

@@ -1,6 +1,5 @@
 """Settles where a model runs, in what precision, and how large its KV cache may grow."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -8,13 +7,8 @@ import torch
 from engine.errors import LoadError
 from engine.loading.machine import free_memory, usable_cores
 from engine.options import EngineOptions
-from engine.sequence import BLOCK_TOKENS, blocks_for
 
 MIB = 1 << 20
-# A CPU's memory is shared with everything else on the machine. A GPU's is ours, less the activations.
-CACHE_SHARE = {"cpu": 0.4, "mps": 0.4, "cuda": 0.7}
-# By default the cache holds a full batch of conversations this long, or one full window.
-USUAL_CONVERSATION = 4096
 
 
 class Placement(NamedTuple):
@@ -75,28 +69,3 @@ def choose_precision(options: EngineOptions, device: torch.device, model_type: s
         return "bfloat16"
     # Gemma's activations exceed float16's range, in all of its variants.
     return "float32" if "gemma" in model_type else "float16"
-
-
-def size_cache(
-    options: EngineOptions, window: int, block_bytes: int, device: torch.device
-) -> tuple[int, int]:
-    """The blocks in the pool, and the context that they allow. One sequence always fits."""
-    context = options.context or window
-    if context > window:
-        raise LoadError(f"--context {context} is beyond the model's window. Set it to {window} or less.")
-    if not block_bytes:
-        # The runner keeps no cache, so the pool is made large enough never to limit the batch.
-        return options.max_batch * blocks_for(context), context
-    if options.cache_mb:
-        blocks = options.cache_mb * MIB // block_bytes
-    else:
-        wanted = max(blocks_for(context), options.max_batch * blocks_for(USUAL_CONVERSATION))
-        spare_bytes = int(free_memory(device) * CACHE_SHARE[device.type])
-        blocks = min(wanted, spare_bytes // block_bytes)
-    needed = blocks_for(options.context or 1)
-    if blocks < needed:
-        raise LoadError(
-            f"The KV cache cannot hold {needed * BLOCK_TOKENS} tokens. "
-            f"Set --cache-mb to {math.ceil(needed * block_bytes / MIB)} or more, or lower --context."
-        )
-    return blocks, min(context, blocks * BLOCK_TOKENS)

@@ -5,12 +5,19 @@ from typing import Literal, NamedTuple
 
 from engine.errors import LoadError
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
 # The parts of the network that have weights. Those from `attention_norm` on exist once a layer.
 Part = Literal[
     "embedding", "positions", "final_norm", "head",
-    "attention_norm", "qkv", "query_norm", "key_norm", "attention_out", "post_attention_norm",
+    "layer_embedding", "layer_embedding_projection", "layer_embedding_norm",
+    # These two norms stand before and after the mixer, whatever its kind.
+    "attention_norm", "post_attention_norm",
+    "qkv", "query_norm", "key_norm", "attention_out",
+    "recurrent_in", "convolution", "decay_rate", "decay_bias", "delta_scale", "recurrent_out",
     "mlp_norm", "mlp_in", "mlp_out", "post_mlp_norm",
+    "router", "experts_in", "experts_out", "shared_expert_gate",
+    "router_scale", "expert_scale", "experts_norm", "post_experts_norm", "post_dense_norm",
+    "layer_input_gate", "layer_input_out", "post_layer_input_norm", "layer_scale",
 ]  # fmt: skip
 
 
@@ -20,32 +27,112 @@ class Rotary:
     scale: float = 1.0
 
 
-@dataclass(frozen=True)
-class Layer:
-    """The options of one layer's attention."""
+class QueryGrowth(NamedTuple):
+    """Queries are multiplied by 1 + rate × ln(1 + position // period)."""
 
+    rate: float
+    period: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionShape:
+    heads: int
+    kv_heads: int
+    head_width: int
     rotary: Rotary | None = None
     window: int | None = None  # the positions that a token sees, itself included
-    attention_scale: float | None = None  # by default, head_width ** -0.5
+    scale: float | None = None  # by default, head_width ** -0.5
+    soft_cap: float | None = None  # of the scores
+    query_growth: QueryGrowth | None = None
+    qk_norm: Literal["head", "row"] | None = None  # over each head, or over all heads at once
+    value_norm: bool = False  # over each head, with no weight
+    values_from_keys: bool = False  # one projection gives both
+    gate: Literal["head", "element"] | None = None  # a sigmoid that multiplies the output
+    kv_source: int | None = None  # an earlier layer whose keys and values this one reads, having none
+
+    def __post_init__(self) -> None:
+        if self.heads % self.kv_heads or not self.head_width:
+            raise LoadError(
+                f"{self.heads} heads of width {self.head_width} do not fit {self.kv_heads} key-value heads. "
+                "Check the model's config."
+            )
+
+    @property
+    def query_width(self) -> int:
+        return self.heads * self.head_width
+
+    @property
+    def kv_width(self) -> int:
+        return self.kv_heads * self.head_width
+
+    def parameters(self, width: int) -> int:
+        return 2 * width * (self.query_width + self.kv_width)
 
 
-class KVShape(NamedTuple):
-    """What the KV cache stores for each token."""
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetShape:
+    key_heads: int
+    value_heads: int
+    key_width: int  # of one head, as is `value_width`
+    value_width: int
+    taps: int  # of the convolution
 
-    layers: int
+    def __post_init__(self) -> None:
+        if self.value_heads % self.key_heads:
+            raise LoadError(
+                f"{self.value_heads} value heads do not fit {self.key_heads} key heads. "
+                "Check the model's config."
+            )
+
+    def parameters(self, width: int) -> int:
+        return width * (2 * self.key_heads * self.key_width + 3 * self.value_heads * self.value_width)
+
+
+@dataclass(frozen=True)
+class ConvolutionShape:
+    taps: int
+
+    def parameters(self, width: int) -> int:
+        return 4 * width * width
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsShape:
+    count: int
+    active: int  # for each token
+    width: int
+    renormalize: bool = True  # the chosen experts' weights add up to 1
+    # The layer's MLP is a shared expert behind a gate, unless each of the two is a branch with its own norms.
+    is_own_branch: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0 < self.active <= self.count:
+            raise LoadError(
+                f"A token cannot use {self.active} of {self.count} experts. Check the model's config."
+            )
+
+
+@dataclass(frozen=True)
+class Layer:
+    mixer: AttentionShape | DeltaNetShape | ConvolutionShape
+    mlp_width: int  # 0 if it has experts only
+    experts: ExpertsShape | None = None
+
+
+class KVLayer(NamedTuple):
+    """What the KV cache stores of one layer, for each token."""
+
     heads: int
     head_width: int
+    window: int | None  # None if every earlier token stays visible
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     vocab_size: int
     context: int
+    stretched_context: int = 0  # if rope scaling reaches further than the context that is declared
     width: int
-    mlp_width: int
-    heads: int
-    kv_heads: int
-    head_width: int
     layers: tuple[Layer, ...]
     norm_epsilon: float
     tied_head: bool
@@ -53,31 +140,47 @@ class Architecture:
     gated: bool = True
     biased: frozenset[Part] = frozenset()
     layer_norm: bool = False  # or else RMS norm
-    head_norms: bool = False  # on each head's query and key
-    post_norms: bool = False  # on what attention and the MLP add to the residual stream
+    pre_norms: bool = True  # on what the mixer and the MLP read from the residual stream
+    post_norms: bool = False  # on what they add to it
     learned_positions: int = 0  # the rows of the position table, if there is one
     embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # of what the mixer and the MLP add to the stream
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+    layer_embedding_width: int = 0  # of the embedding that a token has for each layer, if it has one
+    layer_scales: bool = False  # each layer ends by multiplying the stream by a learnt number
 
-    def __post_init__(self) -> None:
-        if self.heads % self.kv_heads or not self.head_width:
-            raise LoadError(
-                f"{self.heads} heads do not fit a width of {self.width} and {self.kv_heads} key-value heads. "
-                "Check the model's config."
-            )
+    @property
+    def window(self) -> int:
+        return max(self.context, self.stretched_context)
 
     @property
     def matrix_parameters(self) -> int:
-        """All but the norms and biases, which weigh next to nothing."""
-        attention = sum(self.qkv_widths) + self.qkv_widths[0]
-        mlp = self.mlp_width * (3 if self.gated else 2)
+        """About all but the norms and biases, which weigh next to nothing."""
         tables = self.vocab_size * (1 if self.tied_head else 2) + self.learned_positions
-        return self.width * (tables + len(self.layers) * (attention + mlp))
+        total = self.width * tables + self.vocab_size * len(self.layers) * self.layer_embedding_width
+        for layer in self.layers:
+            experts_width = layer.experts.count * layer.experts.width if layer.experts else 0
+            feed_forward = self.width * (layer.mlp_width + experts_width) * (3 if self.gated else 2)
+            total += layer.mixer.parameters(self.width) + feed_forward
+        return total
 
     @property
-    def kv_shape(self) -> KVShape:
-        return KVShape(len(self.layers), self.kv_heads, self.head_width)
+    def kv_layers(self) -> dict[int, KVLayer]:
+        """The layers that store keys and values, by number."""
+        found = {}
+        for index, layer in enumerate(self.layers):
+            mixer = layer.mixer
+            if isinstance(mixer, AttentionShape) and mixer.kv_source is None:
+                slides = mixer.window is not None and mixer.window < self.window
+                found[index] = KVLayer(mixer.kv_heads, mixer.head_width, mixer.window if slides else None)
+        return found
 
     @property
-    def qkv_widths(self) -> tuple[int, int, int]:
-        kv_width = self.kv_heads * self.head_width
-        return self.heads * self.head_width, kv_width, kv_width
+    def last_storing_layer(self) -> int:
+        """After this layer's mixer, nothing is kept for later tokens."""
+        return max(
+            index
+            for index, layer in enumerate(self.layers)
+            if not isinstance(layer.mixer, AttentionShape) or layer.mixer.kv_source is None
+        )

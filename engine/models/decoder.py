@@ -1,30 +1,53 @@
 """The one network. Every family is this decoder, with its own `Architecture` and weight names."""
 
-from collections.abc import Mapping
-from typing import Generic
+from collections.abc import Callable
+from functools import cache
+from typing import Generic, Protocol
 
-from engine.models.architecture import Rotary
-from engine.models.layers import Attention, FeedForward, LayerBuilder, Mixer
+from engine.models.architecture import AttentionShape, ConvolutionShape, DeltaNetShape, Layer, Rotary
+from engine.models.attention import Attention
+from engine.models.builder import LayerBuilder, OutputProjection
+from engine.models.feed_forward import feed_forward
+from engine.models.layer_embeddings import LayerEmbeddings, LayerInput
 from engine.models.operations import Operations, Rows
+from engine.models.recurrent import GatedDeltaNet, ShortConvolution
 from engine.models.weights import Weights
+
+
+class Mixer(Protocol[Rows]):
+    """The only part of a layer in which a token sees other tokens."""
+
+    output: OutputProjection[Rows]
+
+    def __call__(self, x: Rows, angles: Callable[[Rotary], Rows]) -> Rows:
+        """Returns the input of `output`."""
+
+
+def build_mixer(build: LayerBuilder[Rows], layer: Layer, index: int) -> Mixer[Rows]:
+    match layer.mixer:
+        case AttentionShape():
+            return Attention(build, layer.mixer, index)
+        case DeltaNetShape():
+            return GatedDeltaNet(build, layer.mixer)
+        case ConvolutionShape():
+            return ShortConvolution(build, layer.mixer)
 
 
 class DecoderLayer(Generic[Rows]):
     def __init__(self, ops: Operations[Rows], weights: Weights, index: int) -> None:
         build = LayerBuilder(ops, weights, index)
+        layer = build.shape.layers[index]
         self._ops = ops
-        self._is_last = index == len(build.shape.layers) - 1
-        self._mixer: Mixer[Rows] = Attention(build, index)
-        self._feed_forward = FeedForward(build)
+        self.mixer = build_mixer(build, layer, index)
+        self._feed_forward = feed_forward(build, layer)
+        self._layer_input = LayerInput(build, index) if build.shape.layer_embedding_width else None
+        self._scale = build.values("layer_scale", 1).item() if build.shape.layer_scales else 1.0
 
-    def __call__(self, x: Rows, angles: Mapping[Rotary, Rows]) -> Rows:
-        mixed = self._mixer(x, angles)
-        if self._is_last:
-            # The rows that need no logits have now stored all their keys and values.
-            x = self._ops.keep_sampled(x)
-            mixed = self._ops.keep_sampled(mixed)
-        x = self._mixer.output(mixed, residual=x)
-        return self._feed_forward(x)
+    def after_mixer(self, x: Rows, mixed: Rows, layer_embeddings: Rows | None) -> Rows:
+        x = self._feed_forward(self.mixer.output(mixed, residual=x))
+        if self._layer_input and layer_embeddings is not None:
+            x = self._layer_input(x, layer_embeddings)
+        return x if self._scale == 1 else self._ops.scale(x, self._scale)
 
 
 class Decoder(Generic[Rows]):
@@ -32,21 +55,35 @@ class Decoder(Generic[Rows]):
         build = LayerBuilder(ops, weights)
         self._ops = ops
         self._shape = shape = weights.architecture
-        self._embedding = build.table("embedding", shape.vocab_size)
+        self._embedding = build.table("embedding", shape.vocab_size, shape.width)
         if shape.learned_positions:
-            self._positions = build.table("positions", shape.learned_positions)
+            self._positions = build.table("positions", shape.learned_positions, shape.width)
+        self._layer_embeddings = LayerEmbeddings(build) if shape.layer_embedding_width else None
         self._layers = [DecoderLayer(ops, weights, index) for index in range(len(shape.layers))]
-        self._final_norm = build.norm("final_norm", shape.width)
-        self._head = self._embedding if weights.head_is_tied() else build.table("head", shape.vocab_size)
-        self._rotaries = list(dict.fromkeys(layer.rotary for layer in shape.layers if layer.rotary))
+        self._last_storing_layer = self._layers[shape.last_storing_layer]
+        self._final_norm = build.norm("final_norm", shape.width, shape.logit_scale)
+        self._head = self._embedding
+        if not weights.head_is_tied():
+            self._head = build.table("head", shape.vocab_size, shape.width)
         weights.check_all_taken()
 
     def __call__(self) -> Rows:
         """The logits of the back end's current step: [sampled rows, vocab_size]."""
-        x = self._embedding.embed("token", self._shape.embedding_scale)  # [rows, width]
-        if self._shape.learned_positions:
-            x = self._ops.add(x, self._positions.embed("position"))
-        angles = {rotary: self._ops.angles(rotary) for rotary in self._rotaries}
+        ops, shape = self._ops, self._shape
+        x = self._embedding.embed("token", shape.embedding_scale)  # [rows, width]
+        if shape.learned_positions:
+            x = ops.add(x, self._positions.embed("position"))
+        layer_embeddings = self._layer_embeddings(x) if self._layer_embeddings else None
+        angles = cache(ops.angles)
         for layer in self._layers:
-            x = layer(x, angles)
-        return self._head(self._final_norm(x))
+            mixed = layer.mixer(x, angles)
+            if layer is self._last_storing_layer:
+                # The rows that need no logits have now left all that later tokens will read.
+                if layer_embeddings is None:
+                    x, mixed = ops.keep_sampled(x, mixed)
+                else:
+                    x, mixed, layer_embeddings = ops.keep_sampled(x, mixed, layer_embeddings)
+                angles.cache_clear()
+            x = layer.after_mixer(x, mixed, layer_embeddings)
+        logits = self._head(self._final_norm(x))
+        return ops.soft_cap(logits, shape.logit_cap) if shape.logit_cap else logits

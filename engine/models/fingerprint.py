@@ -1,15 +1,22 @@
 """A hash of a model's architecture and weights. KV block files are named after it."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from xxhash import xxh3_128
 
-from engine.models.architecture import Architecture, Part
+from engine.models.architecture import Architecture, AttentionShape, Layer, Part
+from engine.models.layout import Layout
 
 # Format 1 of the block files hashes these after the rest of their layer.
 HASHED_LAST = ("query_norm", "key_norm", "post_attention_norm", "post_mlp_norm")
+# The options that it describes after the layers, in its order.
+FORMAT_1_OPTIONS = (
+    "norm_epsilon", "tied_head", "activation", "gated", "biased", "layer_norm", "head_norms", "post_norms",
+    "learned_positions", "embedding_scale",
+)  # fmt: skip
 
 
 class Fingerprint:
@@ -18,10 +25,10 @@ class Fingerprint:
     It hashes the `repr` of the architecture and the layout, so it depends on their field names too.
     """
 
-    def __init__(self, architecture: Architecture, layout: object) -> None:
-        # A set's order differs from run to run. The biases themselves are hashed with the weights.
-        described = (replace(architecture, biased=frozenset()), layout)
-        self._hash = xxh3_128(repr(described).encode())
+    def __init__(self, architecture: Architecture, layout: Layout) -> None:
+        # A set's order differs from run to run, and the biases themselves are hashed with the weights.
+        shape = replace(architecture, biased=frozenset(), stretched_context=0)
+        self._hash = xxh3_128(f"({format_1_description(shape) or shape}, {layout})".encode())
         self._layer: int | None = None
         self._held_back: list[Tensor] = []
 
@@ -45,3 +52,35 @@ class Fingerprint:
 
     def _hash_tensor(self, tensor: Tensor) -> None:
         self._hash.update(tensor.detach().contiguous().view(torch.uint8).numpy().data)
+
+
+def format_1_description(shape: Architecture) -> str | None:
+    """How the first block files described a model. None if it has an option that they did not know."""
+    mixers = [layer.mixer for layer in shape.layers if isinstance(layer.mixer, AttentionShape)]
+    if not mixers:
+        return None
+    head_norms = mixers[0].qk_norm == "head"
+    heads = {name: getattr(mixers[0], name) for name in ("heads", "kv_heads", "head_width")}
+    sizes = {name: getattr(shape, name) for name in ("vocab_size", "context", "width")}
+    options: dict[str, Any] = {name: getattr(shape, name, head_norms) for name in FORMAT_1_OPTIONS}
+
+    plain = AttentionShape(**heads, qk_norm="head" if head_norms else None)
+    mlp_width = shape.layers[0].mlp_width
+    known = Architecture(
+        **sizes,
+        **{name: value for name, value in options.items() if name != "head_norms"},
+        layers=tuple(
+            Layer(replace(plain, rotary=each.rotary, window=each.window, scale=each.scale), mlp_width)
+            for each in mixers
+        ),
+    )
+    if known != shape:
+        return None
+
+    layers = [
+        f"Layer(rotary={each.rotary}, window={each.window}, attention_scale={each.scale})" for each in mixers
+    ]
+    fields = [f"{name}={value}" for name, value in {**sizes, "mlp_width": mlp_width, **heads}.items()]
+    fields.append(f"layers=({', '.join(layers)}{',' if len(layers) == 1 else ''})")
+    fields += [f"{name}={value!r}" for name, value in options.items()]
+    return f"Architecture({', '.join(fields)})"

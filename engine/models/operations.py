@@ -3,12 +3,12 @@
 `Rows` is a back end's own handle on a table with a row for each token of the step.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, Protocol, TypeVar
 
 from torch import Tensor
 
-from engine.models.architecture import Activation, Rotary
+from engine.models.architecture import Activation, DeltaNetShape, ExpertsShape, QueryGrowth, Rotary
 
 Rows = TypeVar("Rows")
 Index = Literal["token", "position"]
@@ -25,6 +25,17 @@ class Table(Protocol[Rows]):
 
     def embed(self, index: Index, scale: float = 1.0) -> Rows:
         """The weight's row for each token, or for each position."""
+
+
+class DeltaRule(Protocol[Rows]):
+    def __call__(self, queries: Rows, keys: Rows, values: Rows, strengths: Rows, decays: Rows, /) -> Rows:
+        """For each token and value head, with a state S of [key_width, value_width]:
+
+        S ← S × exp(-rate × softplus(decay + decay_bias))
+        S ← S + key ⊗ (value - Sᵀ key) × sigmoid(strength)
+
+        Returns Sᵀ query. Neighbouring value heads share a key head. May overwrite `strengths` and `decays`.
+        """
 
 
 class Operations(Protocol[Rows]):
@@ -45,20 +56,47 @@ class Operations(Protocol[Rows]):
     ) -> Callable[[Rows], Rows]:
         """RMS norm, or layer norm if `center`, over each slice of a row that is as wide as the weight."""
 
+    def experts(
+        self, shape: ExpertsShape, inputs: Iterable[Tensor], outputs: Iterable[Tensor], activation: Activation
+    ) -> Callable[[Rows, Rows], Rows]:
+        """Gated MLPs. Given x and the router's logits, it sums the top experts, weighted by their softmax."""
+
+    def convolution(
+        self, taps: Tensor, bias: Tensor | None, activation: Activation | None = None
+    ) -> Callable[[Rows], Rows]:
+        """Causal and depthwise. `taps` is [channels, taps], with the oldest input's first.
+
+        Like `delta_rule`, it adds to the state that the back end keeps for each sequence.
+        """
+
+    def delta_rule(self, shape: DeltaNetShape, rates: Tensor, decay_biases: Tensor) -> DeltaRule[Rows]: ...
+
     def add(self, a: Rows, b: Rows) -> Rows: ...
+
+    def scale(self, x: Rows, factor: float) -> Rows: ...
+
+    def gate(self, x: Rows, gates: Rows, activation: Activation | None = None) -> Rows:
+        """x × activation(gates). If there are fewer gates than columns, each takes an equal slice."""
+
+    def soft_cap(self, x: Rows, cap: float) -> Rows:
+        """cap × tanh(x / cap). May overwrite `x`."""
 
     def split(self, x: Rows, widths: Sequence[int]) -> Sequence[Rows]: ...
 
     def angles(self, rotary: Rotary) -> Rows:
         """Each position's cosines, then its sines."""
 
+    def position_scale(self, growth: QueryGrowth) -> Rows:
+        """One column, with each position's factor."""
+
     def rotate(self, heads: Rows, head_width: int, angles: Rows) -> Rows:
         """Apply RoPE, pairing dimension i of each head with dimension i + pairs. May overwrite `heads`."""
 
-    def attention(
-        self, queries: Rows, keys: Rows, values: Rows, layer: int, window: int | None, scale: float
-    ) -> Rows:
-        """Store the keys and values, then attend causally over each sequence's blocks."""
+    def store(self, keys: Rows, values: Rows, layer: int) -> None:
+        """Put keys and values in the cache. `layer` is one of the architecture's `kv_layers`."""
 
-    def keep_sampled(self, x: Rows) -> Rows:
+    def attention(self, queries: Rows, layer: int, scale: float, soft_cap: float | None = None) -> Rows:
+        """Attend causally over what each sequence has stored in that layer, as far back as its window."""
+
+    def keep_sampled(self, *tables: Rows) -> Sequence[Rows]:
         """Drop the rows that need no logits. From here on, operations see only those that do."""

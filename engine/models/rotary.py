@@ -30,10 +30,14 @@ class Rope(Struct, kw_only=True):
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
     short_factor: list[Positive] = []  # longrope
+    long_factor: list[Positive] = []
+    llama_4_scaling_beta: float = 0.0  # Ministral 3's growth of the queries
 
 
 def rotary(rope: Rope, head_width: int) -> Rotary:
-    width = int(head_width * rope.partial_rotary_factor)
+    # Proportional RoPE pairs up the whole head, and leaves its slowest pairs still.
+    is_proportional = rope.rope_type == "proportional"
+    width = head_width if is_proportional else int(head_width * rope.partial_rotary_factor)
     if width % 2:
         raise LoadError(f"Rotary positions need an even head width, not {width}. Check the model's config.")
     frequencies, scale = 1 / rope.rope_theta ** (torch.arange(0, width, 2) / width), 1.0
@@ -42,6 +46,9 @@ def rotary(rope: Rope, head_width: int) -> Rotary:
             pass
         case "linear":
             frequencies /= rope.factor
+        case "proportional":
+            frequencies /= rope.factor
+            frequencies[int(rope.partial_rotary_factor * head_width // 2) :] = 0
         case "llama3":
             turns = frequencies * rope.original_max_position_embeddings / math.tau
             kept = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)

@@ -1,17 +1,17 @@
 """Finds the decoder's parts among a checkpoint's tensors. Each is read only when a back end takes it."""
 
 import math
-import re
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from engine.errors import LoadError
-from engine.models.architecture import Architecture, Part
+from engine.models.architecture import Architecture, AttentionShape, Part
 from engine.models.fingerprint import Fingerprint
+from engine.models.layout import Layout, TensorNames
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -26,20 +26,6 @@ Tensors = Mapping[str, StoredTensor]  # by name
 
 def count_values(tensors: Tensors) -> int:
     return sum(math.prod(tensor.shape) for tensor in tensors.values())
-
-
-@dataclass(frozen=True)
-class Layout:
-    """How a family stores its weights."""
-
-    # `{}` is the layer's number. Several names, separated by spaces, are concatenated along their outputs.
-    names: Mapping[Part, str]
-    ignored: str = "(?!)"  # a pattern for saved buffers that hold no weights
-    optional_prefix: str = ""  # the names lack it if the model was saved without its head
-    transposed: bool = False  # a layer's matrices are [inputs, outputs]
-    norm_offset: float = 0.0  # added to the norms' weights
-    adjacent_pairs: bool = False  # rotary positions pair dimension 2i with 2i + 1
-    way_out: str = "Check that the config belongs to these weights."  # ends each error's message
 
 
 def name_some(names: Collection[str]) -> str:
@@ -63,15 +49,17 @@ class Weights:
         self.architecture = architecture
         self.parameters = 0  # in the tensors taken so far
         self._layout = layout
-        self._tensors = tensors
+        self._tensors = dict(tensors)
         self._fingerprint: Fingerprint | None = None
-        has_prefix = any(name.startswith(layout.optional_prefix) for name in tensors)
-        missing_prefix = "" if has_prefix else layout.optional_prefix
-        self._names = {
-            part: [name.removeprefix(missing_prefix) for name in names.split()]
-            for part, names in layout.names.items()
-        }
-        self._untaken = {name for name in tensors if not re.search(layout.ignored, name)}
+        self._names = TensorNames(layout, self._tensors)
+        [self._embedding], [self._head] = (
+            self._names.weights("embedding", None),
+            self._names.weights("head", None),
+        )
+        # Of two tied tensors, safetensors keeps either.
+        if architecture.tied_head and self._embedding not in tensors and self._head in tensors:
+            self._tensors[self._embedding] = self._tensors.pop(self._head)
+        self._untaken = self._names.of_weights()
 
     def start_fingerprint(self) -> Fingerprint:
         """Hash every tensor that is taken from now on."""
@@ -82,22 +70,53 @@ class Weights:
         self, part: Part, layer: int | None, outputs: tuple[int, ...], inputs: int | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """A part's weight, [sum(outputs), inputs], and its bias if it has one. A norm has no `inputs`."""
-        weight = self._concatenated(part, layer, "weight", outputs, inputs)
+        weight = self._concatenated(part, layer, self._names.weights(part, layer), outputs, inputs)
         if inputs is None:
             weight = weight.float() + self._layout.norm_offset
+        return weight, self.take_bias(part, layer, outputs)
+
+    def take_bias(self, part: Part, layer: int | None, outputs: tuple[int, ...]) -> Tensor | None:
         if part not in self.architecture.biased:
-            return weight, None
-        return weight, self._concatenated(part, layer, "bias", outputs, inputs=None)
+            return None
+        names = self._names.biases(part, layer)
+        # Of fused projections, attention's gate has no bias even where the others do.
+        if part == "qkv" and len(outputs) == 4:
+            return pad(self._concatenated(part, layer, names, outputs[:3], inputs=None), (0, outputs[3]))
+        return self._concatenated(part, layer, names, outputs, inputs=None)
+
+    def take_values(self, part: Part, layer: int | None, shape: tuple[int, ...]) -> Tensor:
+        [name] = self._names.weights(part, layer)
+        return self._read(part, layer, name, shape)
+
+    def take_experts(
+        self, part: Part, layer: int | None, count: int, outputs: tuple[int, ...], inputs: int
+    ) -> Iterator[Tensor]:
+        """Each expert's [sum(outputs), inputs]. They may be stored one by one, or stacked."""
+        names = self._names.weights(part, layer)
+        if names != self._names.weights(part, layer, expert=1):
+            for expert in range(count):
+                yield self._concatenated(
+                    part, layer, self._names.weights(part, layer, expert), outputs, inputs
+                )
+            return
+        stacks = [
+            self._read(part, layer, name, (count, width, inputs))
+            for name, width in widths_by_name(names, outputs)
+        ]
+        yield from map(torch.cat, zip(*stacks, strict=True))
+
+    def skip(self, layer: int, *parts: Part) -> None:
+        """Allow what is left of these parts to stay untaken."""
+        for part in parts:
+            self._untaken -= {*self._names.weights(part, layer), *self._names.biases(part, layer)}
 
     def head_is_tied(self) -> bool:
         """A stored head that differs from the embedding is used, whatever the config says."""
-        head = self._names["head"][0] + ".weight"
-        embedding = self._names["embedding"][0] + ".weight"
-        if head not in self._tensors:
+        if self._head not in self._tensors:
             return self.architecture.tied_head
-        if not torch.equal(self._tensors[head].read(), self._tensors[embedding].read()):
+        if not torch.equal(self._tensors[self._head].read(), self._tensors[self._embedding].read()):
             return False
-        self._untaken.discard(head)
+        self._untaken.discard(self._head)
         return True
 
     def check_all_taken(self) -> None:
@@ -105,32 +124,24 @@ class Weights:
             raise self._error(f"The weights hold an unexpected tensor, {name_some(self._untaken)}.")
 
     def _concatenated(
-        self, part: Part, layer: int | None, suffix: str, outputs: tuple[int, ...], inputs: int | None
+        self, part: Part, layer: int | None, names: list[str], outputs: tuple[int, ...], inputs: int | None
     ) -> Tensor:
-        names = [f"{name.format(layer)}.{suffix}" for name in self._names[part]]
-        widths = outputs if len(names) > 1 else (sum(outputs),)
         is_transposed = self._layout.transposed and layer is not None and inputs is not None
         pieces = []
-        for name, width in zip(names, widths, strict=True):
+        for name, width in widths_by_name(names, outputs):
             shape = (width,) if inputs is None else (width, inputs)
-            tensor = self._read(name, shape[::-1] if is_transposed else shape)
-            if self._fingerprint:
-                self._fingerprint.add(part, layer, tensor)
+            tensor = self._read(part, layer, name, shape[::-1] if is_transposed else shape)
             pieces.append(tensor.T if is_transposed else tensor)
-        if part == "qkv" and self._layout.adjacent_pairs:
-            pieces[:2] = map(self._deinterleaved, pieces[:2])
+        mixer = None if layer is None else self.architecture.layers[layer].mixer
+        if part == "qkv" and self._layout.adjacent_pairs and isinstance(mixer, AttentionShape):
+            pieces[:2] = [deinterleaved(piece, mixer.head_width) for piece in pieces[:2]]
         return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
-    def _deinterleaved(self, outputs: Tensor) -> Tensor:
-        """Reorder each head's outputs from interleaved rotary pairs to two halves."""
-        pairs = self.architecture.head_width // 2
-        return torch.unflatten(outputs, 0, (-1, pairs, 2)).transpose(1, 2).flatten(0, 2)
-
-    def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def _read(self, part: Part, layer: int | None, name: str, shape: tuple[int, ...]) -> Tensor:
         if name not in self._tensors:
             raise self._error(f"The weights lack the tensor {name}.")
         tensor = self._tensors[name].read()
-        if tensor.shape != shape:
+        if without_ones(tensor.shape) != without_ones(shape):
             raise self._error(
                 f"The tensor {name} has the shape {list(tensor.shape)}, but the config gives {list(shape)}."
             )
@@ -138,9 +149,29 @@ class Weights:
             raise LoadError(f"The tensor {name} is quantised ({tensor.dtype}). Serve the original weights.")
         if not all(bound.isfinite() for bound in tensor.aminmax()):
             raise not_finite(name)
+        tensor = tensor.reshape(shape)
         self._untaken.discard(name)
         self.parameters += tensor.numel()
+        if self._fingerprint:
+            self._fingerprint.add(part, layer, tensor)
         return tensor
 
     def _error(self, fault: str) -> LoadError:
         return LoadError(f"{fault} {self._layout.way_out}")
+
+
+def widths_by_name(names: list[str], outputs: tuple[int, ...]) -> list[tuple[str, int]]:
+    """One name holds all the outputs. Of several, a layer with fewer outputs uses only the first ones."""
+    if len(names) == 1:
+        return [(names[0], sum(outputs))]
+    return list(zip(names[: len(outputs)], outputs, strict=True))
+
+
+def without_ones(shape: tuple[int, ...]) -> list[int]:
+    """Formats differ in whether they keep a dimension of size 1, as a depthwise convolution has."""
+    return [size for size in shape if size != 1]
+
+
+def deinterleaved(outputs: Tensor, head_width: int) -> Tensor:
+    """Reorder each head's outputs from interleaved rotary pairs to two halves."""
+    return torch.unflatten(outputs, 0, (-1, head_width // 2, 2)).transpose(1, 2).flatten(0, 2)

@@ -1,6 +1,6 @@
 """Tiny random models, built and saved by transformers, and engines over them."""
 
-import dataclasses
+import copy
 import queue
 from functools import cache
 from pydoc_data.topics import topics
@@ -12,7 +12,7 @@ from tokenizers import decoders, pre_tokenizers, trainers
 
 from engine import Engine, EngineOptions, Failed, Output, Request, Sampling
 from engine.loading.assemble import build_loop, load_model
-from engine.sequence import Sequence, Span
+from engine.sequence import EMPTY_STATE, Sequence, Span
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROSE = " ".join(" ".join(topics[name].split()) for name in sorted(topics))
@@ -22,6 +22,8 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 VOCABULARY = 403
+# transformers' fused attention leaves out soft-capping, and its fused experts need aligned sizes.
+EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 # Nothing here is a multiple of a vector, a panel or a group.
 ODD_SHAPE = {
     "vocab_size": VOCABULARY, "hidden_size": 78, "intermediate_size": 141, "num_hidden_layers": 2,
@@ -67,8 +69,8 @@ def metaspace_tokenizer():
 
 def random_model(family="llama", **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **(ODD_SHAPE | changes))
-    return perturbed(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(ODD_SHAPE | changes))
+    return perturbed(transformers.AutoModelForCausalLM.from_config(config, **EAGER))
 
 
 def perturbed(model):
@@ -76,6 +78,12 @@ def perturbed(model):
     with torch.no_grad():
         for weight in model.parameters():
             weight += torch.randn_like(weight) * (0.1 if weight.dim() > 1 else 0.2)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer += torch.randn_like(buffer) * 0.2
+        for name, weight in model.named_parameters():
+            if name.endswith("A_log"):
+                weight.uniform_(-5, 0)  # or a state would forget within a token or two
     return model.eval()
 
 
@@ -89,20 +97,22 @@ def save_model(folder, model, template=CHATML, tokenizer=None, **options):
     return folder
 
 
-def engine_for(model, blocks=None, **options):
-    """An engine that also hands the test its `runner`. `blocks` shrinks the KV cache."""
+def engine_for(model, blocks=None, states=None, **options):
+    """An engine that also hands the test its `runner`. `blocks` and `states` shrink the cache."""
     options = EngineOptions(model=str(model), **{"device": "cpu"} | options)
     loaded = load_model(options)
-    if blocks:
-        loaded = dataclasses.replace(loaded, cache=dataclasses.replace(loaded.cache, blocks=blocks))
+    for kind, limit in {"full": blocks, "window": blocks, "state": states}.items():
+        if limit and kind in loaded.cache.sizes:
+            loaded.cache.sizes[kind] = min(limit, loaded.cache.sizes[kind])
     engine = Engine(build_loop(loaded, options), options)
     engine.runner = loaded.runner
     return engine
 
 
-def span_of(tokens, start, blocks, sampled):
-    """For a paged runner, which never looks at a span's sequence."""
-    return Span(tokens, start, blocks, sampled, Sequence([]))
+def span_of(tokens, start, blocks, sampled, sequence=None, slot=0):
+    """Both kinds of layer get these blocks, and any recurrent state stays in one slot."""
+    states = [slot if start else EMPTY_STATE] + [slot] * len(tokens)
+    return Span(tokens, start, blocks, sampled, sequence or Sequence([]), blocks, states)
 
 
 def all_logits(engine, tokens, chunk=200):
@@ -110,7 +120,7 @@ def all_logits(engine, tokens, chunk=200):
     blocks, sequence = list(range(len(tokens) // 16 + 1)), Sequence(tokens)
     pieces = [(start, tokens[start : start + chunk]) for start in range(0, len(tokens), chunk)]
     return torch.cat(
-        [engine.runner.forward([Span(p, at, blocks, len(p), sequence)]).clone() for at, p in pieces]
+        [engine.runner.forward([span_of(p, at, blocks, len(p), sequence)]).clone() for at, p in pieces]
     )
 
 

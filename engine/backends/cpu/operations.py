@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,14 +10,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from engine.backends.cpu import _native
-from engine.models.architecture import Activation, Rotary
-from engine.models.operations import Index
-
-# Weights are widened to float32 this many outputs at a time, never a whole table at once.
-PACKED_AT_ONCE = 1024
-# A column's spread is raised until no weight is further than this many spreads from the column's mean.
-# A larger outlier would coarsen the int8 scale of its whole group.
-MOST_SPREADS = 16
+from engine.backends.cpu.cache import TABLES
+from engine.backends.cpu.packing import as_floats, column_statistics, pack, pair_gates
+from engine.backends.kv_layout import KVLayout
+from engine.models.architecture import Activation, DeltaNetShape, ExpertsShape, QueryGrowth, Rotary
+from engine.models.operations import DeltaRule, Index
 
 
 @dataclass(frozen=True)
@@ -29,8 +26,9 @@ class Recorded:
 
 
 class NativeOps:
-    def __init__(self, program: _native.Program) -> None:
+    def __init__(self, program: _native.Program, layout: KVLayout) -> None:
         self.program = program
+        self._layout = layout
         self._idle: defaultdict[int, list[_native.Buffer]] = defaultdict(list)
 
     def rows(self, width: int) -> Recorded:
@@ -51,8 +49,9 @@ class NativeOps:
         if gated:
             weight = pair_gates(weight, self.program.lanes)
             bias = None if bias is None else pair_gates(bias[:, None], self.program.lanes)[:, 0]
-        packed = self._pack(weight, bias, as_floats)
-        return NativeMatrix(self, packed, width, _native.Activation[activation or "none"], gated)
+        return NativeMatrix(
+            self, pack(self.program, weight, bias), width, native_activation(activation), gated
+        )
 
     def table(self, weight: Tensor) -> "NativeTable":
         """The columns are standardised before they are quantised.
@@ -61,14 +60,8 @@ class NativeOps:
         Plain int8 would round away the small differences between their rows.
         """
         mean, spread = column_statistics(weight)
-        packed = self._pack(weight, None, lambda rows: as_floats((rows.float() - mean).div_(spread)))
+        packed = pack(self.program, weight, None, lambda rows: as_floats((rows.float() - mean).div_(spread)))
         return NativeTable(self, packed, len(weight), mean, spread)
-
-    def _pack(self, weight: Tensor, bias: Tensor | None, widen: Callable[[Tensor], Tensor]) -> _native.Matrix:
-        packed = self.program.matrix(len(weight), weight.shape[1], None if bias is None else as_floats(bias))
-        for first in range(0, len(weight), PACKED_AT_ONCE):
-            self.program.pack(packed, first, widen(weight[first : first + PACKED_AT_ONCE]))
-        return packed
 
     def norm(
         self, weight: Tensor, bias: Tensor | None, epsilon: float, center: bool
@@ -83,6 +76,63 @@ class NativeOps:
 
         return record
 
+    def experts(
+        self, shape: ExpertsShape, inputs: Iterable[Tensor], outputs: Iterable[Tensor], activation: Activation
+    ) -> Callable[[Recorded, Recorded], Recorded]:
+        mixture = _native.Mixture(
+            [self.matrix(weight, None, activation, gated=True).packed for weight in inputs],
+            [self.matrix(weight).packed for weight in outputs],
+            native_activation(activation),
+            shape.active,
+            shape.renormalize,
+        )
+
+        def record(x: Recorded, router_logits: Recorded) -> Recorded:
+            out = self.rows(x.buffer.width)
+            self.program.experts(x.buffer, router_logits.buffer, mixture, out.buffer)
+            return out
+
+        return record
+
+    def convolution(
+        self, taps: Tensor, bias: Tensor | None, activation: Activation | None = None
+    ) -> Callable[[Recorded], Recorded]:
+        weights = self.program.constant(as_floats(pad(taps.T, (0, -len(taps) % _native.MAX_PANEL))).flatten())
+        shift = None if bias is None else self.program.constant(as_floats(bias))
+
+        def record(x: Recorded) -> Recorded:
+            out = self.rows(x.buffer.width)
+            self.program.convolution(x.buffer, weights, shift, native_activation(activation), out.buffer)
+            return out
+
+        return record
+
+    def delta_rule(self, shape: DeltaNetShape, rates: Tensor, decay_biases: Tensor) -> DeltaRule[Recorded]:
+        constants = [self.program.constant(as_floats(each)) for each in (rates, decay_biases)]
+
+        def record(*inputs: Recorded) -> Recorded:
+            out = self.rows(shape.value_heads * shape.value_width)
+            self.program.delta_rule([each.buffer for each in inputs], constants, shape.key_heads, out.buffer)
+            return out
+
+        return record
+
+    def scale(self, x: Recorded, factor: float) -> Recorded:
+        out = self.rows(x.buffer.width)
+        self.program.affine(
+            x.buffer, self.program.constant(torch.full((x.buffer.width,), factor)), None, out.buffer
+        )
+        return out
+
+    def gate(self, x: Recorded, gates: Recorded, activation: Activation | None = None) -> Recorded:
+        out = self.rows(x.buffer.width)
+        self.program.gate(x.buffer, gates.buffer, native_activation(activation), out.buffer)
+        return out
+
+    def soft_cap(self, x: Recorded, cap: float) -> Recorded:
+        self.program.soft_cap(x.buffer, cap)
+        return x
+
     def add(self, a: Recorded, b: Recorded) -> Recorded:
         out = self.rows(a.buffer.width)
         self.program.add(a.buffer, b.buffer, out.buffer)
@@ -96,29 +146,33 @@ class NativeOps:
         self.program.angles(self.program.constant(torch.tensor(rotary.frequencies)), rotary.scale, out.buffer)
         return out
 
+    def position_scale(self, growth: QueryGrowth) -> Recorded:
+        out = self.rows(1)
+        self.program.position_scale(growth.rate, growth.period, out.buffer)
+        return out
+
     def rotate(self, heads: Recorded, head_width: int, angles: Recorded) -> Recorded:
         self.program.rotate(heads.buffer, head_width, angles.buffer)
         return heads
 
+    def store(self, keys: Recorded, values: Recorded, layer: int) -> None:
+        kind, index, _ = self._layout.places[layer]
+        self.program.store(keys.buffer, values.buffer, TABLES[kind], index)
+
     def attention(
-        self,
-        queries: Recorded,
-        keys: Recorded,
-        values: Recorded,
-        layer: int,
-        window: int | None,
-        scale: float,
+        self, queries: Recorded, layer: int, scale: float, soft_cap: float | None = None
     ) -> Recorded:
+        kind, index, stored = self._layout.places[layer]
         out = self.rows(queries.buffer.width)
         self.program.attention(
-            queries.buffer, keys.buffer, values.buffer, layer, window or 0, scale, out.buffer
+            queries.buffer, TABLES[kind], index, stored.window or 0, scale, soft_cap or 0, out.buffer
         )
         return out
 
-    def keep_sampled(self, x: Recorded) -> Recorded:
-        out = self.rows(x.buffer.width)
-        self.program.keep_sampled(x.buffer, out.buffer)
-        return out
+    def keep_sampled(self, *tables: Recorded) -> list[Recorded]:
+        kept = [self.rows(table.buffer.width) for table in tables]
+        self.program.keep_sampled([each.buffer for each in tables], [each.buffer for each in kept])
+        return kept
 
 
 @dataclass(frozen=True)
@@ -162,22 +216,5 @@ class NativeTable:
         return out
 
 
-def column_statistics(weight: Tensor) -> tuple[Tensor, Tensor]:
-    pieces = weight.split(PACKED_AT_ONCE)
-    mean = torch.stack([piece.float().sum(dim=0) for piece in pieces]).sum(dim=0) / len(weight)
-    total, peak = torch.zeros_like(mean), torch.zeros_like(mean)
-    for piece in pieces:
-        squares = (piece.float() - mean).square_()
-        total, peak = total + squares.sum(dim=0), peak.maximum(squares.amax(dim=0))
-    return mean, (total / len(weight)).maximum(peak / MOST_SPREADS**2).sqrt().clamp(min=1e-12)
-
-
-def pair_gates(weight: Tensor, lanes: int) -> Tensor:
-    """Put each vector of gates beside the outputs that it multiplies, so that one panel holds both."""
-    halves: Tensor = weight.unflatten(0, (2, -1))
-    halves = pad(halves, (0, 0, 0, -halves.shape[1] % lanes))
-    return torch.unflatten(halves, 1, (-1, lanes)).transpose(0, 1).flatten(0, 2)
-
-
-def as_floats(tensor: Tensor) -> Tensor:
-    return tensor.detach().float().contiguous()
+def native_activation(activation: Activation | None) -> _native.Activation:
+    return _native.Activation[activation or "none"]

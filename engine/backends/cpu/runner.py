@@ -1,16 +1,16 @@
 """Runs the decoder on the native CPU kernels. It is recorded once, and replayed with one call a step."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
-import numpy
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from engine.backends.cpu import _native
+from engine.backends.cpu.cache import cache_costs, reserve
 from engine.backends.cpu.operations import NativeOps
+from engine.backends.kv_layout import KVLayout
 from engine.backends.runner import Runner, SampleParams
-from engine.cache.blocks import BlockStore
+from engine.cache.stores import CacheStores, Kind
 from engine.errors import LoadError
 from engine.models.decoder import Decoder
 from engine.models.weights import Weights
@@ -33,20 +33,20 @@ def choose_instruction_set(wanted: str) -> str:
 
 class NativeRunner(Runner):
     def __init__(self, weights: Weights, instruction_set: str, threads: int, max_batch: int) -> None:
-        self._kv_shape = weights.architecture.kv_shape
-        if self._kv_shape.head_width > _native.MAX_HEAD:
+        kv_layers = weights.architecture.kv_layers
+        if any(layer.head_width > _native.MAX_HEAD for layer in kv_layers.values()):
             raise LoadError(f"int8 supports heads up to {_native.MAX_HEAD} wide. Set --precision float32.")
         self.max_rows = MAX_PREFILL_TOKENS + max_batch
         self.row_cost = 1.0 if instruction_set == "portable" else ROW_COST
-        self.block_bytes = _native.block_bytes(*self._kv_shape)
+        self._layout = KVLayout(kv_layers)
         self._program = _native.Program(instruction_set, threads, self.max_rows)
-        decoder = Decoder(NativeOps(self._program), weights)
+        decoder = Decoder(NativeOps(self._program, self._layout), weights)
         logits = decoder()  # this records the network, and computes nothing
         self._logits = torch.from_numpy(self._program.view(logits.buffer))
+        self.cache_costs = cache_costs(self._program, self._layout)
 
-    def allocate_cache(self, blocks: int) -> BlockStore:
-        self._program.reserve_cache(*self._kv_shape, blocks)
-        return NativeBlocks(self._program.blocks())
+    def allocate_cache(self, sizes: Mapping[Kind, int]) -> CacheStores:
+        return reserve(self._program, self._layout, sizes)
 
     def forward(self, spans: list[Span]) -> Tensor:
         self._program.run(spans)
@@ -58,19 +58,3 @@ class NativeRunner(Runner):
 
     def finite_rows(self, logits: Tensor) -> list[bool]:
         return self._program.finite_rows(logits.numpy())
-
-
-class NativeBlocks(BlockStore):
-    def __init__(self, blocks: NDArray[numpy.uint16]) -> None:
-        self._blocks = blocks  # [blocks, float16 values of a block], a view of the program's memory
-        self.block_bytes = blocks[0].nbytes
-
-    def prepare(self, blocks: Sequence[int]) -> None:
-        """Every block is mapped from the start."""
-
-    def read(self, block: int) -> bytes:
-        content: bytes = self._blocks[block].tobytes()
-        return content
-
-    def write(self, block: int, content: memoryview) -> None:
-        self._blocks[block] = numpy.frombuffer(content, numpy.uint16)

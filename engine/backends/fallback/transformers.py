@@ -9,6 +9,7 @@ from torch import Tensor
 
 from engine.backends.runner import Runner, SampleParams, SerialPasses
 from engine.backends.torch.sampling import sample
+from engine.cache.stores import CacheCosts
 from engine.sequence import BLOCK_TOKENS, Sequence, Span
 
 MAX_PREFILL_TOKENS = 256
@@ -25,7 +26,7 @@ class SequenceCache:
 class TransformersRunner(Runner):
     def __init__(self, model: Any, max_batch: int) -> None:
         self.max_rows = MAX_PREFILL_TOKENS + max_batch
-        self.block_bytes = BLOCK_TOKENS * kv_bytes_per_token(model)
+        self.cache_costs = CacheCosts({"full": BLOCK_TOKENS * kv_bytes_per_token(model)})
         self._model = model
         self._is_recurrent = is_recurrent(model)
         max_sampled = 1 if self._is_recurrent else MAX_PREFILL_TOKENS

@@ -1,59 +1,100 @@
-"""The torch back end's paged KV memory."""
+"""The torch back end's cache memory."""
 
+import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from engine.cache.blocks import BlockStore
-from engine.models.architecture import KVShape
-from engine.sequence import BLOCK_TOKENS
+from engine.backends.kv_layout import KVLayout
+from engine.cache.stores import BlockStore, CacheCosts, CacheStores, Kind
+from engine.sequence import BLOCK_TOKENS, Span
 
 
-class PagedCache(BlockStore):
-    """Each layer is a tensor of [slots, key or value, heads, head width]. A block is a run of slots."""
+class PagedTensors(BlockStore):
+    """The blocks of one kind, as a tensor of [blocks, ...] for each layer."""
 
-    def __init__(self, shape: KVShape, device: torch.device, dtype: torch.dtype) -> None:
-        self.device = device
-        self.dtype = dtype
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.layers: list[Tensor] = []
         self.max_blocks = 0
-        self._slot_shape = (2, shape.heads, shape.head_width)
-        self.layers = [
-            torch.empty(0, *self._slot_shape, device=device, dtype=dtype) for _ in range(shape.layers)
-        ]
-        self.block_bytes = shape.layers * BLOCK_TOKENS * 2 * shape.heads * shape.head_width * dtype.itemsize
+        self.block_bytes = 0
+        self._device = device
+        self._dtype = dtype
         self._resizing = threading.Lock()  # the disk tier reads and writes blocks from its own threads
+
+    def add_layer(self, *shape: int) -> int:
+        self.layers.append(torch.empty(0, *shape, device=self._device, dtype=self._dtype))
+        self.block_bytes += self.layer_bytes(-1)
+        return len(self.layers) - 1
+
+    def layer_bytes(self, index: int) -> int:
+        return math.prod(self.layers[index].shape[1:]) * self._dtype.itemsize
 
     @torch.inference_mode()
     def prepare(self, blocks: Sequence[int]) -> None:
         """Take memory as blocks come into use. It doubles, one layer at a time to keep the peak low."""
-        next_power_of_two = 1 << max(blocks).bit_length()
-        slots = min(next_power_of_two, self.max_blocks) * BLOCK_TOKENS
+        next_power_of_two = 1 << max(blocks, default=0).bit_length()
+        size = min(next_power_of_two, self.max_blocks)
         with self._resizing:
             for index, layer in enumerate(self.layers):
-                if len(layer) < slots:
-                    self.layers[index] = layer.new_empty(slots, *self._slot_shape)
+                if len(layer) < size:
+                    self.layers[index] = layer.new_empty(size, *layer.shape[1:])
                     self.layers[index][: len(layer)] = layer
 
     @torch.inference_mode()
     def read(self, block: int) -> bytes:
+        if not self.block_bytes:
+            return b""
         with self._resizing:
-            content = torch.stack([slots_of(layer, block) for layer in self.layers])
+            content = torch.cat([layer[block].flatten() for layer in self.layers])
         return content.cpu().view(torch.uint8).numpy().tobytes()
 
     @torch.inference_mode()
-    def write(self, block: int, content: memoryview) -> None:
-        values = torch.frombuffer(content, dtype=self.dtype).to(self.device)
-        by_layer = values.view(-1, BLOCK_TOKENS, *self._slot_shape)
+    def write(self, block: int, content: bytearray) -> None:
+        if not self.block_bytes:
+            return
+        values = torch.frombuffer(content, dtype=self._dtype).to(self._device)
         with self._resizing:
-            for layer, layer_values in zip(self.layers, by_layer, strict=True):
-                slots_of(layer, block).copy_(layer_values)
-
-    def store(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
-        entries = torch.cat([keys, values], dim=1).view(-1, *self._slot_shape)
-        self.layers[layer].index_copy_(0, slots, entries)
+            for layer in self.layers:
+                own, values = values.tensor_split([layer[block].numel()])
+                layer[block] = own.view(layer.shape[1:])
 
 
-def slots_of(layer: Tensor, block: int) -> Tensor:
-    return layer.narrow(0, block * BLOCK_TOKENS, BLOCK_TOKENS)
+class PagedCache:
+    def __init__(self, layout: KVLayout, device: torch.device, dtype: torch.dtype) -> None:
+        self.layout = layout
+        self.device = device
+        self.dtype = dtype
+        self._kv = {kind: PagedTensors(device, dtype) for kind in layout.by_kind}
+        for kind, _, layer in layout.places.values():
+            self._kv[kind].add_layer(BLOCK_TOKENS, 2, layer.heads, layer.head_width)
+        # Errors in a state add up over the tokens, so it is float32 at any precision.
+        self.states = PagedTensors(device, torch.float32)
+
+    @property
+    def stores(self) -> dict[Kind, PagedTensors]:
+        return {**self._kv, "state": self.states} if self.states.layers else self._kv
+
+    def costs(self) -> CacheCosts:
+        return CacheCosts(
+            {kind: store.block_bytes for kind, store in self.stores.items()}, self.layout.window
+        )
+
+    def reserve(self, sizes: Mapping[Kind, int]) -> CacheStores:
+        for kind, store in self.stores.items():
+            store.max_blocks = sizes[kind]
+        layers = [(kind, self._kv[kind].layer_bytes(index)) for kind, index, _ in self.layout.places.values()]
+        return CacheStores(self.stores, layers, sum(size for _, size in layers))
+
+    def prepare(self, spans: Sequence[Span]) -> None:
+        self._kv["full"].prepare([max(span.blocks) for span in spans])
+        if "window" in self._kv:
+            self._kv["window"].prepare([max(span.window_blocks) for span in spans])
+        if self.states.layers:
+            self.states.prepare([max(span.states) for span in spans])
+
+    def kv(self, layer: int) -> Tensor:
+        """[slots, key or value, heads, head width]. A block is a run of slots."""
+        kind, index, _ = self.layout.places[layer]
+        return self._kv[kind].layers[index].flatten(0, 1)

@@ -1,37 +1,52 @@
 """The operations in plain torch, on any device. The tests hold the native path to these."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.backends.torch.attention import StepLayout, attend
+from engine.backends.torch import recurrent
+from engine.backends.torch.attention import Group, attend, plan_groups
 from engine.backends.torch.cache import PagedCache
-from engine.models.architecture import Activation, Rotary
-from engine.models.operations import Index
+from engine.backends.torch.step import StepLayout
+from engine.models.architecture import Activation, DeltaNetShape, ExpertsShape, QueryGrowth, Rotary
+from engine.models.operations import DeltaRule, Index
+from engine.sequence import Span
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
+    "sigmoid": torch.sigmoid,
 }
 
 
 class TorchOps:
-    step: StepLayout  # set before each pass through the network
+    step: StepLayout
 
     def __init__(self, cache: PagedCache) -> None:
         self.cache = cache
         self._frequencies: dict[Rotary, Tensor] = {}
 
-    def place(self, tensor: Tensor) -> Tensor:
-        # A copy, so that the server does not depend on the mapped file staying as it is.
-        return tensor.detach().to(self.cache.device, self.cache.dtype, copy=True).contiguous()
+    def begin(self, spans: Sequence[Span]) -> None:
+        """Call this before each pass through the network."""
+        self.cache.prepare(spans)
+        self._set_step(StepLayout(spans, self.cache.device, self.cache.dtype))
+
+    def _set_step(self, step: StepLayout) -> None:
+        self.step = step
+        # Each is planned by the first layer that needs it.
+        self._groups: Callable[[int | None], list[Group]] = cache(partial(plan_groups, step))
+        self._waves = cache(partial(recurrent.plan_waves, step))
+
+    def place(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        # A copy, so that a slice does not keep the whole of a checkpoint's tensor in memory.
+        return tensor.detach().to(self.cache.device, dtype or self.cache.dtype, copy=True).contiguous()
 
     def matrix(
         self,
@@ -62,8 +77,75 @@ class TorchOps:
 
         return normalize
 
+    def experts(
+        self, shape: ExpertsShape, inputs: Iterable[Tensor], outputs: Iterable[Tensor], activation: Activation
+    ) -> Callable[[Tensor, Tensor], Tensor]:
+        gated_inputs = [self.matrix(weight, None, activation, gated=True) for weight in inputs]
+        projections = [self.matrix(weight) for weight in outputs]
+
+        def mix(x: Tensor, router_logits: Tensor) -> Tensor:
+            weights, chosen = router_logits.float().softmax(dim=1).topk(shape.active)  # each [rows, active]
+            if shape.renormalize:
+                weights /= weights.sum(dim=1, keepdim=True)
+            picks_by_expert = chosen.flatten().argsort().split(chosen.flatten().bincount().tolist())
+            results = x.new_empty(chosen.numel(), x.shape[1])
+            for expert, picks in enumerate(picks_by_expert):
+                if len(picks):
+                    results[picks] = projections[expert](gated_inputs[expert](x[picks // shape.active]))
+            return (results.view(*chosen.shape, x.shape[1]) * weights[..., None]).sum(dim=1).to(x.dtype)
+
+        return mix
+
+    def convolution(
+        self, taps: Tensor, bias: Tensor | None, activation: Activation | None = None
+    ) -> Callable[[Tensor], Tensor]:
+        layer = self.cache.states.add_layer(taps.shape[1] - 1, len(taps))
+        weights = self.place(taps, torch.float32)
+        shift = None if bias is None else self.place(bias, torch.float32)
+
+        def convolve(x: Tensor) -> Tensor:
+            y = recurrent.convolve(self.cache.states.layers[layer], self._waves(), x, weights)
+            return activated(y if shift is None else y + shift, activation).to(x.dtype)
+
+        return convolve
+
+    def delta_rule(self, shape: DeltaNetShape, rates: Tensor, decay_biases: Tensor) -> DeltaRule[Tensor]:
+        layer = self.cache.states.add_layer(shape.value_heads, shape.key_width, shape.value_width)
+        rates, decay_biases = self.place(rates, torch.float32), self.place(decay_biases, torch.float32)
+
+        def for_each_value_head(x: Tensor, heads: int) -> Tensor:
+            return torch.unflatten(x.float(), 1, (heads, -1)).repeat_interleave(
+                shape.value_heads // heads, dim=1
+            )
+
+        def recall(
+            queries: Tensor, keys: Tensor, values: Tensor, strengths: Tensor, decays: Tensor
+        ) -> Tensor:
+            log_decays = -rates * functional.softplus(decays.float() + decay_biases)
+            recalled = recurrent.delta_rule(
+                self.cache.states.layers[layer],
+                self._waves(),
+                for_each_value_head(queries, shape.key_heads),
+                for_each_value_head(keys, shape.key_heads),
+                for_each_value_head(values, shape.value_heads),
+                gates=torch.stack([strengths.float().sigmoid(), log_decays], dim=2),
+            )
+            return recalled.flatten(1).to(values.dtype)
+
+        return recall
+
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return a + b
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation | None = None) -> Tensor:
+        slices = torch.unflatten(x, 1, (gates.shape[1], -1))
+        return (slices * activated(gates, activation)[..., None]).flatten(1)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return (x / cap).tanh() * cap
 
     def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
         return x.split_with_sizes(list(widths), dim=1)
@@ -74,6 +156,10 @@ class TorchOps:
         angles = self.step.positions[:, None].float() * self._frequencies[rotary]
         return (torch.cat([angles.cos(), angles.sin()], dim=1) * rotary.scale).to(self.cache.dtype)
 
+    def position_scale(self, growth: QueryGrowth) -> Tensor:
+        periods = self.step.positions[:, None].div(growth.period, rounding_mode="floor")
+        return (periods.log1p() * growth.rate + 1).to(self.cache.dtype)
+
     def rotate(self, heads: Tensor, head_width: int, angles: Tensor) -> Tensor:
         cosines, sines = angles[:, None].chunk(2, dim=2)
         pairs = cosines.shape[2]
@@ -81,14 +167,25 @@ class TorchOps:
         rotated = [torch.addcmul(a * cosines, b, sines, value=-1), torch.addcmul(b * cosines, a, sines), rest]
         return torch.cat(rotated, dim=2).flatten(1)
 
-    def attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, layer: int, window: int | None, scale: float
-    ) -> Tensor:
-        self.cache.store(layer, self.step.slots, keys, values)
-        return attend(self.cache.layers[layer], self.step, queries, window, scale)
+    def store(self, keys: Tensor, values: Tensor, layer: int) -> None:
+        kv = self.cache.kv(layer)
+        slots = self.step.slots(is_sliding=self.cache.layout.places[layer].kind == "window")
+        kv.index_copy_(0, slots, torch.cat([keys, values], dim=1).view(-1, *kv.shape[1:]))
 
-    def keep_sampled(self, x: Tensor) -> Tensor:
-        return x.index_select(0, self.step.sampled)
+    def attention(self, queries: Tensor, layer: int, scale: float, soft_cap: float | None = None) -> Tensor:
+        groups = self._groups(self.cache.layout.places[layer].layer.window)
+        return attend(self.cache.kv(layer), groups, queries, scale, soft_cap)
+
+    def keep_sampled(self, *tables: Tensor) -> Sequence[Tensor]:
+        sampled = self.step.sampled
+        if len(sampled) == len(self.step.tokens):
+            return tables
+        self._set_step(self.step.sampled_only())
+        return [table.index_select(0, sampled) for table in tables]
+
+
+def activated(x: Tensor, activation: Activation | None) -> Tensor:
+    return ACTIVATIONS[activation](x) if activation else x
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,12 @@ import msgspec
 from engine.errors import LoadError
 from engine.loading.checkpoint import Checkpoint, DecoderNetwork, Network, TransformersNetwork, UserNetwork
 from engine.loading.files import read_json, weight_files
+from engine.loading.formats.float8 import is_float8, widened
 from engine.loading.tensors import open_weights
 from engine.loading.tokenizers.files import read_conventions, read_vocabulary
 from engine.models.families.hub import FAMILIES, describe
+from engine.models.families.hub_config import UnsupportedOption
+from engine.models.families.multimodal import text_config, text_tensors
 from engine.models.weights import Weights
 from engine.options import EngineOptions
 from engine.request import Sampling
@@ -41,10 +45,32 @@ def describe_network(config: dict[str, Any], files: list[Path], options: EngineO
     if options.model_class:
         return UserNetwork(config, open_weights(files))
     model_type = str(config.get("model_type"))
-    if model_type in FAMILIES:
-        architecture, layout = describe(config)
-        return DecoderNetwork(Weights(architecture, layout, open_weights(files)), model_type)
+    text = text_config(config)
+    if text.get("model_type") in FAMILIES:
+        try:
+            return describe_decoder(text, files, options.context)
+        except UnsupportedOption as error:
+            if not find_spec("transformers"):
+                raise LoadError(
+                    f"{error} Install the transformers extra, which runs it more slowly."
+                ) from None
     return TransformersNetwork(model_type, files[0].parent, open_weights(files))
+
+
+def describe_decoder(config: dict[str, Any], files: list[Path], context: int | None) -> DecoderNetwork:
+    float8 = config.pop("quantization_config") if is_float8(config.get("quantization_config")) else None
+    architecture, layout = describe(config, context)
+    tensors = text_tensors(open_weights(files))
+    if float8:
+        tensors = widened(tensors, float8)
+    notices = []
+    if describe(config)[0].window < architecture.window:
+        notices.append(
+            "This --context takes longrope's long factors for short prompts too, which changes their logits."
+        )
+    return DecoderNetwork(
+        Weights(architecture, layout, tensors), config["model_type"], notices=tuple(notices)
+    )
 
 
 def sampling_defaults(generation: dict[str, Any]) -> Sampling:

@@ -16,8 +16,9 @@ from engine.errors import LoadError
 from engine.loading.checkpoint import Checkpoint, Conventions, DecoderNetwork
 from engine.loading.stable_file import StableFile
 from engine.loading.tokenizers.gguf import gguf_vocabulary
-from engine.models.architecture import Architecture, Rotary
+from engine.models.architecture import Architecture, AttentionShape, Rotary
 from engine.models.families import layouts
+from engine.models.families.family import with_attention
 from engine.models.families.hub import describe
 from engine.models.weights import StoredTensor, Tensors, Weights
 from engine.options import EngineOptions
@@ -146,17 +147,19 @@ def architecture(family: str, own: Mapping[str, Any], vocab_size: int, tensors: 
         }
     )
     unsupported = [key for key in NOT_IMPLEMENTED if own.get(key)]
-    if own.get("rope.dimension_count", shape.head_width) != shape.head_width:
+    attention = shape.layers[0].mixer
+    assert isinstance(attention, AttentionShape)
+    if own.get("rope.dimension_count", attention.head_width) != attention.head_width:
         unsupported.append("rope.dimension_count")
     if unsupported:
         raise LoadError(
             f"The file sets {unsupported[0]}, which is not supported. Serve the original weights."
         )
-    if "rope_freqs.weight" in tensors and (plain := shape.layers[0].rotary):
+    if "rope_freqs.weight" in tensors and (plain := attention.rotary):
         # Llama 3's scaling, stored as a divisor for each pair.
         frequencies = torch.tensor(plain.frequencies) / tensors["rope_freqs.weight"].read()
         scaled = Rotary(tuple(frequencies.tolist()), plain.scale)
-        return replace(shape, layers=tuple(replace(layer, rotary=scaled) for layer in shape.layers))
+        return with_attention(shape, rotary=scaled)
     return shape
 
 

@@ -1,6 +1,6 @@
 """The keys of a transformers `config.json` that bear on the mathematics, in old and new spellings."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -15,21 +15,22 @@ ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu", "swish": "silu", "relu": "relu", "gelu": "gelu",
     "gelu_new": "gelu_tanh", "gelu_fast": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh",
 }  # fmt: skip
-# Options that the decoder does not have, each with the value that leaves it off.
-NOT_IMPLEMENTED: dict[str, object] = {
-    "quantization_config": None, "rope_interleaved": False, "is_causal": True, "per_layer_config": {},
-    "use_bidirectional_attention": False, "add_cross_attention": False,
-    "attn_logit_softcapping": None, "final_logit_softcapping": None,
-}  # fmt: skip
 
 
-def refusal(key: str, value: object) -> LoadError:
-    return LoadError(
-        f"The config sets {key} to {str(value)[:60]}, which is not supported. Serve a model without it."
-    )
+class UnsupportedOption(LoadError):
+    """The decoder lacks something that a config asks for."""
+
+
+def unsupported(key: str, value: object) -> UnsupportedOption:
+    return UnsupportedOption(f"The config sets {key} to {str(value)[:60]}, which is not supported.")
 
 
 class HubConfig(Struct, kw_only=True):
+    """The keys that most families have. A family declares its others in a subclass."""
+
+    LAYER_TYPES: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
+    wanted_context: int = 0  # the setting, and no key of the file
+
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size
@@ -51,23 +52,18 @@ class HubConfig(Struct, kw_only=True):
     rope_local_base_freq: Positive = 10_000.0
     partial_rotary_factor: float | None = None
     original_max_position_embeddings: Size | None = None
-    no_rope_layers: list[int | bool] | None = None
-    no_rope_layer_interval: Size = 4
 
     # transformers 5 writes `layer_types`; before, each family had a rule of its own.
-    layer_types: list[LayerType] | None = None
+    layer_types: list[str] | None = None
     sliding_window: Annotated[int, Meta(ge=0)] | None = None
     use_sliding_window: bool = False
-    max_window_layers: int = 28
-    sliding_window_pattern: Size = 6
-
-    hidden_activation: str = "gelu_pytorch_tanh"  # Gemma's
-    query_pre_attn_scalar: Positive = 256
 
     def __post_init__(self) -> None:
         for key in ("layer_types", "no_rope_layers"):
-            if (values := getattr(self, key)) is not None and len(values) < self.num_hidden_layers:
+            if (values := getattr(self, key, None)) is not None and len(values) < self.num_hidden_layers:
                 raise ValueError(f"{key} has fewer entries than there are layers")
+        for layer_type in set(self.layer_types or ()).difference(self.LAYER_TYPES):
+            raise unsupported("layer_types", layer_type)
 
     @property
     def head_width(self) -> int:
@@ -89,21 +85,7 @@ class HubConfig(Struct, kw_only=True):
         return msgspec.convert({k: v for k, v in (*defaults.items(), *given.items()) if v is not None}, Rope)
 
 
-class Gpt2Config(Struct, kw_only=True):
-    vocab_size: Size = 50257
-    n_positions: Size = 1024
-    n_embd: Size = 768
-    n_layer: Size = 12
-    n_head: Size = 12
-    n_inner: Size | None = None
-    activation_function: str = "gelu_new"
-    layer_norm_epsilon: float = 1e-5
-    scale_attn_weights: bool = True
-    scale_attn_by_inverse_layer_idx: bool = False
-    tie_word_embeddings: bool = True
-
-
-def activation(config: HubConfig | Gpt2Config, key: str) -> Activation:
+def activation(config: Struct, key: str) -> Activation:
     if (name := getattr(config, key)) not in ACTIVATIONS:
-        raise refusal(key, name)
+        raise unsupported(key, name)
     return ACTIVATIONS[name]

@@ -1,23 +1,25 @@
-"""The names under which each kind of checkpoint stores the decoder's parts."""
+"""The tensor names that several families share, and those of training scripts and GGUF files."""
 
+import re
 from dataclasses import replace
 
 from engine.models.architecture import Part
-from engine.models.weights import Layout
+from engine.models.layout import Layout
 
 # Masks and rotary tables, which older code saved beside the weights.
 BUFFERS = r"\.attn\.(bias|masked_bias|mask)$|inv_freq$|freqs_(cos|sin|cis)$"
+QKV = "self_attn.q_proj self_attn.k_proj self_attn.v_proj"
 OWN_CLASS = "If the model's code was changed, name its class with --model-class."
 
 
 def in_layers(prefix: str, names: dict[Part, str]) -> dict[Part, str]:
-    return {part: " ".join(f"{prefix}.{{}}.{name}" for name in own.split()) for part, own in names.items()}
+    return {part: re.sub(r"[^\s|]+", rf"{prefix}.{{}}.\g<0>", own) for part, own in names.items()}
 
 
-def llama_with(changes: dict[Part, str]) -> Layout:
+def llama_with(changes: dict[Part, str], outer_changes: dict[Part, str] | None = None) -> Layout:
     layer: dict[Part, str] = {
         "attention_norm": "input_layernorm",
-        "qkv": "self_attn.q_proj self_attn.k_proj self_attn.v_proj",
+        "qkv": QKV,
         "query_norm": "self_attn.q_norm",
         "key_norm": "self_attn.k_norm",
         "attention_out": "self_attn.o_proj",
@@ -29,6 +31,7 @@ def llama_with(changes: dict[Part, str]) -> Layout:
         "embedding": "model.embed_tokens",
         "final_norm": "model.norm",
         "head": "lm_head",
+        **(outer_changes or {}),
     }
     return Layout(outer | in_layers("model.layers", layer | changes), BUFFERS, optional_prefix="model.")
 
@@ -48,18 +51,6 @@ def gpt_with(changes: dict[Part, str]) -> Layout:
 
 
 LLAMA = llama_with({})
-PHI3 = llama_with({"qkv": "self_attn.qkv_proj", "mlp_in": "mlp.gate_up_proj"})
-GEMMA3 = replace(
-    llama_with(
-        {
-            "post_attention_norm": "post_attention_layernorm",
-            "mlp_norm": "pre_feedforward_layernorm",
-            "post_mlp_norm": "post_feedforward_layernorm",
-        }
-    ),
-    norm_offset=1.0,
-)
-GPT2 = replace(gpt_with({}), transposed=True)
 
 NANOGPT = replace(gpt_with({}), way_out=OWN_CLASS)
 SMOLGPT = replace(gpt_with({"mlp_in": "ffd.w1 ffd.w3", "mlp_out": "ffd.w2"}), way_out=OWN_CLASS)

@@ -11,8 +11,9 @@ from msgspec import Struct
 from engine.errors import LoadError
 from engine.models.architecture import Architecture, Part
 from engine.models.families import layouts
-from engine.models.families.hub import gpt2, llama
-from engine.models.families.hub_config import Gpt2Config, HubConfig, Size
+from engine.models.families.family import llama
+from engine.models.families.gpt2 import Gpt2Config, gpt2
+from engine.models.families.hub_config import HubConfig, Size
 from engine.models.rotary import Positive
 from engine.models.weights import Tensors, Weights
 

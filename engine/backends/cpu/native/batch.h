@@ -1,29 +1,40 @@
 // What one step works on.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <vector>
 
 namespace rushlight {
 
+// A sequence has one block table for the layers that see all of it, and one for those with a window.
+constexpr int FULL_TABLE = 0, WINDOW_TABLE = 1, TABLES = 2;
+// The slot of the recurrent state before a sequence's first token. It is all zeros.
+constexpr int EMPTY_STATE = -1;
+
 // Consecutive tokens of one sequence.
 struct Span {
   std::vector<int> tokens;
-  int start;                // the position of the first
-  std::vector<int> blocks;  // the sequence's KV blocks, up to the last
-  int sampled;              // how many of the last tokens need logits
+  int start;                                    // the position of the first
+  std::array<std::vector<int>, TABLES> blocks;  // the sequence's KV blocks, up to the last
+  int sampled;                                  // how many of the last tokens need logits
+  std::vector<int> states;  // the slot of the recurrent state before the first token, and after each
 };
 
 // A token of a span, and so a row of every buffer.
 struct Row {
-  int token, position, block;
+  int token, position;
+  int blocks[TABLES];
+  int state_before, state_after;
   bool sampled;
 };
 
+// Near the end of the network, it is cut down to the sampled rows.
 struct Batch {
   std::vector<Span> spans;
   std::vector<Row> rows;
-  int live;  // rows in the buffers: all of them, until only the sampled ones are kept
+
+  int size() const { return int(rows.size()); }
 };
 
 // A float32 buffer with a row per token, or some of its columns.

@@ -1,6 +1,7 @@
 // The Python face of a program. `_native.pyi` describes it.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -20,7 +21,9 @@ namespace {
 using Vector = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Table = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using StridedTable = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
-using SpanFields = std::tuple<std::vector<int>, int, std::vector<int>, int, nb::handle>;
+using Bytes = nb::ndarray<nb::numpy, uint8_t>;
+using Ints = std::vector<int>;
+using SpanFields = std::tuple<Ints, int, Ints, int, nb::handle, Ints, Ints>;
 using SampleFields = std::tuple<float, int, float, float, double>;
 
 std::vector<std::string> instruction_sets() {
@@ -38,8 +41,12 @@ void construct(Program* program, const std::string& instruction_set, int threads
 
 void run(Program& program, std::vector<SpanFields> fields) {
   std::vector<Span> spans;
-  for (auto& [tokens, start, blocks, sampled, sequence] : fields) {
-    spans.push_back({std::move(tokens), start, std::move(blocks), sampled});
+  for (auto& [tokens, start, blocks, sampled, sequence, window_blocks, states] : fields) {
+    spans.push_back({std::move(tokens),
+                     start,
+                     {std::move(blocks), std::move(window_blocks)},
+                     sampled,
+                     std::move(states)});
   }
   program.run(std::move(spans));
 }
@@ -75,18 +82,26 @@ NB_MODULE(_native, module) {
   module.attr("BLOCK") = BLOCK;
   module.attr("MAX_HEAD") = MAX_HEAD;
   module.def("instruction_sets", instruction_sets);
-  module.def("block_bytes", [](int layers, int heads, int width) {
-    return CacheShape{layers, heads, width}.block_halves() * sizeof(Half);
-  });
+  module.attr("MAX_PANEL") = MAX_PANEL;
+  module.def("block_bytes",
+             [](const std::vector<LayerShape>& layers) { return block_halves(layers) * sizeof(Half); });
 
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
-      .value("relu", Activation::relu);
+      .value("relu", Activation::relu)
+      .value("sigmoid", Activation::sigmoid);
 
   nb::class_<Matrix>(module, "Matrix");
+
+  nb::class_<LayerShape>(module, "LayerShape")
+      .def(nb::init<int, int>())
+      .def_prop_ro("bytes", [](const LayerShape& layer) { return layer.halves() * sizeof(Half); });
+
+  nb::class_<Mixture>(module, "Mixture")
+      .def(nb::init<std::vector<Matrix>, std::vector<Matrix>, Activation, int, bool>());
 
   nb::class_<Buffer>(module, "Buffer")
       .def_ro("width", &Buffer::width)
@@ -115,8 +130,10 @@ NB_MODULE(_native, module) {
                throw std::invalid_argument("the rows have another size");
              program.pack(matrix, first_output, weights.data(), weights.shape(0));
            })
-      .def("reserve_cache", [](Program& program, int layers, int heads, int width,
-                               int blocks) { program.reserve_cache({layers, heads, width}, blocks); })
+      .def("reserve_cache", &Program::reserve_cache)
+      .def("reserve_states", [](Program& program, int slots) { program.states().reserve(slots); })
+      .def_prop_ro("state_bytes",
+                   [](Program& program) { return program.states().slot_floats() * sizeof(float); })
       .def(
           "view",
           [](Program& program, const Buffer& buffer) {
@@ -127,10 +144,16 @@ NB_MODULE(_native, module) {
           nb::rv_policy::reference_internal)
       .def(
           "blocks",
+          [](Program& program, int table) {
+            const PagedAttention& cache = program.cache(table);
+            return Bytes(cache.storage(), {size_t(cache.blocks()), cache.block_stride() * sizeof(Half)});
+          },
+          nb::rv_policy::reference_internal)
+      .def(
+          "states",
           [](Program& program) {
-            const PagedAttention& cache = program.cache();
-            return nb::ndarray<nb::numpy, Half>(cache.storage(),
-                                                {size_t(cache.blocks()), cache.shape().block_halves()});
+            const RecurrentState& states = program.states();
+            return Bytes(states.slot(0), {size_t(states.slots()), states.slot_floats() * sizeof(float)});
           },
           nb::rv_policy::reference_internal)
       .def("embed", &Program::embed)
@@ -138,10 +161,23 @@ NB_MODULE(_native, module) {
       .def("norm", &Program::norm, "x"_a, "weight"_a, "bias"_a.none(), "epsilon"_a, "center"_a, "out"_a)
       .def("add", &Program::add)
       .def("affine", &Program::affine, "x"_a, "scale"_a, "shift"_a.none(), "out"_a)
+      .def("position_scale", &Program::position_scale)
+      .def("gate", &Program::gate)
+      .def("soft_cap", &Program::soft_cap)
       .def("rotate", &Program::rotate)
       .def("linear", &Program::linear, "x"_a, "matrix"_a, "activation"_a, "gated"_a, "residual"_a.none(),
            "out"_a, "common"_a.none())
+      .def("experts", &Program::experts)
+      .def("store", &Program::store)
       .def("attention", &Program::attention)
+      .def("convolution", &Program::convolution, "x"_a, "weights"_a, "bias"_a.none(), "activation"_a, "out"_a)
+      .def("delta_rule",
+           [](Program& program, std::array<Buffer, 5> inputs, std::array<Buffer, 2> constants, int key_heads,
+              Buffer out) {
+             const auto [queries, keys, values, strengths, decays] = inputs;
+             program.delta_rule(
+                 {queries, keys, values, strengths, decays, constants[0], constants[1], key_heads, out});
+           })
       .def("keep_sampled", &Program::keep_sampled)
       .def("run", run, nb::call_guard<nb::gil_scoped_release>())
       .def("finite_rows", finite_rows)

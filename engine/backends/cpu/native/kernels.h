@@ -25,7 +25,7 @@ constexpr int MAX_HEAD = 512;
 
 using Half = uint16_t;  // the bits of a float16
 
-enum class Activation { none, silu, gelu, gelu_tanh, relu };
+enum class Activation { none, silu, gelu, gelu_tanh, relu, sigmoid };
 
 // Int8 weights in panels, each two vectors of outputs wide, padded with zeros.
 struct Matrix {
@@ -67,6 +67,7 @@ struct Queries {
   const int* blocks;
   int count;
   float scale;
+  float soft_cap;  // 0 for none
   const float* values[MAX_TILE];
   int first[MAX_TILE], last[MAX_TILE];  // the positions that each may see, inclusive
 };
@@ -82,6 +83,29 @@ struct Lookahead {
 struct alignas(64) Partial {
   float sum[MAX_HEAD];
   float peak, total;
+};
+
+// One token of a recurrent layer. It reads one state and writes the next, which may be the same memory.
+struct Transition {
+  const float* before;
+  float* after;
+};
+
+// A causal depthwise convolution. Its state is the last `taps - 1` inputs, as [taps - 1][stride].
+struct Convolution {
+  const float* weights;  // [taps][stride], oldest input first
+  const float* bias;     // or null
+  int taps, stride;
+  Activation activation;
+};
+
+// One token of the gated delta rule, for one panel of a head's values. Its state is [key_width][panel].
+struct DeltaToken {
+  const float *query, *key, *values;
+  float* out;
+  int key_width;
+  int columns;  // how much of the panel is in use
+  float decay, strength;
 };
 
 struct SampleParams {
@@ -106,6 +130,10 @@ struct Kernels {
   void (*norm)(const float* in, int width, const float* weight, const float* bias, float epsilon, bool center,
                float* out);
   void (*add)(const float* a, const float* b, int width, float* out);
+  // Each gate multiplies `slice` neighbouring inputs. `out` is padded to a whole vector, and is not `in`.
+  void (*gate)(const float* in, int width, const float* gates, int slice, Activation, float* out);
+  // In place, on a row that is padded to a whole vector.
+  void (*soft_cap)(float* row, int width, float cap);
   // `angles` is `pairs` cosines, then as many sines.
   void (*rotate)(float* head, const float* angles, int pairs);
 
@@ -113,6 +141,10 @@ struct Kernels {
   // Gives one partial per query.
   void (*attend)(const Queries&, int segment, const Lookahead&, Partial* out);
   void (*fold)(Partial& into, const Partial& next, int width);
+
+  // Works on the channels from `first`, a multiple of MAX_PANEL, up to `end`.
+  void (*convolve)(const Convolution&, int first, int end, const float* in, Transition, float* out);
+  void (*delta_rule)(const DeltaToken&, Transition);
 
   // `scratch` has room for 3 × (count + MAX_PANEL) floats.
   int (*sample)(const float* logits, int count, const SampleParams&, float* scratch);
@@ -122,5 +154,7 @@ struct Kernels {
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+// Tiles are of one height, since a last one of a row or two would wait for memory.
+constexpr int tile_height(int rows, int tile) { return ceil_div(rows, ceil_div(rows, tile)); }
 
 }  // namespace rushlight

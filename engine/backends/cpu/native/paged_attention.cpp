@@ -12,23 +12,40 @@ int first_seen(int position, int window) { return window ? std::max(position - w
 
 }  // namespace
 
-PagedAttention::PagedAttention(const Kernels& kernels, Pool& pool, CacheShape shape, int blocks)
+size_t block_halves(const std::vector<LayerShape>& layers) {
+  size_t halves = 0;
+  for (const LayerShape& layer : layers) halves += layer.halves();
+  // An odd number of 4 KB pages, or one head's blocks would all compete for the same cache sets.
+  return halves ? ((halves + 2047) / 2048 | 1) * 2048 : 0;
+}
+
+PagedAttention::PagedAttention(const Kernels& kernels, Pool& pool, int table, std::vector<LayerShape> layers,
+                               int blocks)
     : kernels_(kernels),
       pool_(pool),
-      shape_(shape),
+      table_(table),
+      layers_(std::move(layers)),
+      block_stride_(block_halves(layers_)),
       blocks_(blocks),
-      storage_(arena_.allocate<Half>(shape.block_halves() * blocks)),
-      arrived_(TILES_PER_THREAD * pool.threads()) {}
+      storage_(arena_.allocate<Half>(block_stride_ * blocks)),
+      arrived_(TILES_PER_THREAD * pool.threads()) {
+  size_t offset = 0;
+  for (const LayerShape& layer : layers_) {
+    layer_offsets_.push_back(offset);
+    offset += layer.halves();
+  }
+}
 
 HeadCache PagedAttention::head_cache(int layer, int head) const {
-  Half* base = storage_ + (layer * shape_.heads + head) * shape_.head_halves();
-  return {base, shape_.block_halves(), shape_.width, shape_.padded()};
+  const LayerShape& shape = layers_[layer];
+  Half* base = storage_ + layer_offsets_[layer] + head * shape.head_halves();
+  return {base, block_stride_, shape.width, shape.padded()};
 }
 
 void PagedAttention::store(int layer, const Row& row, const float* keys, const float* values) const {
-  for (int head = 0; head < shape_.heads; head++) {
-    const int at = head * shape_.width;
-    kernels_.store(head_cache(layer, head), row.block, row.position % BLOCK, keys + at, values + at);
+  for (int head = 0; head < layers_[layer].heads; head++) {
+    const int at = head * layers_[layer].width;
+    kernels_.store(head_cache(layer, head), row.blocks[table_], row.position % BLOCK, keys + at, values + at);
   }
 }
 
@@ -39,9 +56,10 @@ void PagedAttention::attend(const AttentionOp& op, const Batch& batch) {
 
 // Tiles go head by head, so a thread finds a head's keys, and any shared prefix, in its cache.
 void PagedAttention::plan(const AttentionOp& op, const Batch& batch) {
-  const int group = op.queries.width / shape_.width / shape_.heads;
+  const LayerShape& shape = layers_[op.layer];
+  const int group = op.queries.width / shape.width / shape.heads;
   tiles_.clear();
-  for (int head = 0; head < shape_.heads; head++) {
+  for (int head = 0; head < shape.heads; head++) {
     int row = 0;
     for (const Span& span : batch.spans) {
       const int queries = int(span.tokens.size()) * group;
@@ -73,17 +91,23 @@ void PagedAttention::plan(const AttentionOp& op, const Batch& batch) {
 
 Lookahead PagedAttention::keys_ahead(const AttentionOp& op, const Tile& tile, int segment) const {
   const int first = segment * SEGMENT / BLOCK;
-  return {head_cache(op.layer, tile.head).base, tile.span->blocks.data() + first,
-          int(tile.span->blocks.size()) - first};
+  const std::vector<int>& blocks = tile.span->blocks[table_];
+  return {head_cache(op.layer, tile.head).base, blocks.data() + first, int(blocks.size()) - first};
 }
 
 void PagedAttention::run_task(const AttentionOp& op, int index) {
   const Task& task = tasks_[index];
   const Tile& tile = tiles_[task.tile];
-  const int width = shape_.width, group = op.queries.width / width / shape_.heads;
+  const int width = layers_[op.layer].width, group = op.queries.width / width / layers_[op.layer].heads;
 
-  Queries queries{
-      head_cache(op.layer, tile.head), tile.span->blocks.data(), tile.count, op.scale, {}, {}, {}};
+  Queries queries{head_cache(op.layer, tile.head),
+                  tile.span->blocks[table_].data(),
+                  tile.count,
+                  op.scale,
+                  op.soft_cap,
+                  {},
+                  {},
+                  {}};
   float* outs[MAX_TILE];
   for (int i = 0; i < tile.count; i++) {
     const int offset = (tile.first_query + i) / group;

@@ -1,4 +1,4 @@
-// Owns the KV blocks, and shares a step's attention out among the threads.
+// Owns the KV blocks of one block table, and shares a step's attention out among the threads.
 #pragma once
 
 #include <atomic>
@@ -11,28 +11,31 @@
 
 namespace rushlight {
 
-struct CacheShape {
-  int layers, heads, width;
+struct LayerShape {
+  int heads, width;
 
   int padded() const { return round_up(width, MAX_PANEL); }
   size_t head_halves() const { return size_t(2) * BLOCK * padded(); }
-  // An odd number of 4 KB pages, or one head's blocks would all compete for the same cache sets.
-  size_t block_halves() const { return ((head_halves() * heads * layers + 2047) / 2048 | 1) * 2048; }
+  size_t halves() const { return head_halves() * heads; }
 };
+
+// A block holds these layers one after another, and then some padding.
+size_t block_halves(const std::vector<LayerShape>& layers);
 
 struct AttentionOp {
   Buffer queries, out;
-  int layer;
+  int layer;   // among those of its table
   int window;  // how many positions a query sees, itself included; 0 for all
   float scale;
+  float soft_cap;  // 0 for none
 };
 
 class PagedAttention {
  public:
-  PagedAttention(const Kernels& kernels, Pool& pool, CacheShape shape, int blocks);
+  PagedAttention(const Kernels& kernels, Pool& pool, int table, std::vector<LayerShape> layers, int blocks);
 
   int blocks() const { return blocks_; }
-  const CacheShape& shape() const { return shape_; }
+  size_t block_stride() const { return block_stride_; }
   Half* storage() const { return storage_; }
 
   void store(int layer, const Row& row, const float* keys, const float* values) const;
@@ -59,7 +62,10 @@ class PagedAttention {
 
   const Kernels& kernels_;
   Pool& pool_;
-  CacheShape shape_;
+  int table_;
+  std::vector<LayerShape> layers_;
+  std::vector<size_t> layer_offsets_;  // within a block
+  size_t block_stride_;
   int blocks_;
   Arena arena_;
   Half* storage_;

@@ -24,6 +24,8 @@ Program::Program(const Kernels& kernels, int threads, int max_rows)
     : kernels_(kernels),
       max_rows_(max_rows),
       pool_(threads),
+      states_(kernels, pool_),
+      experts_(kernels, pool_, max_rows),
       token_limit_(INT_MAX),
       position_limit_(INT_MAX),
       sample_scratch_(threads) {
@@ -66,9 +68,9 @@ void Program::pack(const Matrix& matrix, int first_output, const float* weights,
   });
 }
 
-void Program::reserve_cache(CacheShape shape, int blocks) {
-  require(shape.width <= MAX_HEAD, "the attention heads are too wide");
-  cache_.emplace(kernels_, pool_, shape, blocks);
+void Program::reserve_cache(int table, std::vector<LayerShape> layers, int blocks) {
+  for (const LayerShape& layer : layers) require(layer.width <= MAX_HEAD, "the attention heads are too wide");
+  caches_.at(table).emplace(kernels_, pool_, table, std::move(layers), blocks);
 }
 
 void Program::record_per_row(RowOp op) { stages_.back().per_row.push_back(std::move(op)); }
@@ -96,6 +98,12 @@ void Program::angles(Buffer frequencies, float scale, Buffer out) {
   });
 }
 
+void Program::position_scale(float growth, int period, Buffer out) {
+  record_per_row([=, this](int row) {
+    out[row][0] = 1 + growth * std::log1p(float(batch_.rows[row].position / period));
+  });
+}
+
 void Program::norm(Buffer in, Buffer weight, std::optional<Buffer> bias, float epsilon, bool center,
                    Buffer out) {
   const float* shift = bias ? bias->data : nullptr;
@@ -115,6 +123,17 @@ void Program::affine(Buffer in, Buffer scale, std::optional<Buffer> shift, Buffe
     for (int i = 0; i < in.width; i++)
       out[row][i] = in[row][i] * scale.data[i] + (shift ? shift->data[i] : 0);
   });
+}
+
+void Program::gate(Buffer in, Buffer gates, Activation activation, Buffer out) {
+  require(in.width % gates.width == 0, "the gates do not divide the input");
+  record_per_row([=, this](int row) {
+    kernels_.gate(in[row], in.width, gates[row], in.width / gates.width, activation, out[row]);
+  });
+}
+
+void Program::soft_cap(Buffer rows, float cap) {
+  record_per_row([=, this](int row) { kernels_.soft_cap(rows[row], rows.width, cap); });
 }
 
 void Program::rotate(Buffer heads, int head_width, Buffer angles) {
@@ -148,7 +167,7 @@ void Program::linear(Buffer in, const Matrix& matrix, Activation activation, boo
 }
 
 void Program::multiply(const Linear& op) {
-  const int rows = batch_.live, panels = op.matrix.panels;
+  const int rows = batch_.size(), panels = op.matrix.panels;
   const int bands = int(size_t(rows) * op.matrix.groups * GROUP * sizeof(int16_t) / ACTIVATION_BYTES) + 1;
   const int band = round_up(ceil_div(rows, bands), op.in.height);
   pool_.run(ceil_div(rows, band) * panels, [&](int task, int) {
@@ -157,48 +176,106 @@ void Program::multiply(const Linear& op) {
   });
 }
 
-void Program::attention(Buffer queries, Buffer keys, Buffer values, int layer, int window, float scale,
-                        Buffer out) {
-  record_per_row([=, this](int row) { cache_->store(layer, batch_.rows[row], keys[row], values[row]); });
-  record_across_rows([=, this] { cache_->attend({queries, out, layer, window, scale}, batch_); });
+void Program::experts(Buffer in, Buffer router_logits, Mixture weights, Buffer out) {
+  const Mixture* mixture = experts_.add(std::move(weights));
+  require(router_logits.width == int(mixture->inputs.size()), "the router does not score every expert");
+  record_per_row([=, this](int row) { experts_.route(*mixture, row, router_logits[row]); });
+  record_across_rows([=, this] { experts_.run(*mixture, in, batch_.size()); });
+  record_per_row([=, this](int row) { experts_.combine(*mixture, row, out); });
 }
 
-void Program::keep_sampled(Buffer in, Buffer out) {
+void Program::store(Buffer keys, Buffer values, int table, int layer) {
+  record_per_row(
+      [=, this](int row) { caches_[table]->store(layer, batch_.rows[row], keys[row], values[row]); });
+}
+
+void Program::attention(Buffer queries, int table, int layer, int window, float scale, float soft_cap,
+                        Buffer out) {
+  record_across_rows(
+      [=, this] { caches_[table]->attend({queries, out, layer, window, scale, soft_cap}, batch_); });
+}
+
+void Program::convolution(Buffer in, Buffer weights, std::optional<Buffer> bias, Activation activation,
+                          Buffer out) {
+  const int stride = round_up(in.width, MAX_PANEL);
+  require(weights.width % stride == 0, "the convolution's weights are not padded to whole panels");
+  const Convolution op{weights.data, bias ? bias->data : nullptr, weights.width / stride, stride, activation};
+  const size_t offset = states_.add_layer(op);
+  record_across_rows([=, this] { states_.convolve(op, offset, in, out, batch_); });
+}
+
+void Program::delta_rule(DeltaRule op) {
+  const size_t offset = states_.add_layer(op);
+  record_per_row([=](int row) { op.squash_gates(row); });
+  record_across_rows([=, this] { states_.delta_rule(op, offset, batch_); });
+}
+
+void Program::keep_sampled(std::vector<Buffer> in, std::vector<Buffer> out) {
+  require(in.size() == out.size(), "each buffer needs one to be copied to");
   record_across_rows([=, this] {
-    batch_.live = 0;
-    for (int row = 0; row < int(batch_.rows.size()); row++) {
-      if (batch_.rows[row].sampled) std::copy_n(in[row], in.width, out[batch_.live++]);
+    for (int row = 0, kept = 0; row < batch_.size(); row++) {
+      if (!batch_.rows[row].sampled) continue;
+      for (size_t i = 0; i < in.size(); i++) std::copy_n(in[i][row], in[i].width, out[i][kept]);
+      kept++;
+    }
+    std::erase_if(batch_.rows, [](const Row& row) { return !row.sampled; });
+    for (Span& span : batch_.spans) {
+      const int dropped = int(span.tokens.size()) - span.sampled;
+      span.tokens.erase(span.tokens.begin(), span.tokens.begin() + dropped);
+      span.start += dropped;
     }
   });
 }
 
-// Checks every index here, so that the kernels can trust them.
+// Every index is checked here, so that the kernels can trust them.
+void Program::check(const Span& span) const {
+  const int count = int(span.tokens.size());
+  require(span.start >= 0 && span.start <= position_limit_ - count, "a position is out of range");
+  require(span.sampled >= 0 && span.sampled <= count, "the sampled rows are out of range");
+  for (int token : span.tokens) require(token >= 0 && token < token_limit_, "a token is out of range");
+  for (int table = 0; table < TABLES; table++) {
+    if (!caches_[table]) continue;
+    require(span.blocks[table].size() * BLOCK >= size_t(span.start + count), "a span has too few blocks");
+    for (int block : span.blocks[table]) {
+      require(block >= 0 && block < caches_[table]->blocks(), "a block is out of range");
+    }
+  }
+  if (!states_.slot_floats()) return;
+  require(int(span.states.size()) == count + 1, "a span has too few states");
+  for (int i = 0; i <= count; i++) {
+    const int lowest = i == 0 ? EMPTY_STATE : 0;
+    require(span.states[i] >= lowest && span.states[i] < states_.slots(), "a state is out of range");
+  }
+}
+
 void Program::lay_out(std::vector<Span> spans) {
   batch_.spans = std::move(spans);
   batch_.rows.clear();
   for (const Span& span : batch_.spans) {
+    check(span);
     const int count = int(span.tokens.size());
-    require(span.start >= 0 && span.start <= position_limit_ - count, "a position is out of range");
-    require(span.blocks.size() * BLOCK >= size_t(span.start + count), "a span has too few blocks");
-    for (int block : span.blocks) require(block >= 0 && block < cache().blocks(), "a block is out of range");
     for (int i = 0; i < count; i++) {
-      const int token = span.tokens[i], position = span.start + i;
-      require(token >= 0 && token < token_limit_, "a token is out of range");
-      batch_.rows.push_back({token, position, span.blocks[position / BLOCK], i >= count - span.sampled});
+      Row row{.token = span.tokens[i], .position = span.start + i, .sampled = i >= count - span.sampled};
+      for (int table = 0; table < TABLES; table++) {
+        if (caches_[table]) row.blocks[table] = span.blocks[table][row.position / BLOCK];
+      }
+      if (states_.slot_floats()) {
+        row.state_before = span.states[i];
+        row.state_after = span.states[i + 1];
+      }
+      batch_.rows.push_back(row);
     }
   }
-  batch_.live = int(batch_.rows.size());
-  require(batch_.live <= max_rows_, "the step has too many rows");
+  require(batch_.size() <= max_rows_, "the step has too many rows");
 }
 
 void Program::run(std::vector<Span> spans) {
   lay_out(std::move(spans));
   for (const Stage& stage : stages_) {
-    if (batch_.live == 0) return;
-    // Tiles are of one height, since a last one of a row or two would wait for memory.
-    quantized_.height = ceil_div(batch_.live, ceil_div(batch_.live, kernels_.tile));
-    pool_.run(stage.per_row.empty() ? 0 : ceil_div(batch_.live, ROWS_PER_TASK), [&](int task, int) {
-      for (int row = task * ROWS_PER_TASK; row < std::min((task + 1) * ROWS_PER_TASK, batch_.live); row++) {
+    if (batch_.size() == 0) return;
+    quantized_.height = tile_height(batch_.size(), kernels_.tile);
+    pool_.run(stage.per_row.empty() ? 0 : ceil_div(batch_.size(), ROWS_PER_TASK), [&](int task, int) {
+      for (int row = task * ROWS_PER_TASK; row < std::min((task + 1) * ROWS_PER_TASK, batch_.size()); row++) {
         for (const RowOp& op : stage.per_row) op(row);
       }
     });

@@ -8,9 +8,11 @@
 
 #include "arena.h"
 #include "batch.h"
+#include "experts.h"
 #include "kernels.h"
 #include "paged_attention.h"
 #include "pool.h"
+#include "recurrent_state.h"
 
 namespace rushlight {
 
@@ -19,7 +21,8 @@ class Program {
   Program(const Kernels& kernels, int threads, int max_rows);
 
   const Kernels& kernels() const { return kernels_; }
-  PagedAttention& cache() { return cache_.value(); }
+  PagedAttention& cache(int table) { return caches_.at(table).value(); }
+  RecurrentState& states() { return states_; }
   int max_rows() const { return max_rows_; }
 
   // Memory, which lives as long as the program.
@@ -27,20 +30,29 @@ class Program {
   Buffer constant(const float* values, int width);
   Matrix matrix(int outputs, int inputs, const float* bias);
   void pack(const Matrix& matrix, int first_output, const float* weights, int outputs);
-  void reserve_cache(CacheShape shape, int blocks);
+  void reserve_cache(int table, std::vector<LayerShape> layers, int blocks);
 
   // Recording.
   void embed(const Matrix& table, bool by_position, float scale, Buffer out);
   void angles(Buffer frequencies, float scale, Buffer out);
+  void position_scale(float growth, int period, Buffer out);
   void norm(Buffer in, Buffer weight, std::optional<Buffer> bias, float epsilon, bool center, Buffer out);
   void add(Buffer a, Buffer b, Buffer out);
   void affine(Buffer in, Buffer scale, std::optional<Buffer> shift, Buffer out);
+  void gate(Buffer in, Buffer gates, Activation activation, Buffer out);
+  void soft_cap(Buffer rows, float cap);
   void rotate(Buffer heads, int head_width, Buffer angles);
   // `common` is a row of weights that every output has beside its own, kept in float32.
   void linear(Buffer in, const Matrix& matrix, Activation activation, bool gated,
               std::optional<Buffer> residual, Buffer out, std::optional<Buffer> common = std::nullopt);
-  void attention(Buffer queries, Buffer keys, Buffer values, int layer, int window, float scale, Buffer out);
-  void keep_sampled(Buffer in, Buffer out);
+  void experts(Buffer in, Buffer router_logits, Mixture mixture, Buffer out);
+  void store(Buffer keys, Buffer values, int table, int layer);
+  void attention(Buffer queries, int table, int layer, int window, float scale, float soft_cap, Buffer out);
+  // `weights` is [taps][channels], with the channels padded to whole panels.
+  void convolution(Buffer in, Buffer weights, std::optional<Buffer> bias, Activation activation, Buffer out);
+  void delta_rule(DeltaRule op);
+  // Copies the sampled rows from each of `in` to its `out`. Later operations see only those rows.
+  void keep_sampled(std::vector<Buffer> in, std::vector<Buffer> out);
 
   // Running.
   void run(std::vector<Span> spans);
@@ -59,6 +71,7 @@ class Program {
 
   void record_per_row(RowOp op);
   void record_across_rows(std::function<void()> op);
+  void check(const Span& span) const;
   void lay_out(std::vector<Span> spans);
   void multiply(const Linear& op);
 
@@ -66,7 +79,9 @@ class Program {
   const int max_rows_;
   Pool pool_;
   Arena weights_, scratch_;
-  std::optional<PagedAttention> cache_;
+  std::array<std::optional<PagedAttention>, TABLES> caches_;
+  RecurrentState states_;
+  Experts experts_;
   std::vector<Stage> stages_{1};
 
   Quantized quantized_{};  // the input of the product in progress

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from engine import LoadError
 from engine.loading.hub import locate
 from engine.loading.tokenizers.gguf import gguf_vocabulary
-from tests.engine.models.test_families import LLAMA3, YARN, expected_logits
 from tests.support.checkpoints import sentencepiece_processor
+from tests.support.families import LLAMA3, YARN, expected_logits
 from tests.support.models import (
     CHATML,
     REAL_MODEL,

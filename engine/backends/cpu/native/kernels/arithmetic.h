@@ -87,6 +87,11 @@ INLINE Floats exp(Floats x) {
 
 INLINE Floats times_sigmoid(Floats x, Floats of) { return x / (1.f + exp(min(-of, splat(60.f)))); }
 
+// cap × tanh(x / cap). What is not finite becomes NaN, so that a cap hides no fault.
+INLINE Floats capped(Floats x, float cap) {
+  return times_sigmoid(splat(2 * cap), x * (2 / cap)) - cap + (x - x);
+}
+
 // The normal distribution's share below x, to 1e-7 (Abramowitz and Stegun, 7.1.26).
 INLINE Floats normal_share(Floats x) {
   Floats z = abs(x) * 0.70710678f;
@@ -106,6 +111,8 @@ INLINE Floats activate(Floats x, Activation kind) {
       return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x));
     case Activation::relu:
       return max(x, Floats{});
+    case Activation::sigmoid:
+      return times_sigmoid(splat(1.f), x);
     default:
       return x;
   }

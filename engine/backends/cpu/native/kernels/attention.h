@@ -4,6 +4,7 @@
 #pragma once
 
 #include "arithmetic.h"
+#include "rows.h"
 
 namespace rushlight {
 namespace {
@@ -124,6 +125,7 @@ void attend(const Queries& q, int segment, const Lookahead& next, Partial* out) 
   }
   with_constant(q.count, [&]<int N>() { score<N>(q, reach, packed, scores); });
   for (int n = 0; n < q.count; n++) {
+    if (q.soft_cap) soft_cap(scores + n * SEGMENT + reach.begin, reach.end - reach.begin, q.soft_cap);
     weigh(scores + n * SEGMENT, reach, q.first[n] - origin, q.last[n] - origin, out[n]);
   }
   with_constant(q.count, [&]<int N>() { mix<N>(q, reach, scores, next, out); });

@@ -26,6 +26,23 @@ void add(const float* a, const float* b, int width, float* out) {
   for (int i = 0; i < width; i++) out[i] = a[i] + b[i];
 }
 
+void gate(const float* in, int width, const float* gates, int slice, Activation activation, float* out) {
+  if (slice == 1) {
+    for (int i = 0; i < width; i += LANES) {
+      write(out + i, load(in + i, width - i) * activate(load(gates + i, width - i), activation));
+    }
+    return;
+  }
+  for (int first = 0; first < width; first += slice) {
+    const float factor = activate(splat(gates[first / slice]), activation)[0];
+    for (int i = first; i < first + slice; i++) out[i] = in[i] * factor;
+  }
+}
+
+void soft_cap(float* row, int width, float cap) {
+  for (int i = 0; i < width; i += LANES) write(row + i, capped(load(row + i), cap));
+}
+
 void rotate(float* __restrict head, const float* __restrict angles, int pairs) {
   for (int i = 0; i < pairs; i++) {
     const float a = head[i], b = head[pairs + i], cosine = angles[i], sine = angles[pairs + i];

@@ -1,6 +1,7 @@
 // Compiled once per instruction set, with that set's flags, its name and a name for its table.
 #include "attention.h"
 #include "matrix.h"
+#include "recurrent.h"
 #include "rows.h"
 #include "sampling.h"
 
@@ -9,7 +10,7 @@ namespace rushlight {
 static_assert(TILE <= MAX_TILE && PANEL <= MAX_PANEL);
 
 extern const Kernels TABLE;
-const Kernels TABLE{TABLE_NAME, LANES,  TILE,  pack,   unpack, quantize, multiply,  norm,
-                    add,        rotate, store, attend, fold,   sample,   can_sample};
+const Kernels TABLE{TABLE_NAME, LANES,  TILE,  pack,   unpack, quantize, multiply,   norm,   add,       gate,
+                    soft_cap,   rotate, store, attend, fold,   convolve, delta_rule, sample, can_sample};
 
 }  // namespace rushlight

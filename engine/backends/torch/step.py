@@ -1,0 +1,54 @@
+"""A step's indices, built on the host once and shared by all layers."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from engine.sequence import BLOCK_TOKENS, Span
+
+
+class StepLayout:
+    def __init__(self, spans: Sequence[Span], device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.spans: list[tuple[int, Span]] = []  # each with its first row
+        tokens, positions, sampled = (list[int]() for _ in range(3))
+        for span in spans:
+            self.spans.append((len(tokens), span))
+            tokens += span.tokens
+            positions += range(span.start, span.end)
+            sampled += range(len(tokens) - span.sampled, len(tokens))
+        self.tokens, self.positions = self.indices([tokens, positions])
+        self.sampled = self.indices(sampled)
+        self._slots: dict[bool, Tensor] = {}
+
+    def indices(self, values: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
+        return self.to_device(torch.tensor(values, dtype=torch.long))
+
+    def to_device(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, non_blocking=self.device.type == "cuda")
+
+    def slots(self, is_sliding: bool) -> Tensor:
+        """Where each row's key and value are stored."""
+        if is_sliding not in self._slots:
+            slots = [
+                block_table(span, is_sliding)[position // BLOCK_TOKENS] * BLOCK_TOKENS
+                + position % BLOCK_TOKENS
+                for _, span in self.spans
+                for position in range(span.start, span.end)
+            ]
+            self._slots[is_sliding] = self.indices(slots)
+        return self._slots[is_sliding]
+
+    def sampled_only(self) -> "StepLayout":
+        spans = [
+            span._replace(tokens=span.tokens[-span.sampled :], start=span.end - span.sampled)
+            for _, span in self.spans
+            if span.sampled
+        ]
+        return StepLayout(spans, self.device, self.dtype)
+
+
+def block_table(span: Span, is_sliding: bool) -> list[int]:
+    return span.window_blocks if is_sliding else span.blocks

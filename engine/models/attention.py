@@ -1,0 +1,87 @@
+"""The attention mixer."""
+
+from collections.abc import Callable
+from typing import Generic
+
+import torch
+from torch import Tensor
+
+from engine.models.architecture import AttentionShape, Rotary
+from engine.models.builder import LayerBuilder, OutputProjection
+from engine.models.operations import Rows
+
+
+class Attention(Generic[Rows]):
+    def __init__(self, build: LayerBuilder[Rows], shape: AttentionShape, index: int) -> None:
+        self._ops = build.ops
+        self._shape = shape
+        self._kv_layer = index if shape.kv_source is None else shape.kv_source
+        self._widths = projection_widths(shape)
+        self._norm = build.input_norm("attention_norm")
+        self._projection = build.ops.matrix(*self._fused_weights(build))
+        if shape.qk_norm:
+            per_head = shape.qk_norm == "head"
+            self._query_norm = build.norm("query_norm", shape.head_width if per_head else shape.query_width)
+            if shape.kv_source is None:
+                self._key_norm = build.norm("key_norm", shape.head_width if per_head else shape.kv_width)
+        if shape.value_norm:
+            self._value_norm = build.rms_norm(torch.ones(shape.head_width))
+        if shape.kv_source is not None:
+            # Some checkpoints hold the projections that sharing has made idle.
+            build.weights.skip(index, "qkv", "key_norm")
+        self.output = OutputProjection(build, "attention_out", shape.query_width, "post_attention_norm")
+
+    def __call__(self, x: Rows, angles: Callable[[Rotary], Rows]) -> Rows:
+        """[rows, width] to [rows, heads × head_width]"""
+        ops, shape = self._ops, self._shape
+        projected = ops.split(self._projection(self._norm(x)), list(self._widths.values()))
+        parts = dict(zip(self._widths, projected, strict=True))
+
+        queries = self._query_norm(parts["queries"]) if shape.qk_norm else parts["queries"]
+        if shape.rotary:
+            queries = ops.rotate(queries, shape.head_width, angles(shape.rotary))
+        if shape.query_growth:
+            queries = ops.gate(queries, ops.position_scale(shape.query_growth))
+        if shape.kv_source is None:
+            self._store(parts["keys"], parts.get("values", parts["keys"]), angles)
+
+        scale = shape.scale or shape.head_width**-0.5
+        mixed = ops.attention(queries, self._kv_layer, scale, shape.soft_cap)
+        return ops.gate(mixed, parts["gates"], "sigmoid") if shape.gate else mixed
+
+    def _store(self, keys: Rows, values: Rows, angles: Callable[[Rotary], Rows]) -> None:
+        shape = self._shape
+        if shape.value_norm:
+            values = self._value_norm(values)
+        if shape.qk_norm:
+            keys = self._key_norm(keys)
+        if shape.rotary:
+            keys = self._ops.rotate(keys, shape.head_width, angles(shape.rotary))
+        self._ops.store(keys, values, self._kv_layer)
+
+    def _fused_weights(self, build: LayerBuilder[Rows]) -> tuple[Tensor, Tensor | None]:
+        shape = self._shape
+        if shape.gate != "element":
+            return build.weights.take("qkv", build.layer, tuple(self._widths.values()), build.shape.width)
+
+        def with_gates_last(stored: Tensor) -> Tensor:
+            """A checkpoint has each head's gates right after its query."""
+            paired, keys_and_values = stored.tensor_split([2 * shape.query_width])
+            queries, gates = torch.unflatten(paired, 0, (shape.heads, 2, shape.head_width)).unbind(1)
+            return torch.cat([queries.flatten(0, 1), keys_and_values, gates.flatten(0, 1)])
+
+        stored_widths = (2 * shape.query_width, shape.kv_width, shape.kv_width)
+        weight, bias = build.weights.take("qkv", build.layer, stored_widths, build.shape.width)
+        return with_gates_last(weight), None if bias is None else with_gates_last(bias)
+
+
+def projection_widths(shape: AttentionShape) -> dict[str, int]:
+    """What the layer's one fused projection gives, in order."""
+    widths = {"queries": shape.query_width}
+    if shape.kv_source is None:
+        widths["keys"] = shape.kv_width
+        if not shape.values_from_keys:
+            widths["values"] = shape.kv_width
+    if shape.gate:
+        widths["gates"] = shape.heads if shape.gate == "head" else shape.query_width
+    return widths
