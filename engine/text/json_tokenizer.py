@@ -81,8 +81,35 @@ class JsonTokenizer(Tokenizer):
             self._spelt[token] = piece.encode() if token in self.special else self._spell(piece)
         return self._spelt[token]
 
+    def without_added_from(self, size: int) -> Tokenizer:
+        added = sorted(self._inner.get_added_tokens_decoder().items())
+        model = self._inner.model
+        # Some files list their added tokens among the model's pieces as well.
+        if listed := [
+            token.content for number, token in added if number >= size and model.id_to_token(number)
+        ]:
+            model = without_pieces(self._inner, listed)
+        inner = tokenizers.Tokenizer(model)
+        inner.normalizer, inner.pre_tokenizer = self._inner.normalizer, self._inner.pre_tokenizer
+        inner.decoder = self._inner.decoder
+        inner.add_tokens([token for number, token in added if number < size])
+        smaller = JsonTokenizer(inner)
+        smaller.start = self.start
+        return smaller
+
     def _pieces(self, text: str) -> list[int]:
         return [token.id for token in self._inner.model.tokenize(text)]
+
+
+def without_pieces(tokenizer: tokenizers.Tokenizer, pieces: list[str]) -> Any:
+    """The tokenizer's model without these pieces, or unchanged if it cannot do without them."""
+    described = json.loads(tokenizer.to_str())
+    try:
+        for piece in pieces:
+            del described["model"]["vocab"][piece]
+        return tokenizers.Tokenizer.from_str(json.dumps(described)).model
+    except Exception:  # the library raises nothing narrower
+        return tokenizer.model
 
 
 def ids_of(tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
@@ -93,8 +120,7 @@ def ids_of(tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
 
 def spelling(tokenizer: tokenizers.Tokenizer) -> tuple[Callable[[str], bytes], bool]:
     """How pieces become bytes, and whether encoding puts a space before a text."""
-    described = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {"type": "Join"}
-    steps = {step["type"]: step for step in flatten(described)}
+    steps = decoder_steps(tokenizer)
     if "ByteLevel" in steps:
         return spell_bytes, False
     if "Metaspace" in steps:
@@ -107,6 +133,11 @@ def spelling(tokenizer: tokenizers.Tokenizer) -> tuple[Callable[[str], bytes], b
     if "WordPiece" in steps:
         return partial(spell_wordpiece, steps["WordPiece"]["prefix"]), True
     raise LoadError(f"The tokenizer's decoder ({', '.join(steps)}) is not supported. Use a byte-level one.")
+
+
+def decoder_steps(tokenizer: tokenizers.Tokenizer) -> dict[str, dict[str, Any]]:
+    described = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {"type": "Join"}
+    return {step["type"]: step for step in flatten(described)}
 
 
 def flatten(decoder: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -18,6 +18,7 @@ class SentencePieceTokenizer(Tokenizer):
     def __init__(self, inner: SentencePieceProcessor, extra: Mapping[str, int]) -> None:
         """`extra` holds control tokens that were added after the model was trained."""
         self._inner = inner
+        self._extra = extra
         ids = range(inner.vocab_size())
         self._pieces = dict(enumerate(inner.id_to_piece(list(ids)))) | {extra[text]: text for text in extra}
         self.size = max(self._pieces) + 1
@@ -50,6 +51,12 @@ class SentencePieceTokenizer(Tokenizer):
 
     def token_bytes(self, token: int) -> bytes:
         return spell_sentencepiece(self._pieces.get(token, ""))
+
+    def without_added_from(self, size: int) -> Tokenizer:
+        kept = {text: token for text, token in self._extra.items() if token < size}
+        smaller = SentencePieceTokenizer(self._inner, kept)
+        smaller.start = self.start
+        return smaller
 
     def _letters(self, piece: str) -> list[int]:
         ids = []

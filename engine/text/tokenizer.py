@@ -27,6 +27,10 @@ class Tokenizer(ABC):
     def token_bytes(self, token: int) -> bytes:
         """What a token spells, which may be part of a UTF-8 character."""
 
+    def without_added_from(self, size: int) -> "Tokenizer":
+        """A tokenizer to which the added tokens with ids from `size` on are plain text."""
+        return self
+
     def reply_bytes(self, token: int, spoken: Collection[int]) -> bytes:
         """What a token adds to a reply. A special token adds nothing, unless it is among `spoken`."""
         if token in self.special and token not in spoken:

@@ -4,16 +4,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-from sentencepiece import SentencePieceProcessor
-
 from engine.errors import LoadError
 from engine.loading.checkpoint import Conventions, Vocabulary
 from engine.loading.files import read_json, read_text
 from engine.loading.pickles import read_plain_pickle
+from engine.loading.tokenizers.classes import CLASSES, choose_class, declared_class
+from engine.loading.tokenizers.declarations import named_tokens, read_settings
+from engine.loading.tokenizers.pretrained import from_json, from_vocab_and_merges
+from engine.loading.tokenizers.sentencepiece import convert_sentencepiece, from_sentencepiece
 from engine.text.character_tokenizer import CharacterTokenizer
-from engine.text.json_tokenizer import JsonTokenizer
-from engine.text.sentencepiece_tokenizer import SentencePieceTokenizer
 from engine.text.tokenizer import Tokenizer
 
 NAMES = ("tokenizer.json", "tokenizer.model", "meta.pkl")
@@ -24,35 +23,58 @@ USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 def find_tokenizer(folder: Path, elsewhere: Iterable[Path] = ()) -> Path | None:
     others = list(folder.glob("*.model"))
     candidates = [*(folder / name for name in NAMES), *(others if len(others) == 1 else []), *elsewhere]
+    if (folder / "merges.txt").is_file():
+        candidates.append(folder / "vocab.json")
     return next((path for path in candidates if path.is_file()), None)
 
 
 def no_tokenizer(folder: Path) -> LoadError:
-    return LoadError(f"{folder} has no {', '.join(NAMES[:-1])} or {NAMES[-1]}. Name one with --tokenizer.")
+    return LoadError(
+        f"{folder} has no {', '.join(NAMES)}, or vocab.json with merges.txt. Name one with --tokenizer."
+    )
 
 
 def read_vocabulary(path: Path) -> Vocabulary:
-    """`path` is a tokenizer's file, or its folder."""
+    """A folder is read as transformers reads it. A file that is named itself keeps its own rules."""
     if not (file := find_tokenizer(path) if path.is_dir() else path):
         raise no_tokenizer(path)
-    tokenizer = read_tokenizer(file)
+    tokenizer = read_tokenizer(file, as_transformers=path.is_dir())
     implied = {}
     if ends := [text for text in USUAL_ENDS if text in tokenizer.added]:
         implied["eos_token"] = ends[0]
     if tokenizer.start:
         implied["bos_token"] = tokenizer.token_bytes(tokenizer.start[0]).decode()
+    if path.is_dir():
+        implied |= {name: text for name, text in default_tokens(file).items() if text in tokenizer.added}
     return Vocabulary(tokenizer, read_conventions(file.parent).over(Conventions(named_tokens=implied)))
 
 
-def read_tokenizer(path: Path) -> Tokenizer:
+def default_tokens(file: Path) -> dict[str, str]:
+    """The named tokens that the tokenizer's class supplies. A null in the settings turns one off."""
+    settings, model_config = read_settings(file.parent), read_json(file.with_name("config.json"))
+    kind = choose_class(settings, model_config)
+    if not kind and file.suffix == ".model":
+        kind = CLASSES.get(declared_class(settings, model_config))
+    defaults = kind.default_tokens if kind else {}
+    return {name: text for name, text in defaults.items() if name not in settings}
+
+
+def read_tokenizer(path: Path, as_transformers: bool) -> Tokenizer:
     try:
         with path.open("rb") as file:
             start = file.read(64)
         if start.startswith(b"\x80"):
             return CharacterTokenizer(characters(read_plain_pickle(path)))
+        settings = read_settings(path.parent)
+        if path.name == "vocab.json" and path.with_name("merges.txt").is_file():
+            return from_vocab_and_merges(path, settings, read_json(path.with_name("config.json")))
+        model_config = read_json(path.with_name("config.json")) if as_transformers else {}
         if path.suffix == ".json" or start.lstrip(b"\xef\xbb\xbf ").startswith(b"{"):
-            return JsonTokenizer(tokenizers.Tokenizer.from_str(read_text(path)))
-        return SentencePieceTokenizer(SentencePieceProcessor(model_file=str(path)), added_tokens(path.parent))
+            kind = choose_class(settings, model_config) if as_transformers else None
+            return from_json(path, settings, kind)
+        if as_transformers and (converted := convert_sentencepiece(path, settings, model_config)):
+            return converted
+        return from_sentencepiece(path, settings)
     except LoadError:
         raise
     except Exception as error:  # the libraries raise nothing narrower
@@ -69,20 +91,13 @@ def characters(meta: Any) -> dict[str, int]:
     return ids
 
 
-def added_tokens(folder: Path) -> dict[str, int]:
-    listed = read_json(folder / "tokenizer_config.json").get("added_tokens_decoder", {})
-    return read_json(folder / "added_tokens.json") | {listed[key]["content"]: int(key) for key in listed}
-
-
 def read_conventions(folder: Path) -> Conventions:
-    config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-    named = {key: value for key, value in config.items() if key.endswith("_token")}
-    texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
+    config = read_json(folder / "special_tokens_map.json") | read_settings(folder)
     templates = templates_in(folder, config)
     return Conventions(
         chat_template=templates.get("default"),
         tool_template=templates.get("tool_use"),
-        named_tokens={key: text for key, text in texts.items() if isinstance(text, str)},
+        named_tokens={name: token.content for name, token in named_tokens(config).items()},
     )
 
 
