@@ -4,25 +4,25 @@ from collections.abc import Mapping
 from typing import Any
 
 from gguf import TokenType
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, models
 
 from engine.errors import LoadError
 from engine.loading.checkpoint import Conventions, Vocabulary
+from engine.loading.tokenizers import pipelines
+from engine.loading.tokenizers.gguf_splitting import SPLITTINGS
 from engine.text.json_tokenizer import JsonTokenizer
 
 PREFIX = "tokenizer.ggml."
-# How Llama 3 and Qwen cut a text into words. They differ in how many digits stay together.
-WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,DIGITS}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 # A file has room for one or two end tokens, and these models declare more.
-OTHER_ENDS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>")
+OTHER_ENDS = (
+    "<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>",
+    "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>",
+)  # fmt: skip
 
 
 def gguf_vocabulary(fields: Mapping[str, Any]) -> Vocabulary:
     own = {key.removeprefix(PREFIX): value for key, value in fields.items() if key.startswith(PREFIX)}
-    build = {"gpt2": byte_level, "llama": sentencepiece}.get(own.get("model", ""))
+    build = {"gpt2": byte_level, "llama": sentencepiece, "gemma4": gemma4}.get(own.get("model", ""))
     if not build or not own.get("tokens"):
         raise unsupported(own.get("model"))
     pieces: list[str] = own["tokens"]
@@ -46,13 +46,20 @@ def gguf_vocabulary(fields: Mapping[str, Any]) -> Vocabulary:
     named = {
         name: own[f"{name}_token_id"] for name in ("bos", "eos", "eot", "eom") if f"{name}_token_id" in own
     }
-    if "bos" in named and own.get("add_bos_token", own["model"] == "llama" or own.get("pre") == "llama-bpe"):
+    if "bos" in named and adds_bos(own):
         tokenizer.start = [named["bos"]]
     ends = {named[name] for name in named if name != "bos"} | {
         tokenizer.added[t] for t in OTHER_ENDS if t in tokenizer.added
     }
     texts = {f"{name}_token": pieces[token] for name, token in named.items() if token < len(pieces)}
     return Vocabulary(tokenizer, Conventions(named_tokens=texts, end_tokens=frozenset(ends)))
+
+
+def adds_bos(own: Mapping[str, Any]) -> bool:
+    if own["model"] == "gemma4":
+        return True  # Its first files wrongly say that it has none.
+    by_default = own["model"] == "llama" or SPLITTINGS[own.get("pre", "default")].adds_bos
+    return bool(own.get("add_bos_token", by_default))
 
 
 def unsupported(kind: object) -> LoadError:
@@ -62,41 +69,21 @@ def unsupported(kind: object) -> LoadError:
 
 
 def byte_level(ids: dict[str, int], own: Mapping[str, Any]) -> Tokenizer:
-    def words(digits: int) -> list[pre_tokenizers.PreTokenizer]:
-        return [
-            pre_tokenizers.Split(Regex(WORDS.replace("DIGITS", str(digits))), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-
-    merges = [tuple(merge.split(" ")) for merge in own["merges"]]
-    tokenizer = Tokenizer(models.BPE(ids, merges))
-    steps: list[pre_tokenizers.PreTokenizer]
-    match own.get("pre", "default"):
-        case "default" | "gpt-2":
-            steps = [pre_tokenizers.ByteLevel(add_prefix_space=False)]
-        case "smollm":
-            steps = [
-                pre_tokenizers.Digits(individual_digits=True),
-                pre_tokenizers.ByteLevel(add_prefix_space=False),
-            ]
-        case "llama-bpe" | "llama3" | "llama-v3" | "smaug-bpe":
-            steps, tokenizer.model.ignore_merges = words(digits=3), True
-        case "qwen2" | "deepseek-r1-qwen":
-            steps, tokenizer.normalizer = words(digits=1), normalizers.NFC()
-        case other:
-            raise unsupported(other)
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
-    return tokenizer
+    name = own.get("pre", "default")
+    if name not in SPLITTINGS:
+        raise unsupported(name)
+    splitting = SPLITTINGS[name]
+    model = models.BPE(ids, pipelines.parse_merges(own["merges"]), ignore_merges=splitting.ignores_merges)
+    return pipelines.byte_level(splitting.patterns, splitting.nfc).around(model)
 
 
 def sentencepiece(ids: dict[str, int], own: Mapping[str, Any]) -> Tokenizer:
-    """SentencePiece merges the neighbours that make the best-scored piece, so merges are ranked by score."""
     best_first = sorted(ids, key=lambda piece: -own["scores"][ids[piece]])
-    cuts = ((piece[:at], piece[at:]) for piece in best_first for at in range(1, len(piece)))
-    merges = [(left, right) for left, right in cuts if left in ids and right in ids]
-    unknown = own["tokens"][own.get("unknown_token_id", 0)]
-    tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    prefix = "▁" if own.get("add_space_prefix", True) else ""
-    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend(prefix), normalizers.Replace(" ", "▁")])
-    tokenizer.decoder = decoders.Metaspace(prepend_scheme="always" if prefix else "never")
-    return tokenizer
+    model = pipelines.ranked_bpe(ids, best_first, unknown=own["tokens"][own.get("unknown_token_id", 0)])
+    return pipelines.sentencepiece(own.get("add_space_prefix", True)).around(model)
+
+
+def gemma4(ids: dict[str, int], own: Mapping[str, Any]) -> Tokenizer:
+    """SentencePiece's pieces, with a list of merges in place of their scores."""
+    model = models.BPE(ids, pipelines.parse_merges(own["merges"]), byte_fallback=True)
+    return pipelines.sentencepiece(prefix_space=False).around(model)

@@ -119,7 +119,7 @@ def test_narrow_weights_are_widened_and_4_bit_ones_say_so(tmp_path, kind, bound)
         ({"family": "falcon"}, "'falcon' is not supported"),
         ({"llama.expert_count": 8}, "expert_count"),
         ({"llama.rope.dimension_count": 8}, "rope.dimension_count"),
-        ({"tokenizer.ggml.pre": "tekken"}, "tekken.*--tokenizer"),
+        ({"tokenizer.ggml.pre": "novel"}, "novel.*--tokenizer"),
         ({"split.count": 2}, "one part of several"),
     ],
 )
