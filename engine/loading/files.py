@@ -2,11 +2,17 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from engine.errors import LoadError
 
 WEIGHTS_NAMES = ("model.safetensors", "pytorch_model.bin")
+INDEX_SUFFIX = ".index.json"
+
+
+class Located(NamedTuple):
+    path: Path
+    notices: tuple[str, ...] = ()  # for the user, at start-up
 
 
 def read_text(path: Path) -> str:
@@ -31,6 +37,27 @@ def weight_files(folder: Path) -> list[Path]:
     for name in WEIGHTS_NAMES:
         if (folder / name).exists():
             return [folder / name]
-        if shards := read_json(folder / f"{name}.index.json").get("weight_map"):
-            return sorted({folder / shard for shard in shards.values()})
+        if shards := shards_in(folder / f"{name}{INDEX_SUFFIX}"):
+            return shards
     return [folder / WEIGHTS_NAMES[0]]
+
+
+def weight_files_with(named: Path) -> list[Path]:
+    """All the files of the weights, given their index, one of their shards, or their only file."""
+    if named.name.endswith(INDEX_SUFFIX):
+        if shards := shards_in(named):
+            return shards
+        raise LoadError(f"{named} lists no weights. Download or save the model again.")
+    if "-of-" in named.name:
+        for index in sorted(named.parent.glob(f"*{INDEX_SUFFIX}")):
+            if named in (shards := shards_in(index)):
+                return shards
+        raise LoadError(f"{named} is one shard of several, and no {INDEX_SUFFIX} file beside it lists them.")
+    return [named]
+
+
+def shards_in(index: Path) -> list[Path]:
+    shard_of = read_json(index).get("weight_map", {})
+    if not isinstance(shard_of, dict) or not all(isinstance(shard, str) for shard in shard_of.values()):
+        raise LoadError(f"The weight_map in {index} should name a file for each tensor.")
+    return sorted({index.parent / shard for shard in shard_of.values()})

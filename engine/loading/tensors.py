@@ -18,11 +18,18 @@ def open_weights(paths: list[Path]) -> Tensors:
         if not path.is_file():
             raise LoadError(f"The weights file {path} is missing. Download or save the model again.")
         if path.suffix == ".bin":
-            file = TorchFile(path)
-            tensors |= {name: file.stored(tensor) for name, tensor in file.content.items()}
+            tensors |= open_state_dict(path)
         else:
             tensors |= open_safetensors(path)
     return tensors
+
+
+def open_state_dict(path: Path) -> Tensors:
+    file = TorchFile(path)
+    state = file.content
+    if not isinstance(state, dict) or not all(isinstance(each, Tensor) for each in state.values()):
+        raise LoadError(f"{path} should hold only a state dict, as `save_pretrained` writes it.")
+    return {name: file.stored(tensor) for name, tensor in state.items()}
 
 
 def open_safetensors(path: Path) -> Tensors:

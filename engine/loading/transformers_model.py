@@ -17,6 +17,8 @@ FAULTS = {
     "unexpected_keys": "hold an unexpected",
     "mismatched_keys": "have another shape for the",
 }
+# Constants that earlier releases of transformers saved with the weights, and that a model now computes.
+OLD_BUFFERS = ("masked_bias", "causal_mask", "inv_freq", "position_ids", "cos_cached", "sin_cached")
 
 
 def load_pretrained(network: TransformersNetwork, placement: Placement) -> Any:
@@ -41,6 +43,9 @@ def load_pretrained(network: TransformersNetwork, placement: Placement) -> Any:
     except Exception as error:
         raise LoadError(f"transformers cannot load the model: {' '.join(str(error).split())[:300]}") from None
     model, report = loaded
+    report["unexpected_keys"] = [
+        name for name in report["unexpected_keys"] if not is_old_buffer(name, state.get(name))
+    ]
     for key, fault in FAULTS.items():
         if names := [name if isinstance(name, str) else name[0] for name in report[key]]:
             raise LoadError(
@@ -48,6 +53,13 @@ def load_pretrained(network: TransformersNetwork, placement: Placement) -> Any:
             )
     check_parameters(model)
     return model.to(placement.device).eval()
+
+
+def is_old_buffer(name: str, tensor: torch.Tensor | None) -> bool:
+    own_name = name.rpartition(".")[2]
+    # GPT-2's heirs called their causal mask `bias`. It is [1, 1, positions, positions].
+    is_mask = own_name == "bias" and tensor is not None and tensor.dim() == 4
+    return is_mask or own_name in OLD_BUFFERS
 
 
 def class_and_config(folder: Path) -> tuple[Any, Any]:

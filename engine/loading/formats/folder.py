@@ -10,7 +10,7 @@ import msgspec
 
 from engine.errors import LoadError
 from engine.loading.checkpoint import Checkpoint, DecoderNetwork, Network, TransformersNetwork, UserNetwork
-from engine.loading.files import read_json, weight_files
+from engine.loading.files import read_json, weight_files, weight_files_with
 from engine.loading.formats.float8 import is_float8, widened
 from engine.loading.tensors import open_weights
 from engine.loading.tokenizers.files import read_conventions, read_vocabulary
@@ -25,14 +25,18 @@ from engine.request import Sampling
 SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "no_repeat_ngram_size")
 
 
+class DeclaredEnds(msgspec.Struct):
+    eos_token_id: int | list[int] | None = None
+
+
 def open_folder(folder: Path, options: EngineOptions, weights_file: Path | None = None) -> Checkpoint:
     if not (folder / "config.json").is_file():
         raise LoadError(
             f"{folder} has no config.json. Give a folder that `save_pretrained` wrote, or a checkpoint."
         )
     config, generation = read_json(folder / "config.json"), read_json(folder / "generation_config.json")
-    ends = frozenset({*as_list(config.get("eos_token_id")), *as_list(generation.get("eos_token_id"))})
-    files = [weights_file] if weights_file else weight_files(folder)
+    ends = end_tokens(config, config.get("text_config") or {}, generation)
+    files = weight_files_with(weights_file) if weights_file else weight_files(folder)
     return Checkpoint(
         network=partial(describe_network, config, files, options),
         vocabulary=partial(read_vocabulary, folder),
@@ -83,7 +87,13 @@ def sampling_defaults(generation: dict[str, Any]) -> Sampling:
         raise LoadError(f"generation_config.json is not valid: {error}.") from None
 
 
-def as_list(ids: int | list[int] | None) -> list[int]:
-    if ids is None:
-        return []
-    return ids if isinstance(ids, list) else [ids]
+def end_tokens(*configs: object) -> frozenset[int]:
+    try:
+        declared = msgspec.convert(configs, list[DeclaredEnds])
+    except msgspec.ValidationError:
+        raise LoadError("The config's eos_token_id should be a token id, or a list of them.") from None
+    tokens: set[int] = set()
+    for each in declared:
+        ids = each.eos_token_id
+        tokens.update([ids] if isinstance(ids, int) else ids or [])
+    return frozenset(tokens)
