@@ -11,7 +11,6 @@ from engine.core.executor import Executor
 from engine.core.loop import Loop
 from engine.core.scheduler import Scheduler
 from engine.core.serial_scheduler import SerialScheduler
-from engine.errors import LoadError
 from engine.loading.backend import load_backend
 from engine.loading.cache import CacheMemory, allocate_cache, build_manager
 from engine.loading.end_tokens import find_endings
@@ -19,6 +18,7 @@ from engine.loading.formats.detect import open_checkpoint
 from engine.loading.hub import locate, locate_tokenizer
 from engine.loading.placement import choose_device
 from engine.loading.tokenizers.files import read_vocabulary
+from engine.loading.tokenizers.fit import fit_to_embedding
 from engine.model import Model
 from engine.options import EngineOptions
 
@@ -40,16 +40,12 @@ def load_model(options: EngineOptions) -> LoadedModel:
         vocabulary = read_vocabulary(locate_tokenizer(options.tokenizer))
     else:
         vocabulary = checkpoint.vocabulary()
+
+    backend = load_backend(checkpoint.network(), options)
+    vocabulary = fit_to_embedding(vocabulary, backend.vocab_size)
     tokenizer = vocabulary.tokenizer
     conventions = vocabulary.conventions.over(checkpoint.conventions)
     endings = find_endings(options, tokenizer, conventions, checkpoint.bos_ends_reply)
-
-    backend = load_backend(checkpoint.network(), options)
-    if tokenizer.size > backend.vocab_size:
-        raise LoadError(
-            f"The tokenizer has {tokenizer.size} tokens, but the model only {backend.vocab_size}. "
-            "Name the one that it was trained with in --tokenizer."
-        )
     if codes:
         codes.check_within(backend.vocab_size)
 
