@@ -54,9 +54,10 @@ def serve_command(name: str | None, config: str | None, **flags: Any) -> None:
 
 @rushlight.command()
 @click.argument("model")
-def download(model: str) -> None:
+@click.option("--revision", metavar="TEXT", help=SETTINGS["revision"].description)
+def download(model: str, revision: str | None) -> None:
     """Fetch MODEL from the hub, so that it can be served with no network."""
-    click.echo(locate(model))
+    click.echo(locate(model, revision))
 
 
 rushlight.add_command(bench)

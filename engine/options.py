@@ -10,9 +10,13 @@ InstructionSet = Literal["auto", "avx512-vnni", "avx512", "avx2", "neon", "porta
 
 
 class EngineOptions(Struct, frozen=True, kw_only=True):
-    model: Annotated[str, Meta(min_length=1, description="A hub id, a folder or a file.")] = (
-        "HuggingFaceTB/SmolLM2-360M-Instruct"
-    )
+    model: Annotated[
+        str, Meta(min_length=1, description="A hub id, owner/repo:Q4_K_M, ollama:NAME, a folder or a file.")
+    ] = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    revision: Annotated[
+        Annotated[str, Meta(min_length=1)] | None,
+        Meta(description="The hub model's branch, tag or commit; by default, main."),
+    ] = None
     tokenizer: Annotated[
         str | None, Meta(description="A tokenizer's file, folder or hub id; by default, the model's own.")
     ] = None

@@ -63,7 +63,7 @@ def configure(flags: Mapping[str, Any], environment: Mapping[str, str], file: st
                 raise StartupError(f"{setting.name} is set twice in {file}. Keep one spelling.")
             values[setting.name] = convert(setting, value, f"{key} in {file}")
             if setting.name in PATHS:
-                values[setting.name] = beside(path, values[setting.name])
+                values[setting.name] = beside(path, setting, values[setting.name])
     for key, text in environment.items():
         if key.startswith(PREFIX) and key != PREFIX + "CONFIG" and text and not is_service_link(key, text):
             setting = find(key, key, {PREFIX + name.upper(): each for name, each in SETTINGS.items()})
@@ -102,9 +102,9 @@ def read_file(path: Path) -> dict[str, Any]:
         raise StartupError(f"The settings file {path} is not valid TOML: {error}.") from None
 
 
-def beside(file: Path, name: str) -> str:
+def beside(file: Path, setting: Setting, name: str) -> str:
     """A relative path in a settings file is relative to that file, if such a path exists."""
-    without_class_name = re.sub(r":\w+$", "", name)
+    without_class_name = re.sub(r":\w+$", "", name) if setting.name == "model_class" else name
     # Unlike `Path.exists`, this never raises, whatever the name holds.
     exists = os.path.exists(file.parent / without_class_name)  # noqa: PTH110
     return str(file.parent / name) if exists else name

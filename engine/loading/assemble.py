@@ -15,7 +15,7 @@ from engine.loading.backend import load_backend
 from engine.loading.cache import CacheMemory, allocate_cache, build_manager
 from engine.loading.end_tokens import find_endings
 from engine.loading.formats.detect import open_checkpoint
-from engine.loading.hub import locate, locate_tokenizer
+from engine.loading.hub import locate_model, locate_tokenizer
 from engine.loading.placement import choose_device
 from engine.loading.tokenizers.files import read_vocabulary
 from engine.loading.tokenizers.fit import fit_to_embedding
@@ -35,7 +35,8 @@ def load_model(options: EngineOptions) -> LoadedModel:
     choose_device(options)
     codes = Codes.of(options)
 
-    checkpoint = open_checkpoint(locate(options.model), options)
+    located = locate_model(options.model, options.revision)
+    checkpoint = open_checkpoint(located.path, options)
     if options.tokenizer:
         vocabulary = read_vocabulary(locate_tokenizer(options.tokenizer))
     else:
@@ -63,7 +64,7 @@ def load_model(options: EngineOptions) -> LoadedModel:
         named_tokens=conventions.named_tokens,
         precision=backend.precision,
         runs_on=backend.runs_on,
-        notices=(*backend.notices, *vocabulary.notices, *cache.notices),
+        notices=(*located.notices, *backend.notices, *vocabulary.notices, *cache.notices),
     )
     return LoadedModel(model, backend.runner, cache)
 

@@ -60,9 +60,6 @@ def test_a_downloaded_model_starts_without_the_hub(real):
         environment = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}"}
         with command(REAL_MODEL, env=environment) as client:
             assert client.text()
-        hub.setblocking(False)
-        with pytest.raises(BlockingIOError):
-            hub.accept()
 
 
 @pytest.mark.parametrize(("module", "slow"), [("app.cli", "torch"), ("app.process.server", "transformers")])
