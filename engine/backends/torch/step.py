@@ -19,7 +19,7 @@ class StepLayout:
             tokens += span.tokens
             positions += range(span.start, span.end)
             sampled += range(len(tokens) - span.sampled, len(tokens))
-        self.tokens, self.positions = self.indices([tokens, positions])
+        self.tokens, self.positions = self.indices([tokens, positions]).unbind()
         self.sampled = self.indices(sampled)
         self._slots: dict[bool, Tensor] = {}
 

@@ -8,8 +8,9 @@ from engine.errors import LoadError
 from engine.loading.checkpoint import DecoderNetwork
 from engine.loading.formats.gguf_file import GgufContent
 from engine.loading.formats.gguf_rope import adjusted_rotary, rope_config
-from engine.models.architecture import Architecture
+from engine.models.architecture import Architecture, AttentionShape
 from engine.models.families import layouts
+from engine.models.families.family import with_attention
 from engine.models.families.hub import describe
 from engine.models.weights import Tensors, Weights
 
@@ -50,13 +51,14 @@ def architecture(family: str, own: Mapping[str, Any], vocab_size: int, tensors: 
         }
     )
     unsupported = [key for key in NOT_IMPLEMENTED if own.get(key)]
-    if own.get("rope.dimension_count", shape.head_width) != shape.head_width:
+    attention = shape.layers[0].mixer
+    assert isinstance(attention, AttentionShape)
+    if own.get("rope.dimension_count", attention.head_width) != attention.head_width:
         unsupported.append("rope.dimension_count")
     if unsupported:
         raise LoadError(
             f"The file sets {unsupported[0]}, which is not supported. Serve the original weights."
         )
-    if plain := shape.layers[0].rotary:
-        rotary = adjusted_rotary(plain, own, tensors)
-        return replace(shape, layers=tuple(replace(layer, rotary=rotary) for layer in shape.layers))
+    if attention.rotary:
+        return with_attention(shape, rotary=adjusted_rotary(attention.rotary, own, tensors))
     return shape

@@ -44,9 +44,7 @@ def rope_config(own: Mapping[str, Any]) -> dict[str, Any]:
         scaling["mscale"] = 1.0
     if is_attn_factor(scaling.get("attention_factor", 0), factor):
         del scaling["attention_factor"]
-    window = own.get("context_length", 0)
-    original = scaling.setdefault("original_max_position_embeddings", window)
-    return {"rope_scaling": scaling, "max_position_embeddings": max(window, int(original * factor))}
+    return {"rope_scaling": scaling}
 
 
 def is_attn_factor(value: float, factor: float) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from engine.errors import LoadError
 from engine.loading.files import read_json, read_text
@@ -33,7 +33,9 @@ def fits(kind: TokenizerClass, saved: Tokenizer) -> bool:
     if not isinstance(saved.model, models.BPE):
         return False
     if kind.is_byte_level:
-        return "ByteLevel" in decoder_steps(saved)
+        # A file with splitting steps of its own was trained with them. transformers drops SmolLM2's.
+        has_own_steps = isinstance(saved.pre_tokenizer, pre_tokenizers.Sequence)
+        return "ByteLevel" in decoder_steps(saved) and not has_own_steps
     return bool(saved.model.byte_fallback)
 
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine import LoadError
-from tests.engine.models.test_families import expected_logits
+from tests.support.families import expected_logits
 from tests.support.models import all_logits, engine_for, random_model, random_tokens, save_model
 
 TOKENS = random_tokens(20)

@@ -207,6 +207,17 @@ def test_vocab_and_merges_of_unknown_rules_are_refused(tmp_path, model_type, nam
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [REAL_MODEL, "openai-community/gpt2"])
+@pytest.mark.parametrize("name", ["ibm-granite/granite-4.0-350m", "openai-community/gpt2"])
 def test_real_tokenizers(name):
     assert_same_as_transformers(locate_tokenizer(name))
+
+
+@pytest.mark.slow
+def test_smollm2_splits_off_digits_as_it_did_in_training():
+    folder = locate_tokenizer(REAL_MODEL)
+    ours, saved = (
+        read_vocabulary(folder).tokenizer,
+        tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")),
+    )
+    texts = [*TEXTS, "Steps:\n\n1. Mix  2 eggs"]
+    assert [ours.encode(text) for text in texts] == [saved.encode(text).ids for text in texts]
