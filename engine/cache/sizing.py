@@ -47,7 +47,7 @@ class CacheSizer:
 
     def longest_context(self, budget: int, window: int) -> int:
         """The longest that leaves recurrent state its share, so that a tight cache still batches. Or 0."""
-        wanted = self.wanted(window)
+        wanted = self.wanted(min(window, USUAL_CONVERSATION))
         states = max(wanted.get("state", 0) * budget // max(self.bytes_of(wanted), 1) - MIN_STATES, 0)
         budget -= min(states, wanted.get("state", 0)) * self._block_bytes.get("state", 0)
         return bisect_right(

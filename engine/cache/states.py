@@ -99,6 +99,7 @@ class RecurrentStates(CachePart):
             *turn_ends[:1],  # another conversation with the same system prompt
             *turn_ends[-2:],  # another last message, or a template that rewrites the last turn
             len(sequence.tokens) - BLOCK_TOKENS,  # one that rewrites only how the reply opens
+            len(sequence.tokens),  # the same prompt again
         ]
         # An earlier prompt parted from this one where the cached KV ends, so the next may too.
         junction = len(self._kv_pool.find(sequence.reusable_digests()))

@@ -3,15 +3,20 @@
 import pytest
 import torch
 
-from engine import Started
 from engine.backends.cpu import _native
-from tests.support.models import Reply, all_logits, engine_for, random_tokens
+from tests.support.families import HYBRIDS, model_of
+from tests.support.models import Reply, all_logits, engine_for, random_tokens, save_model
 
 PROMPTS = [random_tokens(length, seed=length) for length in (1, 16, 47, 250, 257, 530)]
 
 
 def ask(engine, prompt, **fields):
     return Reply(engine, prompt, top_logprobs=3, seed=5, max_tokens=60, ignore_eos=True, **fields)
+
+
+@pytest.fixture(scope="module", params=["llama", *HYBRIDS])
+def tiny(request, tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("model"), model_of(request.param))
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +49,7 @@ def test_cached(tiny, alone):
         ask(engine, PROMPTS[-1][:400]).wait()
         reply = ask(engine, PROMPTS[-1])
         assert reply.bits() == alone[-1]
-    assert [event.cached_tokens for event in reply.events if isinstance(event, Started)] == [400]
+    assert reply.cached_tokens() == 400
 
 
 def test_preempted(tiny, alone):
@@ -53,6 +58,13 @@ def test_preempted(tiny, alone):
     with engine:
         assert [reply.bits() for reply in replies] == alone
         assert engine.load().preemptions > 0
+
+
+def test_from_the_disk(tiny, alone, tmp_path):
+    for cached_tokens in (0, 528):
+        with engine_for(tiny, cache_dir=str(tmp_path)) as engine:
+            reply = ask(engine, PROMPTS[-1])
+            assert (reply.bits(), reply.cached_tokens()) == (alone[-1], cached_tokens)
 
 
 def test_among_several_choices(tiny, alone):
@@ -86,9 +98,7 @@ def test_the_torch_path_batches_caches_and_preempts_to_the_same_tokens(tiny):
     with engine:
         assert [reply.tokens() for reply in replies] == [tokens for tokens in expected for _ in range(2)]
         assert engine.load().preemptions > 0
-    assert any(
-        event.cached_tokens for reply in replies for event in reply.events if isinstance(event, Started)
-    )
+    assert any(reply.cached_tokens() for reply in replies)
 
 
 def test_rows_with_different_penalties_and_logprobs_in_one_batch(tiny):

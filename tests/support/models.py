@@ -10,7 +10,7 @@ import torch
 import transformers
 from tokenizers import decoders, pre_tokenizers, trainers
 
-from engine import Engine, EngineOptions, Failed, Output, Request, Sampling
+from engine import Engine, EngineOptions, Failed, Output, Request, Sampling, Started
 from engine.loading.assemble import build_loop, load_model
 from engine.sequence import EMPTY_STATE, Sequence, Span
 
@@ -161,6 +161,9 @@ class Reply:
 
     def outputs(self, choice=0):
         return [event for event in self.wait().events if isinstance(event, Output) and event.choice == choice]
+
+    def cached_tokens(self):
+        return next(event.cached_tokens for event in self.wait().events if isinstance(event, Started))
 
     def tokens(self, choice=0):
         return [output.token for output in self.outputs(choice)]

@@ -55,7 +55,7 @@ def text_tensors(tensors: Tensors) -> Tensors:
     This goes by the names, because a text model that was loaded from such a checkpoint is saved with them.
     """
     if not any(map(TEXT_PREFIX.match, tensors)):
-        return tensors
+        return {name: tensor for name, tensor in tensors.items() if not name.startswith("visual.")}
     found = {}
     for name, tensor in tensors.items():
         prefix = TEXT_PREFIX.match(name)

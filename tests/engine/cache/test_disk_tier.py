@@ -7,6 +7,7 @@ import pytest
 
 from engine import LoadError, Started
 from engine.cache.block_files import BlockFiles
+from tests.support.families import model_of
 from tests.support.models import Reply, engine_for, random_model, random_tokens, save_model
 from tests.support.serving import command, eventually
 
@@ -145,3 +146,29 @@ def test_a_kill_in_mid_write_costs_only_what_was_not_written(tiny, tmp_path, cli
     assert sum(reply["timings"]["cache_n"] for reply in replies) >= 39 * 16
     for link in links:
         link.close()
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    """It has all three kinds of block."""
+    return save_model(tmp_path_factory.mktemp("hybrid"), model_of("lfm3"))
+
+
+@pytest.mark.parametrize("precision", ["int8", "bfloat16"])
+def test_a_hybrids_next_turn_resumes_from_the_end_of_its_reply(hybrid, tmp_path, precision):
+    with engine_for(hybrid, precision=precision, cache_dir=str(tmp_path)) as engine:
+        next_turn = [*PROMPT, *(token for token, _ in ask(engine)[1]), 5, 6, 7]
+    with engine_for(hybrid, precision=precision) as engine:
+        ask(engine)
+        from_memory = ask(engine, next_turn)
+    with engine_for(hybrid, precision=precision, cache_dir=str(tmp_path)) as engine:
+        assert ask(engine, next_turn) == from_memory
+    assert from_memory[0] == 336
+
+
+def test_any_of_a_hybrids_files_may_be_damaged(hybrid, tmp_path):
+    _, expected = run(hybrid, tmp_path)
+    for seed in range(6):
+        for path in random.Random(seed).sample(sorted(tmp_path.iterdir()), 4):
+            path.write_bytes(path.read_bytes()[:-1])
+        assert run(hybrid, tmp_path)[1] == expected

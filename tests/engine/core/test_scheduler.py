@@ -1,14 +1,22 @@
-"""Drives the scheduler with a pretend KV store, whose slots hold the prefix that they were computed from."""
+"""Drives the scheduler with a pretend KV store, whose slots hold the prefix that they were computed from.
+
+Its recurrent states are likewise the tokens that they have seen.
+"""
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine.cache.blocks import BlockPool
 from engine.cache.manager import CacheManager
+from engine.cache.parts import FullBlocks, WindowBlocks
+from engine.cache.states import RecurrentStates
 from engine.core.pacer import MIN_TOKENS, Pacer
 from engine.core.scheduler import Scheduler
-from engine.sequence import Sequence
+from engine.sequence import EMPTY_STATE, Sequence
+
+MAX_CHUNK = 48
+END_TOKEN = 2
 
 # Few kinds of long runs, so that prefixes are often shared.
 prompts = st.lists(st.sampled_from([[0] * 16, [1] * 9, [2]]), min_size=1, max_size=4).map(
@@ -22,9 +30,17 @@ actions = st.one_of(
 
 
 class World:
-    def __init__(self, blocks, max_batch):
-        self.scheduler = Scheduler(CacheManager(BlockPool(blocks)), max_batch)
-        self.slots, self.lengths = {}, {}
+    def __init__(self, blocks, max_batch, window=None, states=None):
+        self.parts = [FullBlocks(BlockPool(blocks))]
+        if window:
+            self.parts.append(
+                WindowBlocks(BlockPool(WindowBlocks.most_held(window, MAX_CHUNK)), window, MAX_CHUNK)
+            )
+        if states:
+            self.parts.append(RecurrentStates(BlockPool(states), self.parts[0].pool, frozenset({END_TOKEN})))
+        self.scheduler = Scheduler(CacheManager(self.parts), max_batch)
+        self.window = window
+        self.slots, self.window_slots, self.states, self.lengths = {}, {}, {EMPTY_STATE: []}, {}
 
     def add(self, request):
         prompt, reply_length, *owner = request
@@ -64,28 +80,102 @@ class World:
         assert all(s in dict(plan) or s in self.scheduler.waiting.of(s.owner) for s in decoding)
         plan = [(s, self.add_draft(s, span, budget % 4) if s in decoding else span) for s, span in plan]
         for sequence, span in plan:
-            for at in range(span.start, span.start + len(span.tokens)):
-                self.slots[span.blocks[at // 16], at % 16] = (sequence.tokens[: span.start] + span.tokens)[
-                    : at + 1
-                ]
+            self.store(span, sequence.tokens[: span.start] + span.tokens)
         for sequence, span in plan:
             for at in range(sequence.computed):
                 assert self.slots[span.blocks[at // 16], at % 16] == sequence.tokens[: at + 1]
+                if self.window and at > span.start - self.window:
+                    assert (
+                        self.window_slots[span.window_blocks[at // 16], at % 16] == sequence.tokens[: at + 1]
+                    )
             if span.sampled:
                 self.generate(sequence, span.tokens[len(span.tokens) - span.sampled + 1 :])
-        assert self.scheduler.cache.pool.held == len({b for s in self.scheduler.running for b in s.blocks})
+        assert self.parts[0].pool.held == len({b for s in self.scheduler.running for b in s.blocks})
+        return plan
+
+    def store(self, span, tokens):
+        for row, at in enumerate(range(span.start, span.end)):
+            self.slots[span.blocks[at // 16], at % 16] = tokens[: at + 1]
+            if self.window:
+                self.window_slots[span.window_blocks[at // 16], at % 16] = tokens[: at + 1]
+            if span.states:
+                assert self.states[span.states[row]] == tokens[:at]
+                self.states[span.states[row + 1]] = tokens[: at + 1]
+
+    def serve(self, prompt, reply_length=1):
+        """Runs one request to its end. Returns the tokens that it found cached, and all its tokens."""
+        sequence = self.add((prompt, reply_length))
+        [(_, first_span)] = self.step(40)
+        while self.lengths:
+            self.step(40)
+        return first_span.start, sequence.tokens
 
 
-@given(st.integers(6, 14), st.integers(1, 5), st.lists(actions, min_size=8, max_size=50))
-def test_every_sequence_reads_its_own_prefix_and_ends(blocks, max_batch, history):
-    world = World(blocks, max_batch)
+@given(
+    st.integers(6, 14),
+    st.integers(1, 5),
+    st.sampled_from([None, 1, 17, 30]),
+    st.sampled_from([None, 2, 3, 5, 20]),
+    st.lists(actions, min_size=8, max_size=50),
+)
+@settings(max_examples=300)
+def test_every_sequence_reads_its_own_prefix_and_ends(blocks, max_batch, window, states, history):
+    world = World(blocks, max_batch, window, states)
     for name, argument in history:
         getattr(world, name)(argument)
     for _ in range(5000):
         if world.lengths:
             world.step(20)
     assert not world.lengths
-    assert len(world.scheduler.cache.pool.take(blocks)) == blocks
+    for part in world.parts:
+        assert sorted(part.pool.take(part.pool.size)) == list(range(part.pool.size))
+
+
+def test_a_long_sequence_holds_only_its_window():
+    world = World(blocks=100, max_batch=1, window=30)
+    _, tokens = world.serve([0] * 900, reply_length=100)
+    assert (world.parts[1].pool.size, world.scheduler.preemptions) == (6, 0)
+    assert world.serve([*tokens, 5])[0] == 992
+
+
+SYSTEM = [7] * 100 + [END_TOKEN]
+QUESTION = [8] * 150 + [END_TOKEN]
+REPLY_OPENING = [3, 4, 5, 6]
+
+
+@pytest.mark.parametrize(
+    ("next_prompt", "cached"),
+    [
+        (lambda _: SYSTEM + QUESTION + REPLY_OPENING, 240),
+        (lambda whole: [*whole, 9], 352),
+        (lambda whole: SYSTEM + QUESTION + whole[-50:], 240),
+        (lambda _: SYSTEM + [9] * 50, 96),
+    ],
+    ids=["again", "next turn", "last turn rewritten", "same system prompt"],
+)
+def test_a_snapshot_waits_where_the_next_prompt_parts(next_prompt, cached):
+    world = World(blocks=1000, max_batch=1, states=8)
+    _, whole = world.serve(SYSTEM + QUESTION + REPLY_OPENING, reply_length=100)
+    assert world.serve(next_prompt(whole))[0] == cached
+
+
+def test_a_prefix_with_no_landmark_gets_a_snapshot_once_two_prompts_have_shared_it():
+    world = World(blocks=1000, max_batch=1, states=20)
+    assert [world.serve([7] * 100 + [tail] * 100)[0] for tail in (3, 4, 5)] == [0, 0, 96]
+
+
+def test_a_long_reply_does_not_flush_the_other_snapshots():
+    world = World(blocks=1000, max_batch=1, states=8)
+    world.serve(SYSTEM + QUESTION)
+    world.serve([9], reply_length=400)
+    assert world.serve(SYSTEM + QUESTION)[0] == 240
+
+
+def test_choices_start_from_a_snapshot_of_the_same_step():
+    world = World(blocks=1000, max_batch=4, states=8)
+    for _ in range(3):
+        world.add(([7] * 35, 5))
+    assert [span.start for _, span in world.step(45)] == [0, 32, 32]
 
 
 def test_the_newest_sequence_is_the_one_preempted():

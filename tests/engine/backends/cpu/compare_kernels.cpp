@@ -17,18 +17,19 @@ namespace {
 
 // Odd sizes, and a context of more than one segment.
 constexpr int VOCABULARY = 67, WIDTH = 78, HIDDEN = 141, HEAD = 22, HEADS = 6, KV_HEADS = 2, TOKENS = 290;
-constexpr int QUERIES = HEADS * HEAD, KEYS = KV_HEADS * HEAD, BLOCKS = ceil_div(TOKENS, BLOCK);
+constexpr int EXPERTS = 5, QUERIES = HEADS * HEAD, KEYS = KV_HEADS * HEAD, BLOCKS = ceil_div(TOKENS, BLOCK);
 
 struct Variant {
   Activation activation;
   bool gated, center;
   int window;
+  float soft_cap;
 };
 
 class Network {
  public:
   Network(const Kernels& kernels, int threads, const Variant& variant) : program_(kernels, threads, TOKENS) {
-    program_.reserve_cache({1, KV_HEADS, HEAD}, BLOCKS);
+    program_.reserve_cache(FULL_TABLE, {{KV_HEADS, HEAD}}, BLOCKS);
     const Buffer x = program_.buffer(WIDTH), normed = program_.buffer(WIDTH), sum = program_.buffer(WIDTH);
     const Buffer angles = program_.buffer(HEAD), mixed = program_.buffer(QUERIES);
     program_.embed(matrix(VOCABULARY, WIDTH), false, 8, x);
@@ -38,14 +39,19 @@ class Network {
     const Buffer queries = linear(normed, QUERIES), keys = linear(normed, KEYS);
     program_.rotate(queries, HEAD, angles);
     program_.rotate(keys, HEAD, angles);
-    program_.attention(queries, keys, linear(normed, KEYS), 0, variant.window, 1, mixed);
+    program_.store(keys, linear(normed, KEYS), FULL_TABLE, 0);
+    program_.attention(queries, FULL_TABLE, 0, variant.window, 1, variant.soft_cap, mixed);
     program_.add(x, linear(mixed, WIDTH), sum);
+    program_.add(sum, recurrent(normed), sum);
+    program_.add(sum, experts(normed), sum);
+    program_.states().reserve(1);
 
     const Buffer hidden = program_.buffer(HIDDEN), out = program_.buffer(WIDTH);
     const Matrix mlp_in = variant.gated ? gated_matrix(HIDDEN, WIDTH) : matrix(HIDDEN, WIDTH);
     program_.linear(sum, mlp_in, variant.activation, variant.gated, std::nullopt, hidden);
     program_.linear(hidden, matrix(WIDTH, HIDDEN), Activation::none, false, sum, out);
     logits_ = linear(out, VOCABULARY);
+    if (variant.soft_cap) program_.soft_cap(logits_, 10 * variant.soft_cap);
   }
 
   std::vector<float> logits(int chunk) {
@@ -55,7 +61,9 @@ class Network {
     for (int start = 0; start < TOKENS; start += chunk) {
       std::vector<int> tokens(std::min(chunk, TOKENS - start));
       for (int i = 0; i < int(tokens.size()); i++) tokens[i] = (start + i) * (start + i) % VOCABULARY;
-      program_.run({{tokens, start, blocks, int(tokens.size())}});
+      std::vector<int> states(tokens.size() + 1, 0);
+      if (start == 0) states[0] = EMPTY_STATE;
+      program_.run({{tokens, start, {blocks}, int(tokens.size()), states}});
       for (int i = 0; i < int(tokens.size()); i++) all.insert(all.end(), logits_[i], logits_[i] + VOCABULARY);
     }
     return all;
@@ -111,6 +119,35 @@ class Network {
     return out;
   }
 
+  Buffer recurrent(Buffer in) {
+    const Buffer values = program_.buffer(QUERIES), keys = program_.buffer(KEYS);
+    const Buffer recalled = program_.buffer(QUERIES), gated = program_.buffer(QUERIES);
+    program_.convolution(linear(in, QUERIES), constant(4 * round_up(QUERIES, MAX_PANEL)), constant(QUERIES),
+                         Activation::silu, values);
+    // Keys no longer than 1 keep the state from growing.
+    const Buffer key_weights = program_.constant(random(HEAD, 0.2f).data(), HEAD);
+    program_.norm(linear(in, KEYS), key_weights, std::nullopt, 1e-5f, false, keys);
+    const Buffer rates = program_.constant(std::vector<float>(HEADS, 0.1f).data(), HEADS);
+    const Buffer queries = linear(in, KEYS), strengths = linear(in, HEADS), decays = linear(in, HEADS);
+    program_.delta_rule(
+        {queries, keys, values, strengths, decays, rates, constant(HEADS), KV_HEADS, recalled});
+    program_.gate(recalled, linear(in, HEADS), Activation::sigmoid, gated);
+    return linear(gated, WIDTH);
+  }
+
+  // The router's logits are looked up by token, so that no rounding makes the two sides choose differently.
+  Buffer experts(Buffer in) {
+    Mixture mixture{{}, {}, Activation::silu, 2, true};
+    for (int expert = 0; expert < EXPERTS; expert++) {
+      mixture.inputs.push_back(gated_matrix(HIDDEN, WIDTH));
+      mixture.outputs.push_back(matrix(WIDTH, HIDDEN));
+    }
+    const Buffer router_logits = program_.buffer(EXPERTS), out = program_.buffer(WIDTH);
+    program_.embed(matrix(VOCABULARY, EXPERTS), false, 8, router_logits);
+    program_.experts(in, router_logits, mixture, out);
+    return out;
+  }
+
   Program program_;
   std::mt19937 generator_;
   Buffer logits_;
@@ -122,8 +159,8 @@ class Network {
 // threads left every bit alone, and whether the sampled tokens agree.
 int main() {
   for (const Variant& variant :
-       {Variant{Activation::silu, true, false, 0}, Variant{Activation::gelu, false, true, 37},
-        Variant{Activation::gelu_tanh, true, false, 270}, Variant{Activation::relu, false, true, 0}}) {
+       {Variant{Activation::silu, true, false, 0, 0}, Variant{Activation::gelu, false, true, 37, 2},
+        Variant{Activation::gelu_tanh, true, false, 270, 0}, Variant{Activation::relu, false, true, 0, 0}}) {
     Network reference(portable_kernels, 1, variant), tested(tested_kernels, 1, variant);
     const std::vector<float> expected = reference.logits(TOKENS), actual = tested.logits(TOKENS);
     float error = 0, peak = 0;

@@ -29,7 +29,10 @@ def compare_with_portable(folder, compiler, vector_flags, flags=(), emulator=())
         ]
         for name, own in tables.items()
     ]
-    builds += [[NATIVE / f"{name}.cpp"] for name in ("program", "paged_attention", "pool")]
+    builds += [
+        [NATIVE / f"{name}.cpp"]
+        for name in ("program", "paged_attention", "pool", "experts", "recurrent_state")
+    ]
     builds += [[HERE / "compare_kernels.cpp"]]
     running = [subprocess.Popen([*base, "-c", *build], cwd=folder) for build in builds]
     assert [each.wait() for each in running] == [0] * len(builds)

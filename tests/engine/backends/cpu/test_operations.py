@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from engine.backends.cpu import _native
+from engine.backends.cpu.cache import cache_costs, reserve
 from engine.backends.cpu.operations import NativeOps
-from engine.backends.torch.attention import StepLayout
+from engine.backends.kv_layout import KVLayout
 from engine.backends.torch.cache import PagedCache
 from engine.backends.torch.operations import TorchOps
-from engine.models.architecture import KVShape, Rotary
+from engine.models.architecture import DeltaNetShape, ExpertsShape, KVLayer, QueryGrowth, Rotary
 from engine.sequence import BLOCK_TOKENS
 from tests.support.models import span_of
 
@@ -20,18 +21,23 @@ def compare(request):
     """Runs `network(ops, *inputs)` on both back ends, a step at a time."""
 
     @torch.inference_mode()
-    def run(network, widths, steps, kv_heads=1, head_width=2, tolerance=1e-5):
+    def run(network, widths, steps, kv_layer=None, tolerance=1e-5, has_state=False):
+        layout = KVLayout({0: kv_layer} if kv_layer else {})
         program = _native.Program(request.param, 3, 400)
-        program.reserve_cache(1, kv_heads, head_width, BLOCKS)
-        native = NativeOps(program)
+        native = NativeOps(program, layout)
         buffers = [native.rows(width) for width in widths]
         torch.manual_seed(0)
-        result = torch.from_numpy(program.view(network(native, *buffers).buffer))
+        recorded = network(native)(*buffers) if has_state else network(native, *buffers)
+        result = torch.from_numpy(program.view(recorded.buffer))
+        sizes = dict.fromkeys(cache_costs(program, layout).block_bytes, BLOCKS)
+        reserve(program, layout, sizes)
 
-        cache = PagedCache(KVShape(1, kv_heads, head_width), torch.device("cpu"), torch.float32)
-        cache.max_blocks = BLOCKS
-        cache.prepare(range(BLOCKS))
+        cache = PagedCache(layout, torch.device("cpu"), torch.float32)
         reference = TorchOps(cache)
+        torch.manual_seed(0)
+        # An operation with a state is built once, by a network that returns how to call it.
+        stateful = network(reference) if has_state else None
+        cache.reserve(sizes)
         for seed, spans in enumerate(steps, 1):
             rows = sum(len(span.tokens) for span in spans)
             torch.manual_seed(seed)
@@ -40,9 +46,9 @@ def compare(request):
             for buffer, values in zip(buffers, inputs, strict=True):
                 torch.from_numpy(program.view(buffer.buffer))[:rows] = values
             program.run(spans)
-            reference.step = StepLayout(spans, cache.device, cache.dtype)
+            reference.begin(spans)
             torch.manual_seed(0)
-            expected = network(reference, *inputs)
+            expected = stateful(*inputs) if has_state else network(reference, *inputs)
             assert (result[: len(expected)] - expected).abs().max() <= tolerance * expected.abs().max()
 
     return run
@@ -74,7 +80,7 @@ def test_product_at_every_tile_size(compare, outputs, inputs):
 
 
 @pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu", "sigmoid"])
 def test_activations(compare, activation, gated):
     def network(ops, x):
         return ops.matrix(exact_weights(74, 90), torch.randn(74), activation, gated)(x)
@@ -126,12 +132,83 @@ def test_rotation_of_some_columns(compare, pairs):
 
 def test_adding_and_keeping_the_sampled_rows(compare):
     spans = [span(5, sampled=1), span(4), span(3, sampled=3)]
-    compare(lambda ops, a, b: ops.keep_sampled(ops.add(a, b)), [37, 37], [spans])
+    compare(lambda ops, a, b: ops.add(*ops.keep_sampled(ops.add(a, b), b)), [37, 37], [spans])
 
 
-@pytest.mark.parametrize("window", [None, 1, 37, 300])
+@pytest.mark.parametrize("activation", [None, "sigmoid", "silu"])
+@pytest.mark.parametrize("gates", [1, 3, 75])
+def test_gates(compare, gates, activation):
+    compare(lambda ops, x, by: ops.gate(x, by, activation), [75, gates], [[span(9)]])
+
+
+def test_scales_and_caps(compare):
+    def network(ops, x):
+        return ops.soft_cap(ops.gate(ops.scale(x, 4.0), ops.position_scale(QueryGrowth(0.4, 5))), 3.0)
+
+    compare(network, [75], [[span(19)]])
+
+
+@pytest.mark.parametrize(("count", "active", "renormalize"), [(1, 1, True), (9, 2, False), (40, 7, True)])
+def test_experts(compare, count, active, renormalize):
+    def network(ops, x, router_logits):
+        shape = ExpertsShape(count=count, active=active, width=37, renormalize=renormalize)
+        inputs = [exact_weights(74, 90) for _ in range(count)]
+        outputs = [exact_weights(90, 37) for _ in range(count)]
+        # A slope keeps float16's values from tying, since the back ends break ties differently.
+        untied = ops.norm(torch.linspace(1, 1.1, count), None, 1e-5, False)(router_logits)
+        return ops.experts(shape, inputs, outputs, "silu")(x, untied)
+
+    compare(network, [90, count], [[span(rows)] for rows in (1, 2, 13, 333)], tolerance=2e-4)
+
+
+def with_states(*slots):
+    """A span that is not at the start of its sequence, whatever its first slot."""
+    return span(len(slots) - 1, start=1)._replace(states=list(slots))
+
+
+# The second sequence starts from a snapshot of the same step. Then both decode, one with a draft.
+RECURRENT_STEPS = [
+    [with_states(-1, *[5] * 100, *[0] * 30), with_states(5, 1, 1)],
+    [with_states(0, 0), with_states(1, 1), with_states(-1, 2)],
+    [with_states(0, 0, 3, 4), with_states(5, 1)],
+    [with_states(3, 0)],
+]
+
+
+@pytest.mark.parametrize(("channels", "taps"), [(3, 1), (77, 4), (1100, 7)])
+def test_convolution(compare, channels, taps):
+    def network(ops):
+        convolve = ops.convolution(torch.randn(channels, taps), torch.randn(channels), "silu")
+        # With one tap there is no state, which a second layer then brings.
+        again = ops.convolution(torch.randn(channels, 2), None)
+        return lambda x: again(convolve(x))
+
+    compare(network, [channels], RECURRENT_STEPS, has_state=True)
+
+
+@pytest.mark.parametrize(
+    ("key_heads", "heads", "key_width", "width"), [(1, 1, 1, 1), (2, 6, 10, 35), (2, 2, 128, 128)]
+)
+def test_delta_rule(compare, key_heads, heads, key_width, width):
+    def network(ops):
+        shape = DeltaNetShape(
+            key_heads=key_heads, value_heads=heads, key_width=key_width, value_width=width, taps=1
+        )
+        unit = ops.norm(torch.full((key_width,), key_width**-0.5), None, 1e-6, False)
+        rule = ops.delta_rule(shape, torch.logspace(-2, 1, heads), torch.randn(heads))
+        return lambda queries, keys, *others: rule(queries, unit(keys), *others)
+
+    widths = [key_heads * key_width, key_heads * key_width, heads * width, heads, heads]
+    compare(network, widths, RECURRENT_STEPS, tolerance=1e-4, has_state=True)
+
+
+@pytest.mark.parametrize(("window", "soft_cap"), [(None, None), (1, None), (37, 2.0), (300, None)])
 @pytest.mark.parametrize(("heads", "kv_heads", "width"), [(1, 1, 2), (6, 2, 22), (4, 4, 64), (14, 1, 80)])
-def test_attention_over_chunks_and_segments(compare, heads, kv_heads, width, window):
+def test_attention_over_chunks_and_segments(compare, heads, kv_heads, width, window, soft_cap):
+    def network(ops, queries, keys, values):
+        ops.store(keys, values, 0)
+        return ops.attention(queries, 0, 0.3, soft_cap)
+
     steps = [
         [span(250), span(3, first_block=1)],
         [span(13, start=250), span(1, start=3, first_block=1)],
@@ -140,16 +217,26 @@ def test_attention_over_chunks_and_segments(compare, heads, kv_heads, width, win
         [span(4, start=554)],
     ]
     widths = [heads * width, kv_heads * width, kv_heads * width]
-    compare(lambda ops, *qkv: ops.attention(*qkv, 0, window, 0.3), widths, steps, kv_heads, width)
+    compare(network, widths, steps, KVLayer(kv_heads, width, window))
 
 
 @pytest.mark.parametrize(
     "bad",
-    [span_of([64], 0, [0], 1), span_of([-1], 0, [0], 1), span_of([1], 16, [0], 1), span_of([1], 0, [4], 1)],
+    [
+        span_of([64], 0, [0], 1),
+        span_of([-1], 0, [0], 1),
+        span_of([1], 16, [0], 1),
+        span_of([1], 0, [4], 1),
+        span_of([1], 0, [0], 2),
+        span_of([1], 0, [0], 1, slot=4),
+        span_of([1], 0, [0], 1, slot=-1),
+    ],
 )
 def test_indices_out_of_range_never_reach_a_kernel(bad):
     program = _native.Program("portable", 1, 4)
-    program.reserve_cache(1, 1, 2, 4)
-    NativeOps(program).table(torch.ones(64, 8)).embed("token")
+    layout = KVLayout({0: KVLayer(1, 2, None)})
+    ops = NativeOps(program, layout)
+    ops.convolution(torch.ones(8, 2), None)(ops.table(torch.ones(64, 8)).embed("token"))
+    reserve(program, layout, {"full": 4, "state": 4})
     with pytest.raises(ValueError, match=r"out of range|too few"):
         program.run([bad])

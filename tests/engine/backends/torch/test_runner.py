@@ -23,7 +23,7 @@ def runner(tiny):
     """The meta device holds no values, so reading one back or mixing in a CPU tensor raises."""
     weights = Weights(*describe(read_json(tiny / "config.json")), open_weights(weight_files(tiny)))
     runner = TorchRunner(weights, torch.device("meta"), torch.bfloat16, max_batch=32)
-    runner.allocate_cache(256)
+    runner.allocate_cache({"full": 256})
     return runner
 
 
