@@ -6,8 +6,8 @@ from typing import Any
 
 from engine.errors import LoadError
 from engine.loading.checkpoint import DecoderNetwork
-from engine.loading.formats.gguf_file import GgufContent
-from engine.loading.formats.gguf_rope import adjusted_rotary, rope_config
+from engine.loading.formats.gguf.file import GgufContent
+from engine.loading.formats.gguf.rope import adjusted_rotary, rope_config
 from engine.models.architecture import Architecture, AttentionShape
 from engine.models.families import layouts
 from engine.models.families.family import with_attention

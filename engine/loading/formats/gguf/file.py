@@ -10,7 +10,7 @@ import gguf
 import torch
 
 from engine.errors import LoadError
-from engine.loading.formats.gguf_header import Header, TensorEntry, read_header
+from engine.loading.formats.gguf.header import Header, TensorEntry, read_header
 from engine.loading.gguf_names import parts_of
 from engine.models.weights import StoredTensor, Tensors
 

@@ -9,8 +9,8 @@ import msgspec
 
 from engine.errors import LoadError
 from engine.loading.checkpoint import Checkpoint, Conventions
-from engine.loading.formats.gguf_file import read_gguf
-from engine.loading.formats.gguf_network import ARCHITECTURES, describe_network
+from engine.loading.formats.gguf.file import read_gguf
+from engine.loading.formats.gguf.network import ARCHITECTURES, describe_network
 from engine.loading.tokenizers.gguf import gguf_vocabulary
 from engine.options import EngineOptions
 from engine.request import Sampling
