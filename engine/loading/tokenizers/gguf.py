@@ -18,6 +18,10 @@ OTHER_ENDS = (
     "<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>",
     "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>",
 )  # fmt: skip
+# The converter takes these for ordinary pieces if a Gemma's tokenizer_config.json does not list them.
+GEMMA_MARKERS = ("<start_of_turn>", "<end_of_turn>", "<|turn>", "<turn|>", "<eos>")
+# Each of Phi-3's other markers swallows the white space after it, which no file records.
+PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 
 
 def gguf_vocabulary(fields: Mapping[str, Any]) -> Vocabulary:
@@ -35,13 +39,7 @@ def gguf_vocabulary(fields: Mapping[str, Any]) -> Vocabulary:
         raise
     except Exception as error:  # the library raises nothing narrower
         raise LoadError(f"The file's tokenizer is damaged ({error}). Name one with --tokenizer.") from None
-    inner.add_tokens(
-        [
-            AddedToken(piece, normalized=False, special=kind != TokenType.USER_DEFINED)
-            for piece, kind in zip(pieces, kinds, strict=True)
-            if kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
-        ]
-    )
+    inner.add_tokens(added_tokens(pieces, kinds, str(fields.get("general.architecture")), own["model"]))
     tokenizer = JsonTokenizer(inner)
     named = {
         name: own[f"{name}_token_id"] for name in ("bos", "eos", "eot", "eom") if f"{name}_token_id" in own
@@ -53,6 +51,18 @@ def gguf_vocabulary(fields: Mapping[str, Any]) -> Vocabulary:
     }
     texts = {f"{name}_token": pieces[token] for name, token in named.items() if token < len(pieces)}
     return Vocabulary(tokenizer, Conventions(named_tokens=texts, end_tokens=frozenset(ends)))
+
+
+def added_tokens(pieces: list[str], kinds: list[int], architecture: str, model: str) -> list[AddedToken]:
+    markers = GEMMA_MARKERS if architecture.startswith("gemma") else ()
+    is_phi3 = architecture == "phi3" and model == "llama"  # Phi-4 has the same architecture
+    added = []
+    for piece, kind in zip(pieces, kinds, strict=True):
+        is_special = kind in (TokenType.CONTROL, TokenType.UNKNOWN) or piece in markers
+        if is_special or kind == TokenType.USER_DEFINED:
+            strips = is_phi3 and piece not in PHI3_UNSTRIPPED
+            added.append(AddedToken(piece, normalized=False, special=is_special, rstrip=strips))
+    return added
 
 
 def adds_bos(own: Mapping[str, Any]) -> bool:

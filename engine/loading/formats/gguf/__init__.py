@@ -31,13 +31,13 @@ def open_gguf(path: Path, options: EngineOptions) -> Checkpoint:
         raise LoadError("--model-class cannot load a GGUF file. Leave it out.")
     content = read_gguf(path)
     fields = content.fields
-    if (family := fields.get("general.architecture")) not in ARCHITECTURES:
+    if (family := str(fields.get("general.architecture"))) not in ARCHITECTURES:
         raise LoadError(
-            f"The architecture {family!r} is not supported in GGUF, only {', '.join(ARCHITECTURES)}. "
-            "Serve the model's original weights."
+            f"The architecture {family!r} is not supported in GGUF, "
+            f"only {', '.join(sorted(ARCHITECTURES))}. Serve the model's original weights."
         )
     return Checkpoint(
-        network=partial(describe_network, content),
+        network=partial(describe_network, content, options.context),
         vocabulary=partial(gguf_vocabulary, fields),
         conventions=Conventions(
             chat_template=fields.get("tokenizer.chat_template"),

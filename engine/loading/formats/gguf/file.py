@@ -14,6 +14,10 @@ from engine.loading.formats.gguf.header import Header, TensorEntry, read_header
 from engine.loading.gguf_names import parts_of
 from engine.models.weights import StoredTensor, Tensors
 
+# Gemma 4 E2B has over two billion values in this table, which would take 9 GB in float32.
+HUGE_TABLE = "per_layer_token_embd.weight"
+ROWS_AT_ONCE = 4096
+
 
 class GgufContent(NamedTuple):
     fields: dict[str, Any]
@@ -25,7 +29,7 @@ def read_gguf(path: Path) -> GgufContent:
     """`path` may be any part of a split file. The first part holds the fields."""
     header = read_header(path)
     fields, entries = join_parts(path, header) if header.fields.get("split.count", 1) > 1 else header
-    tensors = {entry.name: StoredTensor(entry.shape, partial(dequantize, entry)) for entry in entries}
+    tensors = {entry.name: StoredTensor(entry.shape, partial(read_tensor, entry)) for entry in entries}
     return GgufContent(fields, tensors, low_bit_format(entries))
 
 
@@ -58,6 +62,20 @@ def low_bit_format(entries: list[TensorEntry]) -> str | None:
         if entry.size < math.prod(entry.shape)
     )
     return max(formats, key=formats.__getitem__, default=None)
+
+
+def read_tensor(entry: TensorEntry) -> torch.Tensor:
+    if entry.name != HUGE_TABLE or entry.kind == gguf.GGMLQuantizationType.F32:
+        return dequantize(entry)
+    # float16 rounds far more finely than any quantised format does.
+    dtype = torch.bfloat16 if entry.kind == gguf.GGMLQuantizationType.BF16 else torch.float16
+    table = torch.empty(entry.shape, dtype=dtype)
+    row_bytes = entry.size // len(table)
+    for start in range(0, len(table), ROWS_AT_ONCE):
+        rows = table[start : start + ROWS_AT_ONCE]
+        offset = entry.offset + start * row_bytes
+        rows.copy_(dequantize(entry._replace(shape=rows.shape, offset=offset, size=len(rows) * row_bytes)))
+    return table
 
 
 def dequantize(entry: TensorEntry) -> torch.Tensor:

@@ -1,64 +1,48 @@
 """Describes the network in a GGUF file."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
-from engine.errors import LoadError
 from engine.loading.checkpoint import DecoderNetwork
+from engine.loading.formats.gguf.families import gemma, granite, lfm, llama_like, plain, qwen
 from engine.loading.formats.gguf.file import GgufContent
-from engine.loading.formats.gguf.rope import adjusted_rotary, rope_config
-from engine.models.architecture import Architecture, AttentionShape
-from engine.models.families import layouts
-from engine.models.families.family import with_attention
+from engine.loading.formats.gguf.keys import Keys, refusal, unsupported
+from engine.loading.formats.gguf.rope import with_adjusted_rotary
+from engine.loading.formats.gguf.tensors import with_separate_qkv
 from engine.models.families.hub import describe
-from engine.models.weights import Tensors, Weights
+from engine.models.weights import Weights
 
-ARCHITECTURES = ("llama", "qwen2", "qwen3")
-# transformers' names for the keys under the architecture's own.
-CONFIG_KEYS = {
-    "context_length": "max_position_embeddings", "embedding_length": "hidden_size",
-    "block_count": "num_hidden_layers", "feed_forward_length": "intermediate_size",
-    "attention.head_count": "num_attention_heads", "attention.head_count_kv": "num_key_value_heads",
-    "attention.key_length": "head_dim", "attention.layer_norm_rms_epsilon": "rms_norm_eps",
-    "rope.freq_base": "rope_theta",
-}  # fmt: skip
-NOT_IMPLEMENTED = ("expert_count", "attention.sliding_window", "rope.scaling.alpha")
+ARCHITECTURES = (
+    plain.FAMILIES | gemma.FAMILIES | granite.FAMILIES | lfm.FAMILIES | llama_like.FAMILIES | qwen.FAMILIES
+)
+LONG_FACTORS = (
+    "This --context takes longrope's long factors for short prompts too, which changes their logits."
+)
 
 
-def describe_network(content: GgufContent) -> DecoderNetwork:
-    family = content.fields["general.architecture"]
-    own = {key.removeprefix(f"{family}."): value for key, value in content.fields.items()}
-    tensors = content.tensors
-    vocab_size = tensors["token_embd.weight"].shape[0] if "token_embd.weight" in tensors else 1
-    # Llama's converter puts the two dimensions of each rotary pair side by side.
-    layout = replace(layouts.GGUF, adjacent_pairs=family == "llama")
-    weights = Weights(architecture(family, own, vocab_size, tensors), layout, tensors)
-    return DecoderNetwork(weights, family, content.low_bit_format)
+def describe_network(content: GgufContent, wanted_context: int | None) -> DecoderNetwork:
+    check_not_rotated(content.fields)
+    keys = Keys(content.fields)
+    keys.expect("attention.causal", True)
+    if keys.get("block_count") > len(content.tensors):
+        raise refusal("The file has fewer tensors than its block_count has layers.")
+
+    family = ARCHITECTURES[content.fields["general.architecture"]]
+    config = family.config(keys, content.tensors)
+    shape, _ = describe(config, wanted_context)
+    notices = (LONG_FACTORS,) if describe(config)[0].window < shape.window else ()
+    shape = with_adjusted_rotary(shape, keys, content.tensors)
+    keys.check_all_read()
+
+    tensors = family.restore(content.tensors, shape)
+    if "attn_qkv" not in family.layout.names["qkv"]:
+        tensors = with_separate_qkv(tensors, shape)
+    weights = Weights(shape, family.layout, tensors)
+    return DecoderNetwork(weights, config["model_type"], content.low_bit_format, notices)
 
 
-def architecture(family: str, own: Mapping[str, Any], vocab_size: int, tensors: Tensors) -> Architecture:
-    config = {name: own[key] for key, name in CONFIG_KEYS.items() if key in own}
-    config |= rope_config(own)
-    shape, _ = describe(
-        {
-            "model_type": family,
-            "vocab_size": vocab_size,
-            "tie_word_embeddings": "output.weight" not in tensors,
-            "attention_bias": "blk.0.attn_output.bias" in tensors,
-            "mlp_bias": "blk.0.ffn_down.bias" in tensors,
-            **config,
-        }
-    )
-    unsupported = [key for key in NOT_IMPLEMENTED if own.get(key)]
-    attention = shape.layers[0].mixer
-    assert isinstance(attention, AttentionShape)
-    if own.get("rope.dimension_count", attention.head_width) != attention.head_width:
-        unsupported.append("rope.dimension_count")
-    if unsupported:
-        raise LoadError(
-            f"The file sets {unsupported[0]}, which is not supported. Serve the original weights."
-        )
-    if attention.rotary:
-        return with_attention(shape, rotary=adjusted_rotary(attention.rotary, own, tensors))
-    return shape
+def check_not_rotated(fields: Mapping[str, Any]) -> None:
+    """Such weights have the usual names and shapes, but expect a Hadamard transform of their inputs."""
+    for key, value in fields.items():
+        if key.startswith("prism.hadamard."):
+            raise unsupported(key, value)

@@ -1,13 +1,14 @@
-"""A GGUF file's rope scaling. `own` holds the keys under the architecture's name."""
+"""A GGUF file's rope scaling."""
 
 import math
-from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from engine.errors import LoadError
-from engine.models.architecture import Rotary
+from engine.loading.formats.gguf.keys import Keys, refusal
+from engine.models.architecture import Architecture, AttentionShape, Rotary
 from engine.models.weights import Tensors
 
 # transformers' names for the keys under `rope.scaling`.
@@ -21,21 +22,26 @@ SCALING_KEYS = {
 }
 
 
-def rope_config(own: Mapping[str, Any]) -> dict[str, Any]:
-    """The entries of a transformers config that say the same."""
-    kind = own.get("rope.scaling.type", "linear")
-    factor = own.get("rope.scaling.factor") or own.get("rope.scale_linear") or 1.0
-    if kind == "none" or (kind == "linear" and factor == 1):
-        return {}
+def rope_parameters(keys: Keys) -> dict[str, Any]:
+    """As a transformers config has them."""
+    return {"rope_theta": keys.get("rope.freq_base", float, 10_000.0), **rope_scaling(keys)}
+
+
+def rope_scaling(keys: Keys) -> dict[str, Any]:
+    kind = keys.get("rope.scaling.type", str, "linear")
+    older_factor = keys.get("rope.scale_linear", float, None)
+    factor = keys.get("rope.scaling.factor", float, None) or older_factor or 1.0
+    extrapolation = keys.get("rope.scaling.yarn_ext_factor", float, 1)
     scaling = {"rope_type": kind, "factor": factor}
     for key, name in SCALING_KEYS.items():
-        if f"rope.scaling.{key}" in own:
-            scaling[name] = own[f"rope.scaling.{key}"]
+        if (value := keys.get(f"rope.scaling.{key}", Any, None)) is not None:
+            scaling[name] = value
+    if kind == "none" or (kind == "linear" and factor == 1):
+        return {}
     if kind != "yarn":
-        return {"rope_scaling": scaling}
+        return scaling
 
     # A negative value stands for the default, which is 1.
-    extrapolation = own.get("rope.scaling.yarn_ext_factor", 1)
     if extrapolation >= 0 and extrapolation != 1:
         raise LoadError(
             f"The file sets rope.scaling.yarn_ext_factor to {extrapolation:g}, which is not supported."
@@ -44,7 +50,7 @@ def rope_config(own: Mapping[str, Any]) -> dict[str, Any]:
         scaling["mscale"] = 1.0
     if is_attn_factor(scaling.get("attention_factor", 0), factor):
         del scaling["attention_factor"]
-    return {"rope_scaling": scaling}
+    return scaling
 
 
 def is_attn_factor(value: float, factor: float) -> bool:
@@ -55,10 +61,24 @@ def is_attn_factor(value: float, factor: float) -> bool:
     return factor > 1 and math.isclose(value * (1 + math.log(factor) / 10), 1, rel_tol=1e-4)
 
 
-def adjusted_rotary(rotary: Rotary, own: Mapping[str, Any], tensors: Tensors) -> Rotary:
+def with_adjusted_rotary(shape: Architecture, keys: Keys, tensors: Tensors) -> Architecture:
     """Apply what a transformers config has no way to say."""
-    frequencies = rotary.frequencies
-    if "rope_freqs.weight" in tensors:
-        # Llama 3's scaling, stored as a divisor for each pair.
-        frequencies = tuple((torch.tensor(frequencies) / tensors["rope_freqs.weight"].read()).tolist())
-    return Rotary(frequencies, rotary.scale * (own.get("rope.scaling.attn_factor") or 1.0))
+    scale = keys.get("rope.scaling.attn_factor", float, None) or 1.0
+    layers = list(shape.layers)
+    for index, layer in enumerate(layers):
+        mixer = layer.mixer
+        if not isinstance(mixer, AttentionShape) or not mixer.rotary:
+            continue
+        frequencies = mixer.rotary.frequencies
+        if "rope_freqs.weight" in tensors and mixer.window is None:
+            frequencies = divided(frequencies, tensors["rope_freqs.weight"].read())
+        rotary = Rotary(frequencies, mixer.rotary.scale * scale)
+        layers[index] = replace(layer, mixer=replace(mixer, rotary=rotary))
+    return replace(shape, layers=tuple(layers))
+
+
+def divided(frequencies: tuple[float, ...], divisors: torch.Tensor) -> tuple[float, ...]:
+    """A file has a divisor for each pair: Llama 3's scaling, or a huge one for a pair that stays still."""
+    if divisors.shape != (len(frequencies),) or not (divisors > 0).all():
+        raise refusal(f"The tensor rope_freqs.weight should hold {len(frequencies)} positive numbers.")
+    return tuple((torch.tensor(frequencies) / divisors).tolist())

@@ -120,12 +120,20 @@ def test_narrow_weights_are_widened_and_4_bit_ones_say_so(tmp_path, kind, bound)
         ({"llama.expert_count": 8}, "expert_count"),
         ({"llama.rope.dimension_count": 8}, "rope.dimension_count"),
         ({"tokenizer.ggml.pre": "novel"}, "novel.*--tokenizer"),
+        ({"llama.attention.causal": False}, "attention.causal"),
+        ({"prism.hadamard.version": 1}, "prism.hadamard.version"),
         ({"split.count": 2}, "one part of several"),
     ],
 )
 def test_what_is_not_supported_is_named(tmp_path, changes, cause):
     with pytest.raises(LoadError, match=cause):
         engine_for(write_gguf(tmp_path / "model.gguf", random_model(**SHAPE), **changes))
+
+
+def test_a_llama_file_may_have_keys_that_llama_cpp_ignores(tmp_path):
+    model, tokens = random_model(**SHAPE), random_tokens(20)
+    engine = engine_for(write_gguf(tmp_path / "m.gguf", model, **{"llama.novelty": 1}), precision="float32")
+    torch.testing.assert_close(all_logits(engine, tokens), expected_logits(model, tokens), atol=3e-4, rtol=0)
 
 
 def test_a_file_cut_off_anywhere_is_named(tmp_path):

@@ -1,0 +1,1 @@
+"""Each architecture of llama.cpp, described as one of the built-in families."""

@@ -1,0 +1,82 @@
+"""Qwen3 with experts, and Qwen3.5."""
+
+from engine.loading.formats.gguf.delta_net import restored_delta_nets
+from engine.loading.formats.gguf.families.family import EXPERTS, Config, GgufFamily, base_config, gguf_with
+from engine.loading.formats.gguf.keys import Keys
+from engine.models.architecture import Architecture, Part
+from engine.models.weights import Tensors
+
+
+def experts_config(keys: Keys, config: Config) -> Config:
+    active = keys.get("expert_used_count")
+    width = max(keys.per_layer("expert_feed_forward_length", int, 0))
+    return {
+        "num_experts": keys.get("expert_count"),
+        "num_experts_per_tok": active,
+        "moe_intermediate_size": width or config["intermediate_size"] // active,
+    }
+
+
+def qwen3moe(keys: Keys, tensors: Tensors) -> Config:
+    config = base_config("qwen3_moe", keys, tensors)
+    layers = range(config["num_hidden_layers"])
+    config |= experts_config(keys, config)
+    return config | {
+        "norm_topk_prob": keys.get("expert_weights_norm", bool, True),
+        "mlp_only_layers": [index for index in layers if f"blk.{index}.ffn_down.weight" in tensors],
+    }
+
+
+def qwen35(keys: Keys, tensors: Tensors) -> Config:
+    # A text token has the same position on each axis, so it does not matter how the pairs are shared out.
+    keys.ignore(["rope.dimension_sections"])
+    config = base_config("qwen3_5_text", keys, tensors, is_rope_partial=True)
+    value_heads = keys.get("ssm.time_step_rank")
+    config |= {
+        # `block_count` includes the layers that predict further tokens.
+        "num_hidden_layers": keys.get("block_count") - keys.get("nextn_predict_layers", int, 0),
+        "full_attention_interval": keys.get("full_attention_interval", default=4),
+        "linear_conv_kernel_dim": keys.get("ssm.conv_kernel"),
+        "linear_num_key_heads": keys.get("ssm.group_count"),
+        "linear_key_head_dim": keys.get("ssm.state_size"),
+        "linear_num_value_heads": value_heads,
+        "linear_value_head_dim": keys.get("ssm.inner_size") // value_heads,
+    }
+    if "attention.recurrent_layers" in keys.values:
+        is_recurrent = keys.per_layer("attention.recurrent_layers", bool)
+        config["layer_types"] = ["linear_attention" if each else "full_attention" for each in is_recurrent]
+    return config
+
+
+def qwen35moe(keys: Keys, tensors: Tensors) -> Config:
+    config = qwen35(keys, tensors)
+    shared_width = keys.get("expert_shared_feed_forward_length", int, 0) or config["intermediate_size"]
+    config |= experts_config(keys, config)
+    return config | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": shared_width}
+
+
+def restore_qwen35(tensors: Tensors, shape: Architecture) -> Tensors:
+    """Drop the layers that predict further tokens. They come last, and the first has `nextn` tensors."""
+    first = f"blk.{len(shape.layers)}."
+    if any(name.startswith(f"{first}nextn.") for name in tensors):
+        trunk = tuple(f"blk.{index}." for index in range(len(shape.layers)))
+        further = {name for name in tensors if name.startswith("blk.") and not name.startswith(trunk)}
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in further}
+    return restored_delta_nets(tensors, shape)
+
+
+QWEN35: dict[Part, str] = {
+    "mlp_norm": "post_attention_norm",
+    "recurrent_in": "ssm_in", "convolution": "ssm_conv1d", "recurrent_out": "ssm_out",
+    "decay_rate": "ssm_a", "decay_bias": "ssm_dt.bias", "delta_scale": "ssm_norm",
+}  # fmt: skip
+SHARED_EXPERT: dict[Part, str] = {
+    "mlp_in": "ffn_gate_shexp ffn_up_shexp",
+    "mlp_out": "ffn_down_shexp",
+    "shared_expert_gate": "ffn_gate_inp_shexp",
+}
+FAMILIES = {
+    "qwen3moe": GgufFamily(qwen3moe, gguf_with(EXPERTS)),
+    "qwen35": GgufFamily(qwen35, gguf_with(QWEN35), restore_qwen35),
+    "qwen35moe": GgufFamily(qwen35moe, gguf_with(QWEN35 | EXPERTS | SHARED_EXPERT), restore_qwen35),
+}

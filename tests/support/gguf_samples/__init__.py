@@ -1,0 +1,131 @@
+"""Very small GGUF files that llama.cpp's own converter wrote, and the models that it wrote them from."""
+
+import copy
+import zlib
+from pathlib import Path
+
+import gguf
+import numpy as np
+import torch
+import transformers
+
+from tests.support.families import GRANITE, LLAMA3, MINISTRAL3_ROPE, YARN
+from tests.support.models import EAGER
+
+VOCABULARY = 26
+SHAPE = {
+    "vocab_size": VOCABULARY, "hidden_size": 16, "intermediate_size": 10, "num_hidden_layers": 2,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 1024,
+    "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "rms_norm_eps": 1e-3,
+}  # fmt: skip
+HEADS = {"head_dim": 8}
+WINDOW = {"sliding_window": 19}
+GEMMA = HEADS | WINDOW | {"query_pre_attn_scalar": 8, "final_logit_softcapping": 3.0}
+GEMMA4 = HEADS | WINDOW | {
+    "num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "global_head_dim": 16, "final_logit_softcapping": 3.0,
+    "vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 6,
+}  # fmt: skip
+GRANITE4 = GRANITE | {
+    "layer_types": ["attention"] * 2, "num_local_experts": 0, "num_experts_per_tok": 0,
+    "shared_intermediate_size": 14, "position_embedding_type": "rope", "mamba_n_heads": 2, "mamba_expand": 4,
+}  # fmt: skip
+LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.3, 1.7], "long_factor": [2.0, 4.0, 9.0]}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 6}
+QWEN35 = {
+    "head_dim": 16, "num_attention_heads": 2, "num_key_value_heads": 1,
+    "layer_types": ["linear_attention", "full_attention"], "full_attention_interval": 2,
+    "linear_num_key_heads": 2, "linear_num_value_heads": 6,
+    "linear_key_head_dim": 4, "linear_value_head_dim": 5,
+}  # fmt: skip
+SAMPLES = {
+    "llama": ("llama", HEADS | {"rope_scaling": LLAMA3}),
+    "qwen2": ("qwen2", {"rope_scaling": YARN}),
+    "qwen3": ("qwen3", HEADS | {"tie_word_embeddings": True}),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0}),
+    "gemma3": (
+        "gemma3_text",
+        GEMMA | {"num_hidden_layers": 6, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    ),
+    "gemma4": ("gemma4_text", GEMMA4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}),
+    "gemma4-experts": (
+        "gemma4_text",
+        GEMMA4
+        | {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+        | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 6},
+    ),
+    "granite3": ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "granite4": ("granitemoehybrid", GRANITE4),
+    "granite4-experts": ("granitemoehybrid", GRANITE4 | {"num_local_experts": 2, "num_experts_per_tok": 1}),
+    "ministral3": ("ministral3", HEADS | {"rope_parameters": MINISTRAL3_ROPE}),
+    "olmo2": ("olmo2", {"rope_theta": 300.0}),
+    "olmo3": ("olmo3", WINDOW | {"num_hidden_layers": 4, "rope_scaling": YARN, "rope_theta": 5e5}),
+    "phi3": ("phi3", WINDOW),
+    "phi4-mini": (
+        "phi3",
+        {"num_attention_heads": 2, "num_key_value_heads": 1, "partial_rotary_factor": 0.75}
+        | {"rope_scaling": LONGROPE, "original_max_position_embeddings": 128, "tie_word_embeddings": True},
+    ),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4}),
+    "ministral3-fused": ("ministral3", HEADS | {"rope_parameters": MINISTRAL3_ROPE}),
+    "qwen3-experts": ("qwen3_moe", HEADS | EXPERTS | {"norm_topk_prob": True}),
+    "qwen35": ("qwen3_5_text", QWEN35),
+    "qwen35-experts": ("qwen3_5_moe_text", QWEN35 | EXPERTS | {"shared_expert_intermediate_size": 7}),
+    "qwen35-fused-mtp": ("qwen3_5_moe_text", QWEN35 | EXPERTS | {"shared_expert_intermediate_size": 7}),
+    "lfm2": ("lfm2", {"full_attn_idxs": [1], "block_multiple_of": 4, "norm_eps": 1e-3}),
+    "lfm3": ("lfm3", HEADS | WINDOW | {"num_hidden_layers": 5, "norm_eps": 1e-3}),
+}
+# The samples hold no tokenizer, so `sample_file` adds this one.
+TOKENIZER = {
+    "tokenizer.ggml.model": "gpt2",
+    "tokenizer.ggml.tokens": [*"abcdefghijklmnopqrstuvwxy", "ab"],
+    "tokenizer.ggml.merges": ["a b"],
+}
+
+
+def sample_model(sample, **changes):
+    """Each weight is seeded by its name, so it does not depend on how transformers starts a model."""
+    family, own = SAMPLES[sample]
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(SHAPE | own | changes))
+    model = transformers.AutoModelForCausalLM.from_config(config, **EAGER)
+    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    for name, weight in [*model.named_parameters(), *scalars]:
+        noise = np.random.RandomState(zlib.crc32(name.encode())).normal(0, 0.3, weight.shape)
+        mean = 1 if weight.dim() == 1 else 0
+        if name.endswith("A_log"):
+            mean = -3  # or a state would forget within a token or two
+        weight.data.copy_(torch.from_numpy(noise + mean))
+    return model.eval()
+
+
+def sample_path(sample):
+    return Path(__file__).with_name(f"{sample}.gguf")
+
+
+def sample_file(folder, sample, keys=None, edit_tensors=None, architecture=None):
+    """A changed copy of a sample. `keys` go under the architecture's name, and a value of None drops one."""
+    reader = gguf.GGUFReader(sample_path(sample))
+    stored = reader.fields["general.architecture"].contents()
+    architecture = architecture or stored
+    own = {
+        name.removeprefix(f"{stored}."): field.contents()
+        for name, field in reader.fields.items()
+        if name.startswith(f"{stored}.")
+    }
+    fields = {f"{architecture}.{key}": value for key, value in (own | (keys or {})).items()}
+    tensors = {tensor.name: np.array(tensor.data) for tensor in reader.tensors}
+    if edit_tensors:
+        edit_tensors(tensors)
+
+    writer = gguf.GGUFWriter(folder / "model.gguf", architecture)
+    for key, value in (fields | TOKENIZER).items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, tensor in tensors.items():
+        writer.add_tensor(name, tensor)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return folder / "model.gguf"
