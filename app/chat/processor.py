@@ -28,6 +28,7 @@ class ChatInput:
     sampling: Sampling
     toolbox: Toolbox = field(default_factory=Toolbox)
     schema: Schema | None = None  # of the answer
+    grammar: str | None = None  # of the answer, in Lark, where it has no schema
     effort: reasoning.Effort | None = None
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     continues: bool = False  # the reply continues the last message

@@ -13,6 +13,8 @@ class Tool(Struct, frozen=True):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
+    # For a tool that takes one text, named `input`: the Lark grammar that this text must follow.
+    input_grammar: str | None = None
 
     def described(self) -> dict[str, Any]:
         """The tool as chat templates expect it. Some fail on a missing key, so every key has a value."""
