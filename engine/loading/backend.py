@@ -130,5 +130,5 @@ def transformers_backend(network: TransformersNetwork, options: EngineOptions) -
         window=window,
         precision=placement.precision,
         runs_on=f"transformers, {placement.device.type}",
-        notices=(notice,),
+        notices=(f"{notice} {network.reason}".rstrip(),),
     )

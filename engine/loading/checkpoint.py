@@ -62,6 +62,7 @@ class TransformersNetwork:
     model_type: str
     folder: Path
     tensors: Tensors
+    reason: str = ""  # why a built-in family is not run as one
 
 
 Network = DecoderNetwork | UserNetwork | TransformersNetwork

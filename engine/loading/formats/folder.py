@@ -58,6 +58,7 @@ def describe_network(config: dict[str, Any], files: list[Path], options: EngineO
                 raise LoadError(
                     f"{error} Install the transformers extra, which runs it more slowly."
                 ) from None
+            return TransformersNetwork(model_type, files[0].parent, open_weights(files), reason=str(error))
     return TransformersNetwork(model_type, files[0].parent, open_weights(files))
 
 

@@ -115,6 +115,11 @@ def test_what_the_decoder_lacks_runs_through_transformers(tmp_path, family, chan
     assert "slower path" in engine.model.notices[0]
 
 
+def test_start_up_names_the_option_that_costs_the_fast_path(tmp_path):
+    engine = engine_for(save_model(tmp_path, random_model("llama", hidden_act="mish")))
+    assert "hidden_act to mish" in engine.model.notices[0]
+
+
 def test_without_transformers_the_way_out_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr("engine.loading.transformers_model.find_spec", lambda _: None)
     with pytest.raises(LoadError, match=r"'gpt_neox' is not built in\. Install the transformers extra"):
