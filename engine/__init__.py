@@ -7,6 +7,8 @@ from engine.loading.hub import locate
 from engine.model import Model
 from engine.options import EngineOptions
 from engine.request import (
+    THINK_CLOSE,
+    THINK_OPEN,
     Event,
     Failed,
     Grammar,
@@ -20,7 +22,6 @@ from engine.request import (
 )
 from engine.sampling.grammar import GrammarCompiler
 from engine.sampling.grammar_trial import first_that_compile
-from engine.text.thinking import THINK_CLOSE, THINK_OPEN
 from engine.text.tokenizer import Tokenizer, any_of
 
 

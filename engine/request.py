@@ -6,6 +6,8 @@ from typing import Literal
 from llguidance import LLMatcher
 from msgspec import Struct
 
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+
 
 class Sampling(Struct, frozen=True, kw_only=True):
     """How tokens are sampled and when a reply ends. The defaults are OpenAI's."""
@@ -27,11 +29,16 @@ class Sampling(Struct, frozen=True, kw_only=True):
 
 
 class Thinking(Struct, frozen=True):
-    """Asks for a `<think>` block at the start of the reply to be split from the answer."""
+    """Asks for a block of reasoning at the start of the reply to be split from the answer."""
 
     is_open: bool = False  # the prompt has already opened the block
     budget: int | None = None  # after this many tokens of reasoning, `closing` is forced
-    closing: Sequence[int] = ()
+    closing: Sequence[int] = ()  # the tokens of `close_marker`
+    open_marker: str = THINK_OPEN
+    close_marker: str = THINK_CLOSE
+    # Some models put markers around their answer too. Those are dropped.
+    answer_open_markers: Sequence[str] = ()
+    answer_close_marker: str = ""
 
 
 class Grammar:

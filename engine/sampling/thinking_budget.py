@@ -1,4 +1,4 @@
-"""Ends a reply's `<think>` block when it has used its budget of tokens."""
+"""Ends a reply's block of reasoning when it has used its budget of tokens."""
 
 import codecs
 
@@ -17,7 +17,7 @@ class ThinkingBudget:
         self._closing = thinking.closing
         self._still_to_force: list[int] = []
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._splitter = ThinkingSplitter(thinking.is_open)
+        self._splitter = ThinkingSplitter(thinking)
 
     @staticmethod
     def of(request: Request, tokenizer: Tokenizer) -> "ThinkingBudget | None":

@@ -38,7 +38,7 @@ class Detokenizer:
         self._spoken = request.spoken
         self._drops_space = request.drops_space  # until the first token with text
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._splitter = ThinkingSplitter(request.thinking.is_open) if request.thinking else None
+        self._splitter = ThinkingSplitter(request.thinking) if request.thinking else None
         self._stops = StopMatcher(request.sampling.stop)
         self._held_logprobs: deque[HeldLogprob] = deque()
         self._tokens = 0
@@ -86,8 +86,8 @@ class Detokenizer:
         has_just_opened = splitter.has_thought and not had_thought
         if was_thinking or has_just_opened:
             self.reasoning_tokens = self._tokens
-        if splitter.has_thought and not self._decoded:
-            # The earlier tokens were all reasoning. Only the newest can hold any of the answer.
+        if splitter.has_dropped_marker and not self._decoded:
+            # The earlier tokens were all reasoning or markers. Only the newest can hold any of the answer.
             newest = list(self._held_logprobs)[-1:]
             self._held_logprobs = deque(newest if answer else [])
         return reasoning, answer

@@ -2,19 +2,21 @@
 
 from typing import Literal
 
+from engine.request import Thinking
 from engine.text.stops import possible_start
 
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+State = Literal["undecided", "thinking", "before_answer", "answer"]
 
 
 class ThinkingSplitter:
     """Only a block at the very start is reasoning. The whitespace around its text belongs to neither part."""
 
-    def __init__(self, is_open: bool) -> None:
-        self.has_thought = is_open
-        self._state: Literal["undecided", "thinking", "answer"] = "thinking" if is_open else "undecided"
+    def __init__(self, thinking: Thinking) -> None:
+        self.has_thought = self.has_dropped_marker = thinking.is_open
+        self._markers = thinking
+        self._state: State = "thinking" if thinking.is_open else "undecided"
         self._held = ""
-        self._skips_whitespace = is_open  # the current part has had no text yet
+        self._skips_whitespace = thinking.is_open  # the current part has had no text yet
 
     @property
     def thinking(self) -> bool:
@@ -28,31 +30,57 @@ class ThinkingSplitter:
             text = self._look_for_opening(text, last)
         if self._state == "thinking":
             reasoning, text = self._look_for_closing(text, last)
+        if self._state == "before_answer":
+            text = self._look_for_answer_opening(text, last)
+        if self._state == "answer" and self._markers.answer_close_marker:
+            text = self._without_answer_closing(text, last)
         return reasoning, self._without_leading_whitespace(text)
 
     def _look_for_opening(self, text: str, last: bool) -> str:
         start = text.lstrip()
-        if start.startswith(THINK_OPEN):
+        if start.startswith(self._markers.open_marker):
             self._state = "thinking"
-            self.has_thought = self._skips_whitespace = True
-            return start.removeprefix(THINK_OPEN)
-        if THINK_OPEN.startswith(start) and not last:
+            self.has_thought = self.has_dropped_marker = self._skips_whitespace = True
+            return start.removeprefix(self._markers.open_marker)
+        if self._markers.open_marker.startswith(start) and not last:
             self._held = text
             return ""
-        self._state = "answer"
+        self._state = "before_answer"
         return text
 
     def _look_for_closing(self, text: str, last: bool) -> tuple[str, str]:
-        reasoning, marker, rest = text.partition(THINK_CLOSE)
+        reasoning, marker, rest = text.partition(self._markers.close_marker)
         if marker or last:
             reasoning = self._without_leading_whitespace(reasoning.rstrip())
-            self._state = "answer"
+            self._state = "before_answer"
             self._skips_whitespace = True
             return reasoning, rest
         # The end is held back if it may be the start of the marker, or whitespace before it.
-        certain = reasoning[: possible_start(reasoning, THINK_CLOSE)].rstrip()
+        certain = reasoning[: possible_start(reasoning, self._markers.close_marker)].rstrip()
         self._held = reasoning[len(certain) :]
         return self._without_leading_whitespace(certain), ""
+
+    def _look_for_answer_opening(self, text: str, last: bool) -> str:
+        start = text.lstrip()
+        for marker in self._markers.answer_open_markers:
+            if start.startswith(marker):
+                self._state = "answer"
+                self.has_dropped_marker = True
+                return start.removeprefix(marker)
+            if marker.startswith(start) and not last:
+                self._held = text
+                return ""
+        self._state = "answer"
+        return text
+
+    def _without_answer_closing(self, text: str, last: bool) -> str:
+        """The marker is dropped only at the very end. Elsewhere it may lead to a tool call."""
+        marker = self._markers.answer_close_marker
+        if last:
+            return text.removesuffix(marker)
+        certain = text.removesuffix(marker) if text.endswith(marker) else text[: possible_start(text, marker)]
+        self._held = text[len(certain) :]
+        return certain
 
     def _without_leading_whitespace(self, text: str) -> str:
         if self._skips_whitespace:
