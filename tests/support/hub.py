@@ -40,9 +40,9 @@ class Handler(BaseHTTPRequestHandler):
         hub = self.server
         hub.requests.append((self.command, self.path))
         hub.answers.wait()
-        repo, revision, *file = map(
-            unquote, (INFO.fullmatch(self.path) or FILE.fullmatch(self.path)).groups()
-        )
+        if not (route := INFO.fullmatch(self.path) or FILE.fullmatch(self.path)):
+            return self.reply(404, {})
+        repo, revision, *file = map(unquote, route.groups())
         if repo not in hub.refs or (hub.token and self.headers["Authorization"] != f"Bearer {hub.token}"):
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
         if not (sha := hub.refs[repo].get(revision)):
