@@ -20,6 +20,8 @@ UNESCAPED_CLASS = r'[^"\\\x00-\x1f]'
 # Each class is compiled in this process, outside the trial's limits on time.
 MAX_CLASSES = 500
 MAX_CLASS_LENGTH = 1000
+# One dot becomes nearly 300 characters, so a small grammar could otherwise take much memory.
+MAX_REGEX_CHARACTERS = 1 << 20
 
 # The terminals of `%import common` that can hold an escaped character. The others need no change.
 COMMON = {
@@ -85,6 +87,7 @@ class EscapedGrammar:
         self._ignored: list[list[Token]] = []
         self._imports: list[str] = []
         self._classes: set[str] = set()
+        self._regex_characters = 0
         for statement in statements_of(lark):
             self._add(statement)
         if "start" not in self._rules:
@@ -217,6 +220,9 @@ class EscapedGrammar:
             if "s" in on + off:
                 dot_matches_newline[-1] = "s" in on
             parts.append(self._atom(text, dot_matches_newline[-1]) if kind == "atom" else text)
+            self._regex_characters += len(parts[-1])
+            if self._regex_characters > MAX_REGEX_CHARACTERS:
+                raise ValueError("its regexes are too long")
         return f"/{''.join(parts)}/"
 
     def _atom(self, atom: str, dot_matches_newline: bool) -> str:

@@ -152,6 +152,7 @@ def test_ignored_text_may_stand_between_the_parts_of_a_fused_grammar():
         ('start: /.+/ "\\n" missing', "'missing' is not defined"),
         ('start: /.+/ "\\n" start?', "'start' is recursive"),
         (f"start: /[{'a' * 2000}]/", "too many or too long"),
+        (f"start: /{'.' * 100_000}/", "regexes are too long"),
     ],
     ids=lambda value: value[:30],
 )
