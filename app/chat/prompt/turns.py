@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, groupby
+from itertools import chain, groupby, takewhile
 
 from app.chat.messages import Message
 from app.chat.prompt.template import TemplateRefusal
@@ -20,23 +20,55 @@ def fit_turns(variants: Iterable[list[Message]], render: Render) -> list[Message
         for index in with_text:
             tagged[index] = form[index] | {"content": f"turn{index}tag"}
         try:
-            shown = set(map(int, re.findall(r"turn(\d+)tag", render(tagged))))
+            found = re.findall(r"turn(\d+)tag", render(tagged))
         except TemplateRefusal as error:
             refusal = error
             continue
-        if not (dropped := [form[index] for index in with_text if index not in shown]):
+        shown = dict.fromkeys(map(int, found))
+        if dropped := [form[index] for index in with_text if index not in shown]:
+            refusal = TemplateRefusal(f"it leaves out a message of the role {dropped[0]['role']}")
+        elif not moves_system_forward(form, shown):
             return form
-        refusal = TemplateRefusal(f"it leaves out a message of the role {dropped[0]['role']}")
     raise refusal
 
 
+def moves_system_forward(form: list[Message], shown: Iterable[int]) -> bool:
+    """Some templates gather all system messages at the front, so that a late one spoils the prefix cache."""
+    latest_system = -1
+    for index in shown:
+        if form[index]["role"] == "system":
+            latest_system = max(latest_system, index)
+        elif index < latest_system:
+            return True
+    return False
+
+
 def forms(messages: list[Message]) -> Iterator[list[Message]]:
+    """Only the system messages that come first ever move, so a longer conversation keeps its prefix."""
     yield messages
-    system = [message for message in messages if message["role"] == "system"]
-    turns = [message for message in messages if message["role"] != "system"]
+    system = list(takewhile(lambda message: message["role"] == "system", messages))
+    later = messages[len(system) :]
+    turns = list(map(as_user, later))
     yield merged(system) + turns
     yield merged(system) + user_first(merged(turns))
-    yield user_first(merged([message | {"role": "user"} for message in system] + turns))
+    turns = list(map(as_user, system_joined_to_results(later)))
+    yield merged(system) + user_first(merged(turns))
+    yield user_first(merged([*map(as_user, system), *turns]))
+
+
+def as_user(message: Message) -> Message:
+    return message | {"role": "user"} if message["role"] == "system" else message
+
+
+def system_joined_to_results(messages: list[Message]) -> list[Message]:
+    """For templates that let only the assistant speak after a tool's result."""
+    joined: list[Message] = []
+    for message in messages:
+        if message["role"] == "system" and joined and joined[-1]["role"] == "tool":
+            joined[-1] = joined[-1] | {"content": f"{joined[-1]['content']}\n\n{message['content']}"}
+        else:
+            joined.append(message)
+    return joined
 
 
 def merged(messages: list[Message]) -> list[Message]:

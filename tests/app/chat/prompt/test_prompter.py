@@ -21,6 +21,7 @@ FIRST_SYSTEM_ONLY = (
     "{% for m in messages %}{% if m.role != 'system' or loop.first %}[{{ m.role }}:{{ m.content }}]"
     "{% endif %}{% endfor %}"
 )
+GATHERS_SYSTEM = "{% for m in messages | sort(attribute='role') %}[{{ m.role }}:{{ m.content }}]{% endfor %}"
 ROLES = {"s": "system", "u": "user", "a": "assistant"}
 
 
@@ -97,7 +98,10 @@ def test_only_the_template_makes_control_tokens(prompter, inner, typed):
         (ALTERNATING, turns("u1", "a1", "u2"), "[user:u1][assistant:a1][user:u2]"),
         (ALTERNATING, turns("s1", "u1", "u2"), "[user:s1\n\nu1\n\nu2]"),
         (ALTERNATING, turns("a1", "u1"), "[user:][assistant:a1][user:u1]"),
-        (FIRST_SYSTEM_ONLY, turns("s1", "u1", "s2", "u2"), "[system:s1\n\ns2][user:u1][user:u2]"),
+        (FIRST_SYSTEM_ONLY, turns("s1", "u1", "s2", "u2"), "[system:s1][user:u1][user:s2][user:u2]"),
+        (FIRST_SYSTEM_ONLY, turns("s1", "s2", "u1"), "[system:s1\n\ns2][user:u1]"),
+        (ALTERNATING, turns("s1", "u1", "a1", "s2", "u2"), "[user:s1\n\nu1][assistant:a1][user:s2\n\nu2]"),
+        (GATHERS_SYSTEM, turns("s1", "u1", "s2"), "[system:s1][user:u1][user:s2]"),
     ],
 )
 def test_turns_are_adapted_and_none_is_dropped(prompter, template, messages, expected):
