@@ -8,16 +8,17 @@ from typing import Any
 from msgspec.structs import replace
 
 from app.chat import reasoning
+from app.chat.dialect.learn import Dialect
 from app.chat.messages import Message
 from app.chat.prompt.prompter import Prompter
 from app.chat.prompt.truncation import Truncation
 from app.chat.reply import ReplyParser
 from app.chat.tools.grammars import GrammarCache, GrammarSpec
-from app.chat.tools.plan import plan_tools
+from app.chat.tools.plan import ToolPlan, plan_for_taught_model
 from app.chat.tools.schemas import Schema
 from app.chat.tools.toolbox import Toolbox
 from app.errors import InvalidInput, Subject
-from engine import THINK_CLOSE, THINK_OPEN, GrammarCompiler, Model, Request, Sampling, Thinking
+from engine import Grammar, GrammarCompiler, Model, Request, Sampling, Thinking
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +41,8 @@ class ChatInput:
 
     @property
     def is_constrained(self) -> bool:
-        """The answer must be a tool call or fit the schema, so it cannot be free text."""
-        return self.toolbox.required or self.schema is not None
+        """The answer must be a tool call, or fit the schema or the grammar, so it cannot be free text."""
+        return self.toolbox.required or self.schema is not None or self.grammar is not None
 
 
 @dataclass(frozen=True)
@@ -64,23 +65,33 @@ class ChatProcessor:
         self._model = model
         self._prompter = prompter
         added = model.tokenizer.added
-        markers = (THINK_OPEN, THINK_CLOSE, *prompter.call_markers)
-        # These may be special tokens, but the parsers need to see their text.
-        self._spoken = frozenset(added[marker] for marker in markers if marker in added)
-        compiler = GrammarCompiler(model.tokenizer, model.size, self._spoken)
-        self._grammars = GrammarCache(compiler)
-        self._think_close_tokens = compiler.tokens_for(THINK_CLOSE)
+        markers = {token for text, token in added.items() if text in prompter.reply_texts and text.strip()}
+        # These may be special tokens, but the parsers need to see their text. So does every grammar.
+        self.spoken = frozenset(markers - model.end_tokens)
+        self._compiler = GrammarCompiler(model.tokenizer, model.size, self.spoken)
+        self._grammars = GrammarCache(self._compiler)
+
+    def answer_grammar(self, schema: Schema | None, grammar: str | None) -> Grammar | None:
+        """For a completion, which has no reasoning and no tools. Its request must have `spoken` too."""
+        return self._grammars.get(GrammarSpec(schema=schema, lark=grammar))
 
     def prepare(self, chat: ChatInput) -> PreparedChat:
         if chat.continues and chat.is_constrained:
-            message = "A continued message cannot be held to a schema or a required tool. Leave one out."
+            message = (
+                "A continued message cannot be held to a schema, a grammar or a required tool. Leave one out."
+            )
             raise InvalidInput(message, Subject.CONTINUATION)
-        tools = plan_tools(chat.toolbox, self._prompter.own_syntax, chat.is_constrained)
+        dialect = self._prompter.dialect_for(chat.toolbox)
+        tools = plan_tools(chat, dialect)
         variables = reasoning.template_variables(chat.effort, chat.template_variables)
         prompt = self._prompt(chat, variables)
-        block, thinking = self._thinking(chat, prompt.tokens, reasoning.budget_for(chat.effort, variables))
+        block, thinking = self._thinking(
+            chat, dialect, prompt.tokens, reasoning.budget_for(chat.effort, variables)
+        )
         drops_space = self._prompter.format.drops_space and not chat.continues
-        spec = GrammarSpec(tools.toolbox, tools.syntax, chat.schema, block, drops_space)
+        spec = GrammarSpec(
+            tools.toolbox, tools.syntax, chat.schema, block, drops_space, dialect.markers, chat.grammar
+        )
         request = Request(
             prompts=[prompt.tokens],
             sampling=self._sampling(chat, tools.stops),
@@ -88,7 +99,7 @@ class ChatProcessor:
             top_logprobs=chat.top_logprobs,
             drops_space=drops_space,
             prediction=self._prompter.prediction(chat.prediction),
-            spoken=self._spoken,
+            spoken=self.spoken,
             thinking=thinking,
             grammar=self._grammars.get(spec),
             cache_salt=chat.cache_salt,
@@ -106,16 +117,33 @@ class ChatProcessor:
         return Prompt(*Truncation(chat.messages, encode, self._model.context, chat.sampling.max_tokens).fit())
 
     def _thinking(
-        self, chat: ChatInput, prompt: list[int], budget: int | None
+        self, chat: ChatInput, dialect: Dialect, prompt: list[int], budget: int | None
     ) -> tuple[reasoning.Block, Thinking | None]:
+        markers = dialect.markers
         if chat.continues:
-            block = reasoning.block_in_continued(chat.messages[-1])
+            block = reasoning.block_in_continued(chat.messages[-1], markers)
             if block == "none":
                 return block, None  # the answer has begun, so a later `<think>` is only text
         else:
-            may_reason = self._prompter.can_reason and budget != 0
-            block = reasoning.block_after_prompt(prompt, self._model, may_reason)
-        return block, Thinking(block == "open", budget, self._think_close_tokens)
+            may_reason = dialect.can_reason and budget != 0
+            block = reasoning.block_after_prompt(prompt, self._model, markers, may_reason)
+        return block, Thinking(
+            is_open=block == "open",
+            budget=budget,
+            closing=self._compiler.tokens_for(markers.close),
+            open_marker=markers.open,
+            close_marker=markers.close,
+            answer_open_markers=markers.answer_opens,
+            answer_close_marker=markers.answer_close,
+        )
 
     def _sampling(self, chat: ChatInput, tool_stops: tuple[str, ...]) -> Sampling:
         return replace(chat.sampling, stop=(*chat.sampling.stop, *self._prompter.format.stops, *tool_stops))
+
+
+def plan_tools(chat: ChatInput, dialect: Dialect) -> ToolPlan:
+    if not chat.toolbox.tools:
+        return ToolPlan(chat.toolbox)
+    if dialect.calls:
+        return ToolPlan(chat.toolbox, dialect.calls.syntax, dialect.calls.stops)
+    return plan_for_taught_model(chat.toolbox, chat.is_constrained)

@@ -3,20 +3,28 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from msgspec import Struct
+
 from app.chat.messages import Message
 from engine import THINK_CLOSE, THINK_OPEN, Model
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 # After this many tokens of reasoning, the block is closed for the model. Other efforts have no limit.
 BUDGETS: dict[Effort | None, int] = {"minimal": 64, "low": 512, "medium": 2048, "high": 8192}
-# Whether the reply starts with a `<think>` block: never, if the model chooses to, or because the prompt does.
+# Whether the reply starts with reasoning: never, if the model chooses to, or because the prompt does.
 Block = Literal["none", "may_open", "open"]
 # A marker at the end of a prompt lies within this many tokens, even if it is spelt a byte at a time.
-PROMPT_TAIL_TOKENS = 16
+PROMPT_TAIL_TOKENS = 64
 
 
-def can_reason(model: Model, template: str) -> bool:
-    return THINK_OPEN in model.tokenizer.added or "think>" in template
+class ReplyMarkers(Struct, frozen=True):
+    """What a model writes around its reasoning, and around its answer."""
+
+    open: str = THINK_OPEN
+    close: str = THINK_CLOSE
+    # In some formats a reply is a series of messages, and the answer has a header like any other.
+    answer_opens: tuple[str, ...] = ()  # the usual one first
+    answer_close: str = ""
 
 
 def template_variables(effort: Effort | None, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,25 +38,26 @@ def budget_for(effort: Effort | None, variables: Mapping[str, Any]) -> int | Non
     return 0 if variables.get("enable_thinking") is False else BUDGETS.get(effort)
 
 
-def block_after_prompt(prompt: list[int], model: Model, may_reason: bool) -> Block:
+def block_after_prompt(prompt: list[int], model: Model, markers: ReplyMarkers, may_reason: bool) -> Block:
     tail = b"".join(map(model.tokenizer.token_bytes, prompt[-PROMPT_TAIL_TOKENS:]))
     ending = tail.decode(errors="replace").rstrip()
-    if ending.endswith(THINK_OPEN):
+    if ending.endswith(markers.open):
         return "open"
-    return "may_open" if may_reason and not ending.endswith(THINK_CLOSE) else "none"
+    # Where messages have headers, reasoning ends as every prompt does.
+    is_closed = ending.endswith(markers.close) and not markers.answer_opens
+    return "may_open" if may_reason and not is_closed else "none"
 
 
-def block_in_continued(message: Message) -> Block:
+def block_in_continued(message: Message, markers: ReplyMarkers) -> Block:
     text = message["content"].lstrip()
-    return "open" if text.startswith(THINK_OPEN) and THINK_CLOSE not in text else "none"
+    return "open" if text.startswith(markers.open) and markers.close not in text else "none"
 
 
-def with_reasoning_apart(message: Message) -> Message:
+def with_reasoning_apart(message: Message, own: ReplyMarkers) -> Message:
     """Some clients send earlier reasoning back inside the content, where the template would not find it."""
-    reasoning, closed, answer = message["content"].lstrip().partition(THINK_CLOSE)
-    if message["role"] != "assistant" or not closed or not reasoning.startswith(THINK_OPEN):
-        return message
-    return message | {
-        "content": answer.lstrip(),
-        "reasoning_content": reasoning.removeprefix(THINK_OPEN).strip(),
-    }
+    for markers in (own, ReplyMarkers()):
+        reasoning, closed, answer = message["content"].lstrip().partition(markers.close)
+        if message["role"] == "assistant" and closed and reasoning.startswith(markers.open):
+            thought = reasoning.removeprefix(markers.open).strip()
+            return message | {"content": answer.lstrip(), "reasoning_content": thought}
+    return message

@@ -41,8 +41,7 @@ Part = Reasoning | Content | AudioFrame | Call | MoreArguments
 class ReplyParser:
     def __init__(self, tools: ToolPlan, is_constrained: bool) -> None:
         self.finish_reason: FinishReason | None = None
-        names = [tool.name for tool in tools.toolbox.tools]
-        self._call_parser = CallParser(tools.syntax, names) if names else None
+        self._call_parser = CallParser(tools.syntax, tools.toolbox.tools) if tools.toolbox.tools else None
         self._allows_text = not tools.toolbox.required
         self._is_constrained = is_constrained
         self._calls = 0

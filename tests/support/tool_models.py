@@ -1,7 +1,12 @@
 """Tiny models whose templates have the habits of each family's own, and whose replies can be scripted."""
 
+import json
 from contextlib import contextmanager
+from typing import NamedTuple
 
+from app.chat.dialect.learn import learn_dialect
+from app.chat.prompt.template import Template
+from app.chat.tools.syntax import HERMES, LLAMA3, TAUGHT, CallSyntax
 from tests.support.models import (
     CHATML,
     VOCABULARY,
@@ -39,10 +44,30 @@ TEMPLATES = {
     # Ids of nine characters, and no text beside calls.
     "mistral": LISTING
     + """{% for m in messages %}{% if m.tool_calls %}[TOOL_CALLS] [{% for c in m.tool_calls %}
-{%- if c.id | length != 9 %}{{ raise_exception('nine') }}{% endif %}{{ c.function | tojson }}#{{ c.id }}
-{%- endfor %}]{% else %}[{{ m.role }}:{{ m.content }}{{ m.tool_call_id }}]{% endif %}{% endfor %}""",
+{%- if c.id | length != 9 %}{{ raise_exception('nine') }}{% endif %}{{ (c.function | tojson)[:-1] }}
+{{- ', "id": "' ~ c.id ~ '"}' ~ ('' if loop.last else ', ') }}{% endfor %}]]
+{%- else %}[{{ m.role }}:{{ m.content }}{{ m.tool_call_id }}]{% endif %}{% endfor %}""",
     "opens": CHATML + "<think>\n",
 }
+
+
+class JsonSyntax(NamedTuple):
+    syntax: CallSyntax
+    text: str  # of a call, with places for its name and its arguments
+
+    def write(self, name, arguments):
+        return self.text % (json.dumps(name, ensure_ascii=False), arguments)
+
+
+HERMES_TEXT = '<tool_call>\n{"name": %s, "arguments": %s}\n</tool_call>'
+MISTRAL = learn_dialect(Template(TEMPLATES["mistral"], {}), []).calls.syntax
+JSON_SYNTAXES = {
+    "hermes": JsonSyntax(HERMES, HERMES_TEXT),
+    "taught": JsonSyntax(TAUGHT, HERMES_TEXT),
+    "mistral": JsonSyntax(MISTRAL, '[TOOL_CALLS][{"name": %s, "arguments": %s}]'),
+    "llama": JsonSyntax(LLAMA3, '{"name": %s, "parameters": %s}'),
+}
+hermes_call = JSON_SYNTAXES["hermes"].write
 
 
 def tool_model(folder, kind, markers_are_tokens=True):

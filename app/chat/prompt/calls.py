@@ -1,20 +1,18 @@
 """Puts tools, earlier calls and their results into a conversation, in a form that its template takes."""
 
-import hashlib
 import json
-import re
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from app.chat.messages import Message
-from app.chat.prompt.template import Template, TemplateRefusal
+from app.chat.dialect.call_writers import EXAMPLE_CALL, CallWriter, write_hermes
+from app.chat.dialect.learn import Dialect, OwnCalls
+from app.chat.messages import Message, tool_call
 from app.chat.prompt.turns import merged
-from app.chat.tools.syntax import HERMES, LLAMA3, MISTRAL, CallSyntax, pattern
-from app.chat.tools.toolbox import Tool
+from app.chat.tools.syntax import Json
 
 RESULT = "<tool_response>\n%s\n</tool_response>"
-# What a model is told when its template knows no tools.
+# What a model is told when its template lists no tools.
 LESSON = """\
 You can use these tools:
 {tools}
@@ -26,93 +24,121 @@ RULES = {False: "If no tool is needed, just answer.", True: "Use a tool now."}
 # Unless it has seen a result put to use, a small model repeats the result or the call.
 DEMONSTRATION: list[Message] = [
     {"role": "user", "content": "Show me how you would use a tool called lookup for Mont Blanc's height."},
-    {"role": "assistant", "content": HERMES.write("lookup", '{"query": "height of Mont Blanc"}')},
+    {
+        "role": "assistant",
+        "content": write_hermes([tool_call("", "lookup", {"query": "height of Mont Blanc"})]),
+    },
     {"role": "user", "content": RESULT % "4806 m"},
     {"role": "assistant", "content": "Mont Blanc is 4806 m high."},
 ]
 
 
-def detect_syntax(template: Template) -> CallSyntax | None:
-    """The syntax in which a template writes a trial call, if it shows the tools too."""
-    call = {"id": "abcdefghi", "type": "function", "function": {"name": "trial", "arguments": {"key": 1}}}
-    messages: list[Message] = [
-        {"role": "user", "content": "Hello"},
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "content": "1", "tool_call_id": call["id"], "name": "trial"},
-    ]
-    parameters = {"type": "object", "properties": {"key": {"type": "integer", "description": "A key"}}}
-    tools = [Tool("trial", "Its purpose", parameters).described()]
-    try:
-        text = template.render(messages, {"tools": tools}, opens_reply=True)
-    except TemplateRefusal:
-        return None
-    written = (each for each in (HERMES, MISTRAL, LLAMA3) if re.search(pattern(each.first, ["trial"]), text))
-    return next(written, None) if "Its purpose" in text else None
+def forms_for(
+    dialect: Dialect, messages: list[Message], tools: list[dict[str, Any]], requires_call: bool
+) -> Iterator[list[Message]]:
+    """The forms of the messages to offer the template, least changed first."""
+    own = dialect.calls
+    if tools and not (own and dialect.lists_tools):
+        messages = with_lesson(messages, tools, own.write if own else write_hermes, requires_call)
+    if not any("tool_calls" in message or message["role"] == "tool" for message in messages):
+        yield messages
+    elif own:
+        yield from own_forms(messages, own)
+    else:
+        system, turns = split_system(messages)
+        shown = DEMONSTRATION if any(turn["role"] == "tool" for turn in turns) else []
+        yield system + shown + as_text(turns, write_hermes)
 
 
-def taught(messages: list[Message], tools: list[dict[str, Any]], required: bool) -> list[Message]:
-    """The messages for a template that knows no tools. The first system message gains a lesson on them."""
+def split_system(messages: list[Message]) -> tuple[list[Message], list[Message]]:
     start = 1 if messages[0]["role"] == "system" else 0
-    system, turns = messages[:start], messages[start:]
-    if tools:
-        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        example = HERMES.write("NAME", '{"KEY": "VALUE"}')
-        lesson = LESSON.format(tools=listing, example=example, rule=RULES[required])
-        system = merged([*system, {"role": "system", "content": lesson}])
-    shown = DEMONSTRATION if any(turn["role"] == "tool" for turn in turns) else []
-    return system + shown + as_text(turns, HERMES)
+    return messages[:start], messages[start:]
 
 
-def as_text(messages: list[Message], syntax: CallSyntax) -> list[Message]:
+def with_lesson(
+    messages: list[Message], tools: list[dict[str, Any]], write: CallWriter, requires_call: bool
+) -> list[Message]:
+    system, turns = split_system(messages)
+    listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    lesson = LESSON.format(tools=listing, example=write([EXAMPLE_CALL]), rule=RULES[requires_call])
+    return merged([*system, {"role": "system", "content": lesson}]) + turns
+
+
+def own_forms(messages: list[Message], own: OwnCalls) -> Iterator[list[Message]]:
+    if not isinstance(own.syntax.arguments, Json):
+        messages = list(map(with_keyed_arguments, messages))
+    if own.one_per_turn:
+        messages = one_call_per_turn(messages)
+    if own.is_in_template:
+        yield messages
+        yield [part for message in messages for part in text_apart_from_calls(message)]
+    else:
+        yield [with_calls_written(message, own.write) for message in messages]
+    yield as_text(messages, own.write)
+
+
+def with_keyed_arguments(message: Message) -> Message:
+    """Arguments that are not an object, such as those of a call that was cut short, get a key."""
+    if "tool_calls" not in message:
+        return message
+    calls = []
+    for call in message["tool_calls"]:
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        calls.append(
+            tool_call(call["id"], name, {"arguments": arguments}) if isinstance(arguments, str) else call
+        )
+    return message | {"tool_calls": calls}
+
+
+def one_call_per_turn(messages: list[Message]) -> list[Message]:
+    """Each further call of a turn gets a turn of its own, after the result of the call before it."""
+    split = []
+    position = 0
+    while position < len(messages):
+        message = messages[position]
+        end = position + 1
+        while end < len(messages) and messages[end]["role"] == "tool":
+            end += 1
+        split += with_results_interleaved(message, messages[position + 1 : end])
+        position = end
+    return split
+
+
+def with_results_interleaved(message: Message, results: list[Message]) -> list[Message]:
+    calls = message.get("tool_calls", [])
+    if len(calls) < 2:
+        return [message, *results]
+    places = {call["id"]: place for place, call in enumerate(calls)}
+    turns = [[message | {"tool_calls": calls[:1]}]]
+    turns += [[{"role": "assistant", "content": "", "tool_calls": [call]}] for call in calls[1:]]
+    for number, result in enumerate(results):
+        # Without ids that tell the calls apart, results go by their order.
+        place = places.get(result["tool_call_id"], number) if len(places) == len(calls) else number
+        turns[min(place, len(calls) - 1)].append(result)
+    return [each for turn in turns for each in turn]
+
+
+def text_apart_from_calls(message: Message) -> list[Message]:
+    if not (message["content"] and "tool_calls" in message):
+        return [message]
+    return [{"role": "assistant", "content": message["content"]}, message | {"content": ""}]
+
+
+def as_text(messages: list[Message], write: CallWriter) -> list[Message]:
     """The messages with their calls written into the assistant's text, and their results into the user's."""
     plain: list[Message] = []
     for are_results, run in groupby(messages, key=lambda message: message["role"] == "tool"):
         if are_results:
             plain += merged([{"role": "user", "content": RESULT % result["content"]} for result in run])
         else:
-            plain += [with_calls_written(message, syntax) for message in run]
+            plain += [with_calls_written(message, write) for message in run]
     return plain
 
 
-def with_calls_written(message: Message, syntax: CallSyntax) -> Message:
-    functions = [call["function"] for call in message.get("tool_calls", ())]
-    if not (calls := [syntax.write(each["name"], arguments_text(each["arguments"])) for each in functions]):
-        return message
-    return {"role": "assistant", "content": "\n".join(filter(None, [message["content"], *calls]))}
-
-
-def arguments_text(arguments: Any) -> str:
-    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-
-
-def own_forms(messages: list[Message], syntax: CallSyntax) -> Iterator[list[Message]]:
-    """The forms of the messages to offer a template that knows tools, least changed first.
-
-    Some templates take only one call a turn, or no text beside a call.
-    """
-    if syntax.short_ids:
-        messages = list(map(with_short_ids, messages))
-    yield messages
-    if any("tool_calls" in message or message["role"] == "tool" for message in messages):
-        yield [part for message in messages for part in one_thing_each(message)]
-        yield as_text(messages, syntax)
-
-
-def one_thing_each(message: Message) -> list[Message]:
+def with_calls_written(message: Message, write: CallWriter) -> Message:
     if not (calls := message.get("tool_calls")):
-        return [message]
-    text = [{"role": "assistant", "content": message["content"]}] if message["content"] else []
-    return text + [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls]
-
-
-def with_short_ids(message: Message) -> Message:
-    def short(given: str) -> str:
-        if re.fullmatch("[0-9A-Za-z]{9}", given):
-            return given
-        return hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
-
-    if "tool_calls" in message:
-        return message | {"tool_calls": [call | {"id": short(call["id"])} for call in message["tool_calls"]]}
-    if message["role"] == "tool":
-        return message | {"tool_call_id": short(message["tool_call_id"])}
-    return message
+        return message
+    # A template that refuses the calls writes nothing for them.
+    written = write(calls) or write_hermes(calls)
+    others = {key: value for key, value in message.items() if key != "tool_calls"}
+    return others | {"content": "\n".join(filter(None, [message["content"], written]))}

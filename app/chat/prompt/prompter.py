@@ -3,17 +3,18 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from app.chat.dialect.learn import Dialect, learn_dialect
 from app.chat.messages import Message
-from app.chat.prompt.calls import RESULT, detect_syntax, own_forms, taught
+from app.chat.prompt.calls import RESULT, forms_for
 from app.chat.prompt.formats import ChatFormat
 from app.chat.prompt.markers import Markers
+from app.chat.prompt.renderer import Renderer
 from app.chat.prompt.template import Template, TemplateRefusal
 from app.chat.prompt.turns import fit_turns
-from app.chat.reasoning import can_reason, with_reasoning_apart
-from app.chat.tools.syntax import HERMES
+from app.chat.reasoning import with_reasoning_apart
 from app.chat.tools.toolbox import Toolbox
 from app.errors import InvalidInput, Subject
-from engine import THINK_CLOSE, THINK_OPEN, Model, PromptTooLong
+from engine import Model, PromptTooLong
 
 # Marks where a continued message ends. It is a lone surrogate, which no request can hold.
 CUT = "\udc01"
@@ -27,20 +28,25 @@ NO_TOOLS = Toolbox()
 class Prompter:
     def __init__(self, model: Model, chat_format: ChatFormat, system_prompt: str | None) -> None:
         self.format = chat_format
-        self.can_reason = can_reason(model, chat_format.template)
-        self._template = self._tool_template = Template(chat_format.template, model.named_tokens)
+        added = model.tokenizer.added
+        self.dialect = self.tool_dialect = learn_dialect(
+            Template(chat_format.template, model.named_tokens), added
+        )
         if chat_format.tool_template:
-            self._tool_template = Template(chat_format.tool_template, model.named_tokens)
-        self.own_syntax = detect_syntax(self._tool_template)
-        self.call_markers = (self.own_syntax or HERMES).markers
+            other = learn_dialect(Template(chat_format.tool_template, model.named_tokens), added)
+            self.tool_dialect = other if other.calls else self.dialect
+        self.reply_texts = f"{self.dialect.reply_texts} {self.tool_dialect.reply_texts}"
 
         # These are all the texts in which the server itself writes markers.
-        sources = [self._template.source, self._tool_template.source, RESULT, THINK_OPEN, THINK_CLOSE]
-        self._markers = Markers(model.tokenizer, " ".join([*sources, *self.call_markers]))
+        sources = [chat_format.template, chat_format.tool_template or "", RESULT, self.reply_texts]
+        self._markers = Markers(model.tokenizer, " ".join(sources))
         self._bos = model.named_tokens.get("bos_token", "")
         self._tokenizer = model.tokenizer
         self._context = model.context
         self._system_prompt = system_prompt
+
+    def dialect_for(self, toolbox: Toolbox) -> Dialect:
+        return self.tool_dialect if toolbox.tools else self.dialect
 
     def prompt(
         self,
@@ -54,15 +60,20 @@ class Prompter:
             raise InvalidInput(message, Subject.CONTINUATION)
         if self._system_prompt is not None and all(message["role"] != "system" for message in messages):
             messages = [{"role": "system", "content": self._system_prompt}, *messages]
-        if self.can_reason:
-            messages = [*map(with_reasoning_apart, messages[:-1]), messages[-1]]
+        dialect = self.dialect_for(toolbox)
+        if dialect.can_reason:
+            messages = [
+                *(with_reasoning_apart(each, dialect.markers) for each in messages[:-1]),
+                messages[-1],
+            ]
 
         from_client = [messages, dict(variables or {}), [tool.described() for tool in toolbox.tools]]
         client_text = " ".join(texts_in(from_client))
         self._refuse_if_huge(client_text)
         messages, guarded_variables, tools = self._markers.guard(from_client)
         try:
-            text = self._render(messages, guarded_variables, tools, toolbox.required, continues)
+            forms = forms_for(dialect, messages, tools, toolbox.required)
+            text = render_fitted(Renderer(dialect, tools, guarded_variables), forms, continues)
         except TemplateRefusal as error:
             message = f"The model's chat template refuses the messages: {error}"
             raise InvalidInput(message, Subject.PROMPT) from None
@@ -104,20 +115,6 @@ class Prompter:
             return []
         return self._tokenizer.encode_plain(text[: MAX_CHARACTERS_PER_TOKEN * self._context])[: self._context]
 
-    def _render(
-        self,
-        messages: list[Message],
-        variables: Mapping[str, Any],
-        tools: list[dict[str, Any]],
-        requires_call: bool,
-        continues: bool,
-    ) -> str:
-        # A separate tool template is only for requests with tools, and the other one may not know calls.
-        if self.own_syntax and (tools or self._tool_template is self._template):
-            forms = own_forms(messages, self.own_syntax)
-            return render(self._tool_template, forms, {**variables, "tools": tools or None}, continues)
-        return render(self._template, [taught(messages, tools, requires_call)], variables, continues)
-
     def _refuse_if_huge(self, text: str) -> None:
         tokens = 0
         for end in range(SLICE_CHARACTERS, len(text), SLICE_CHARACTERS):
@@ -127,15 +124,13 @@ class Prompter:
                 raise PromptTooLong(estimate, self._context)
 
 
-def render(
-    template: Template, forms: Iterable[list[Message]], variables: Mapping[str, Any], continues: bool
-) -> str:
-    messages = fit_turns(forms, lambda form: template.render(form, variables, opens_reply=not continues))
+def render_fitted(render: Renderer, forms: Iterable[list[Message]], continues: bool) -> str:
+    messages = fit_turns(forms, lambda form: render(form, opens_reply=not continues))
     if not continues:
-        return template.render(messages, variables, opens_reply=True)
+        return render(messages, opens_reply=True)
     # The space after the mark shows whether the template trims the end of a message.
     marked = messages[-1] | {"content": f"{messages[-1]['content']}{CUT} "}
-    text, _, rest = template.render([*messages[:-1], marked], variables, opens_reply=False).partition(CUT)
+    text, _, rest = render([*messages[:-1], marked], opens_reply=False).partition(CUT)
     return text if rest.startswith(" ") else text.rstrip()
 
 

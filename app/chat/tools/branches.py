@@ -22,6 +22,10 @@ KEYWORDS = {
 }  # fmt: skip
 KEYWORDS["integer"] = KEYWORDS["number"]
 CONSTRAINING = {"const", "enum"}.union(*KEYWORDS.values())
+TYPE_NAMES = {
+    dict: "object", list: "array", str: "string", float: "number", int: "integer", bool: "boolean",
+    type(None): "null",
+}  # fmt: skip
 MAX_DEPTH = 48  # of references and combinators
 
 
@@ -32,6 +36,30 @@ class Branch(NamedTuple):
 
     def values_of(self, keyword: str) -> list[Any]:
         return [part[keyword] for part in self.parts if keyword in part]
+
+    def schemas_by_key(self, keyword: str) -> dict[str, list[Any]]:
+        by_key: dict[str, list[Any]] = {}
+        for mapping in self.values_of(keyword):
+            if isinstance(mapping, dict):
+                for key, schema in mapping.items():
+                    by_key.setdefault(key, []).append(schema)
+        return by_key
+
+    @property
+    def is_listed(self) -> bool:
+        return any("const" in part or "enum" in part for part in self.parts)
+
+    def listed_values(self) -> list[Any]:
+        """The values of the branch's type that every `const` and `enum` allows."""
+        lists = [[value] for value in self.values_of("const")] + list(map(as_list, self.values_of("enum")))
+        if not lists:
+            return []
+        # Python takes True for 1, and cannot put a list in a set.
+        allowed = set.intersection(*(set(map(repr, values)) for values in lists))
+        types = ("number", "integer") if self.type == "number" else (self.type,)
+        return [
+            each for each in lists[0] if repr(each) in allowed and (not self.type or type_of(each) in types)
+        ]
 
 
 ANY = Branch(None)
@@ -115,10 +143,14 @@ def own_branches(schema: Schema) -> list[Branch]:
 
 def with_implied_type(branch: Branch) -> Branch:
     """A schema with `properties` and no type allows a string too, but its author means an object."""
-    if branch.type or branch.values_of("enum") or branch.values_of("const"):
+    if branch.type or branch.is_listed:
         return branch
     implied = (kind for kind, keywords in KEYWORDS.items() if any(map(branch.values_of, keywords)))
     return branch._replace(type=next(implied, None))
+
+
+def type_of(value: Any) -> str:
+    return TYPE_NAMES[type(value)]
 
 
 def as_list(value: Any) -> list[Any]:

@@ -1,47 +1,48 @@
-"""Compiles the grammar for a request's tools and schema, and caches the recent ones."""
+"""Compiles the grammar for a request's tools and answer, and caches the recent ones."""
 
-import json
 from functools import lru_cache
-from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
 
 from app import limits
-from app.chat.reasoning import Block
-from app.chat.tools.arguments import ArgumentRules
-from app.chat.tools.lark import Rules, constrained_call_rules, optional_call_rules, start_rules
-from app.chat.tools.schemas import Schema, candidates
-from app.chat.tools.syntax import CallSyntax
-from app.chat.tools.toolbox import Tool, Toolbox
+from app.chat.reasoning import Block, ReplyMarkers
+from app.chat.tools.lark import (
+    Rules,
+    constrained_call_rules,
+    constrained_start_rules,
+    free_start_rules,
+    optional_call_rules,
+)
+from app.chat.tools.schemas import Schema
+from app.chat.tools.syntax import HERMES, CallSyntax
+from app.chat.tools.toolbox import Toolbox
+from app.chat.tools.value_rules import Owner, ValueRules
 from app.errors import InvalidInput, Subject
-from engine import BadGrammar, Grammar, GrammarCompiler, first_that_compile
+from engine import BadGrammar, Grammar, GrammarCompiler
 
 CACHED_GRAMMARS = 32
-COMBINATORS = {"$ref", "allOf", "anyOf", "oneOf"}
 
 
 class GrammarSpec(Struct, frozen=True):
     """All that a grammar depends on, beside the model."""
 
-    toolbox: Toolbox
-    syntax: CallSyntax
-    schema: Schema | None
-    thinking: Block
-    drops_space: bool
+    toolbox: Toolbox = Toolbox()
+    syntax: CallSyntax = HERMES
+    schema: Schema | None = None  # of the answer
+    thinking: Block = "none"
+    drops_space: bool = False
+    markers: ReplyMarkers = ReplyMarkers()
+    lark: str | None = None  # the answer's grammar, if it has no schema
+
+    @property
+    def constrains_answer(self) -> bool:
+        return self.schema is not None or self.lark is not None
 
     @property
     def subject(self) -> Subject:
         """What to blame when the grammar as a whole is at fault."""
         return Subject.TOOLS if self.toolbox.tools else Subject.SCHEMA
-
-
-class ExactValue(NamedTuple):
-    """A strict tool's arguments, or the answer. Its schema is enforced in full, or else refused."""
-
-    description: str  # as an error names it
-    subject: Subject
-    schema: Schema
 
 
 class GrammarCache:
@@ -50,9 +51,9 @@ class GrammarCache:
         self._cached = lru_cache(CACHED_GRAMMARS)(self._compile)
 
     def get(self, spec: GrammarSpec) -> Grammar | None:
-        if not spec.toolbox.tools and spec.schema is None:
+        if not spec.toolbox.tools and not spec.constrains_answer:
             return None
-        if len(msgspec.json.encode([spec.toolbox.tools, spec.schema])) > limits.SCHEMA_BYTES:
+        if len(msgspec.json.encode([spec.toolbox.tools, spec.schema, spec.lark])) > limits.SCHEMA_BYTES:
             message = f"The tools and schemas are larger than {limits.SCHEMA_BYTES >> 10} KiB. Send fewer."
             raise InvalidInput(message, spec.subject)
         # A schema is a dict, which cannot be a cache key.
@@ -64,60 +65,24 @@ class GrammarCache:
         try:
             return self._compiler.compile(lark)
         except BadGrammar as error:
-            raise refusal("the request", spec.subject, str(error)) from None
+            raise Owner("The schema of the request", spec.subject).refusal(str(error)) from None
 
 
 def rules_for(spec: GrammarSpec) -> Rules:
     toolbox = spec.toolbox
-    answer_schema = None if toolbox.required else spec.schema
-    allows_text = answer_schema is None and not toolbox.required
-    rules = value_rules(toolbox, answer_schema)
+    values = ValueRules(spec.syntax.arguments)
+    for number, tool in enumerate(toolbox.tools):
+        values.add_tool(f"arguments{number}", tool)
+    if not toolbox.required:
+        values.add_answer("answer", spec.schema, spec.lark)
+    rules = values.compiled()
+
+    allows_text = not toolbox.required and not spec.constrains_answer
     if allows_text:
         rules |= optional_call_rules(spec.syntax, toolbox)
     elif toolbox.tools:
-        rules |= constrained_call_rules(spec.syntax, toolbox)
+        rules |= constrained_call_rules(spec.syntax.alternative or spec.syntax, toolbox)
     answers: list[str] = [name for name in ("calls", "alternative", "text", "answer") if name in rules]
-    return rules | start_rules(answers, spec.thinking, allows_text, spec.drops_space)
-
-
-def value_rules(toolbox: Toolbox, answer_schema: Schema | None) -> Rules:
-    """A rule for each tool's arguments, and one for the answer."""
-    exact: dict[str, ExactValue] = {}
-    lenient = ArgumentRules()
-    for number, tool in enumerate(toolbox.tools):
-        parameters = parameters_of(tool)
-        if tool.strict:
-            exact[f"arguments{number}"] = ExactValue(f"the tool {tool.name!r}", Subject.TOOLS, parameters)
-        else:
-            lenient.rules[f"arguments{number}"] = lenient.add_tool(parameters)
-    if answer_schema is not None:
-        exact["answer"] = ExactValue("the answer", Subject.SCHEMA, answer_schema)
-
-    schemas = {name: list(candidates(value.schema)) for name, value in exact.items()} | lenient.values
-    bodies = {name: [f"%json {json.dumps(schema)}" for schema in own] for name, own in schemas.items()}
-    # A single value with nothing but a type always compiles.
-    doubtful = [name for name in bodies if name in exact or len(bodies[name]) > 1]
-    verdicts = first_that_compile([[f"start: {body}" for body in bodies[name]] for name in doubtful])
-    rules = lenient.rules | {name: own[-1] for name, own in bodies.items()}
-    for name, verdict in zip(doubtful, verdicts, strict=True):
-        if isinstance(verdict, int):
-            rules[name] = bodies[name][verdict]
-        elif name in exact:
-            raise refusal(exact[name].description, exact[name].subject, verdict)
-    return rules
-
-
-def parameters_of(tool: Tool) -> Schema:
-    schema = {"type": "object", **(tool.parameters or {"properties": {}})}
-    declared = schema["type"]
-    if "object" not in (declared if isinstance(declared, list) else [declared]):
-        raise InvalidInput(f"The parameters of the tool {tool.name!r} must be of type object.", Subject.TOOLS)
-    takes_nothing = schema.get("properties") == {} and not schema.get("required")
-    if takes_nothing and COMBINATORS.isdisjoint(schema):
-        schema = {"additionalProperties": False} | schema
-    return schema | {"type": "object"}
-
-
-def refusal(description: str, subject: Subject, cause: str) -> InvalidInput:
-    message = f"The schema of {description} cannot be enforced: {cause}. Correct or simplify it."
-    return InvalidInput(message, subject, code="invalid_json_schema")
+    if allows_text:
+        return rules | free_start_rules(answers, spec.thinking, spec.markers)
+    return rules | constrained_start_rules(answers, spec.thinking, spec.markers, spec.drops_space)

@@ -1,41 +1,64 @@
 """Writes the frame of a reply's grammar in llguidance's Lark: its reasoning, its text and its calls.
 
-The JSON values inside that frame are rules of their own: `arguments0` and so on for the tools, and `answer`.
+The values inside that frame are rules of their own: `arguments0` and so on for the tools, and `answer`.
 """
 
-from app.chat.reasoning import Block
-from app.chat.tools.syntax import GAP, CallSyntax, from_name, lexemes, pattern, up_to_name
+from app.chat.reasoning import Block, ReplyMarkers
+from app.chat.tools.syntax import GAP, CallSyntax, Json, escaped, lexeme, lexemes, split_at_name
 from app.chat.tools.toolbox import Toolbox
 
 Rules = dict[str, str]  # each rule's body, by its name
 ANYTHING = "(?s:.*)"
 
 
-def start_rules(answers: list[str], block: Block, allows_text: bool, drops_space: bool) -> Rules:
-    """`answers` names the rules of which one follows the reasoning."""
-    opening = f"{GAP}<think>" if block == "may_open" else ""
-    rules = {"thought[lazy]": rf"/{opening}{ANYTHING}<\x2fthink>/", "TEXT": f"/{ANYTHING}/"}
+def free_start_rules(answers: list[str], block: Block, markers: ReplyMarkers) -> Rules:
+    """For a reply that may be free text. `answers` names the rules of which one follows the reasoning."""
+    opening = GAP + escaped(markers.open) if block == "may_open" else ""
+    text = f"/{ANYTHING}/"
     if opening:
         # If text could match the reasoning too, a call that is only mulled over there would begin.
-        rules["TEXT"] += f" & ~/{opening}{ANYTHING}/"
+        text += f" & ~/{opening}{ANYTHING}/"
+    lead = {"none": "", "may_open": "thought?", "open": "thought"}[block]
+    return {"TEXT": text, "start": f"{lead} ({' | '.join(answers)})"} | thought_rule(opening, markers)
 
-    # Free text takes any whitespace itself.
-    thought = "thought" if allows_text else f"thought /{GAP}/"
-    space = '" "?' if drops_space and not allows_text else ""
-    lead = {"none": space, "may_open": f"({thought})? {space}", "open": thought}[block]
-    return rules | {"start": f"{lead} ({' | '.join(answers)})"}
+
+def constrained_start_rules(
+    answers: list[str], block: Block, markers: ReplyMarkers, drops_space: bool
+) -> Rules:
+    """For a reply that must be calls, or fit a schema or a grammar."""
+    opening = escaped(markers.open) if block == "may_open" else ""
+    if markers.answer_opens or "answer" not in answers:
+        space = f"/{GAP}/"  # whitespace before a marker or a call never reaches the client
+    else:
+        space = '" "?' if drops_space else ""
+        opening = opening and GAP + opening
+    lead = {"none": space, "may_open": f"{space} (thought /{GAP}/)?", "open": f"thought /{GAP}/"}[block]
+    if markers.answer_opens:
+        header = escaped(markers.answer_opens[0])
+        empty_text = f"{lexeme(header)} {lexeme(escaped(markers.close))} /{GAP}/"
+        framed = {
+            "answer": f"{lexeme(header)} answer {optional(escaped(markers.answer_close))}",
+            "calls": f"({empty_text})? calls",
+        }
+        answers = [framed[name] for name in answers]
+    return {"start": f"{lead} ({' | '.join(answers)})"} | thought_rule(opening, markers)
+
+
+def thought_rule(opening: str, markers: ReplyMarkers) -> Rules:
+    return {"thought[lazy]": f"/{opening}{ANYTHING}{escaped(markers.close)}/"}
 
 
 def constrained_call_rules(syntax: CallSyntax, toolbox: Toolbox) -> Rules:
     """The rule `calls`, for an answer that is nothing but calls."""
-    shared, _, rest = syntax.first.partition("NAME")
-    by_tool = (
-        f"{lexemes(f'NAME{rest}', tool.name)} arguments{number}" for number, tool in enumerate(toolbox.tools)
-    )
-    first = f"{lexemes(shared)} ({' | '.join(by_tool)}) /{pattern(syntax.tail)}/"
-    rules = {"first": first} | further_call_rules(syntax, toolbox)
-    if toolbox.parallel:
-        rules |= named_call_rules(syntax, toolbox)
+    words = syntax.first.split()
+    named = next(index for index, word in enumerate(words) if "NAME" in word)
+    shared, rest = " ".join(words[:named]), " ".join(words[named:])
+    heads = (lexemes(rest, tool.name).removesuffix(f"/{GAP}/") for tool in toolbox.tools)
+    by_tool = (f"{head} {arguments(syntax, number)}" for number, head in enumerate(heads))
+    first = f"{lexemes(shared)} ({' | '.join(by_tool)}) {lexeme(syntax.tail)}"
+    rules = {"calls": f"{first} {later_calls(syntax, toolbox)} {ending(syntax)}"}
+    if toolbox.parallel and syntax.later:
+        rules |= named_call_rules(syntax, toolbox, "call")
     return rules
 
 
@@ -44,43 +67,68 @@ def optional_call_rules(syntax: CallSyntax, toolbox: Toolbox) -> Rules:
 
     Nothing is enforced until a call has got as far as its arguments, so a `head` may turn out to be text.
     """
-    before = "TEXT" if syntax.amid_text else r"/\s*/"
-    heads = "head+" if syntax.amid_text else "head"
-    rules = named_call_rules(syntax, toolbox) | {
-        "head[lazy]": f"{before} /{up_to_name(syntax.first)}/",
-        "first": f"{heads} call /{pattern(syntax.tail)}/",
-        "text": f"({heads})? TEXT",
-    }
-    if syntax.amid_text and not syntax.end and toolbox.parallel:
+    rules = named_call_rules(syntax, toolbox, "call")
+    if not syntax.amid_text:
+        return rules | {"text": "TEXT"} | starting_call_rules(syntax, toolbox, "calls", otherwise="text")
+
+    shared, _ = split_at_name(syntax.first)
+    rules |= {"head[lazy]": f"TEXT {lexeme(shared)}", "text": "head* TEXT"}
+    first = f"head+ call {lexeme(syntax.tail)}"
+    if toolbox.parallel and syntax.later == f" {syntax.first}" and not syntax.end:
         # Each call stands by itself, so text may come between calls and after them.
-        rules["calls"] = "first+ text"
+        rules["calls"] = f"({first})+ text"
+    elif toolbox.parallel and syntax.end:
+        group = f"{first} {later_calls(syntax, toolbox)}"
+        rules["calls"] = f"{group} ({lexeme(syntax.end)} (calls | text) | {ending(syntax)})"
     else:
-        rules |= further_call_rules(syntax, toolbox)
-    if alternative := syntax.alternative:
-        rules["alternative_head[lazy]"] = rf"/\s*{up_to_name(alternative.first)}/"
-        rules["alternative"] = f"alternative_head (call /{pattern(alternative.tail)}/ | calls | text)"
+        rules["calls"] = f"{first} {later_calls(syntax, toolbox)} {ending(syntax)}"
+    if syntax.alternative:
+        rules |= starting_call_rules(syntax.alternative, toolbox, "alternative", otherwise="calls | text")
     return rules
 
 
-def named_call_rules(syntax: CallSyntax, toolbox: Toolbox) -> Rules:
-    """The rule `call`, which starts inside the name's quotes and ends after the arguments.
+def starting_call_rules(syntax: CallSyntax, toolbox: Toolbox, rule: str, otherwise: str) -> Rules:
+    """A rule for calls that count only at the start of the answer."""
+    shared, _ = split_at_name(syntax.first)
+    calls = f"call {lexeme(syntax.tail)} {later_calls(syntax, toolbox)} {ending(syntax)}"
+    if shared:
+        return {"opening[lazy]": rf"/\s*/ {lexeme(shared)}", rule: f"opening ({calls} | {otherwise})"}
+    # A lexeme of nothing but whitespace would lose to the text's, so each name takes the whitespace along.
+    own_names = named_call_rules(syntax, toolbox, "first_call", before=r"\s*")
+    return own_names | {rule: f"first_{calls}"}
+
+
+def named_call_rules(syntax: CallSyntax, toolbox: Toolbox, rule: str, before: str = "") -> Rules:
+    """A rule that starts at a tool's name and ends after its arguments.
 
     All that precedes the name is left to one shared lexeme. With one for each tool, the lexer would stall.
     """
+    _, rest = split_at_name(syntax.first)
     rules = {}
     calls = []
     for number, tool in enumerate(toolbox.tools):
-        rules[f"name{number}[lazy]"] = f"/{from_name(syntax.first, tool.name)}/"
-        calls.append(f"name{number} /{GAP}/ arguments{number}")
-    return rules | {"call": " | ".join(calls)}
+        rules[f"{rule}_name{number}[lazy]"] = lexeme(before + rest, tool.name)
+        calls.append(f"{rule}_name{number} {arguments(syntax, number)}")
+    return rules | {rule: " | ".join(calls)}
 
 
-def further_call_rules(syntax: CallSyntax, toolbox: Toolbox) -> Rules:
-    """The rule `calls`: the rule `first`, and any calls that follow it directly."""
-    end = f"/{pattern(syntax.end)}/" if syntax.end else ""
-    if not toolbox.parallel:
-        return {"calls": f"first {end}"}
-    return {
-        "calls": f"first later* {end}",
-        "later": f"/{up_to_name(syntax.later)}/ call /{pattern(syntax.tail)}/",
-    }
+def arguments(syntax: CallSyntax, tool_number: int) -> str:
+    """The other notations have their whitespace in their own shapes."""
+    gap = f"/{GAP}/" if isinstance(syntax.arguments, Json) else ""
+    return f"{gap} arguments{tool_number}"
+
+
+def later_calls(syntax: CallSyntax, toolbox: Toolbox) -> str:
+    """An expression for the calls that follow the first directly."""
+    if not toolbox.parallel or syntax.later is None:
+        return ""
+    shared, _ = split_at_name(syntax.later)
+    return f"({lexeme(shared)} call {lexeme(syntax.tail)})*"
+
+
+def ending(syntax: CallSyntax) -> str:
+    return optional(syntax.end) if syntax.may_omit_end else lexeme(syntax.end)
+
+
+def optional(shape: str) -> str:
+    return f"{lexeme(shape)}?" if shape else ""

@@ -1,13 +1,17 @@
 """Finds the tool calls in an answer as it streams. The result does not depend on how the text is cut."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
 import regex
 
-from app.chat.tools.syntax import CallSyntax, pattern
+from app.chat.tools.cursor import Cursor, Malformed, Pattern, Reading
+from app.chat.tools.readers import read_arguments
+from app.chat.tools.syntax import CallSyntax, Notation, pattern
+from app.chat.tools.toolbox import Tool
 
 
 class Text(NamedTuple):
@@ -19,148 +23,96 @@ class CallStart(NamedTuple):
 
 
 class Arguments(NamedTuple):
-    text: str  # more of the newest call's
+    text: str  # more of the newest call's, as JSON
 
 
 Piece = Text | CallStart | Arguments
 
 
 class Patterns(NamedTuple):
-    """A syntax, compiled with `regex`, because `re` cannot tell that a text may yet become a match."""
-
-    first: regex.Pattern[str]
-    later: regex.Pattern[str]
-    tail: regex.Pattern[str]
-    end: regex.Pattern[str]
+    first: Pattern
+    later: Pattern
+    tail: Pattern
+    end: Pattern
+    arguments: Notation
 
 
 @lru_cache(32)
 def compiled(syntax: CallSyntax, names: tuple[str, ...]) -> Patterns:
-    shapes = (syntax.first, syntax.later, syntax.tail, syntax.end)
-    return Patterns(*(regex.compile(pattern(shape, names)) for shape in shapes))
-
-
-class ObjectScanner:
-    """Finds where a JSON object ends."""
-
-    def __init__(self) -> None:
-        self.has_begun = False
-        self._depth = 0
-        self._in_string = False
-        self._escaped = False
-
-    def end_in(self, text: str) -> int | None:
-        """Scan more text. Returns the index just past the closing brace, if it is there."""
-        if text:
-            self.has_begun = True
-        for index, character in enumerate(text):
-            if self._escaped:
-                self._escaped = False
-            elif character == '"':
-                self._in_string = not self._in_string
-            elif self._in_string:
-                self._escaped = character == "\\"
-            elif character == "{":
-                self._depth += 1
-            elif character == "}":
-                self._depth -= 1
-                if self._depth <= 0:
-                    return index + 1
-        return None
+    shapes = (syntax.first, syntax.later or "(?!)", syntax.tail, syntax.end)
+    first, later, tail, end = (regex.compile(pattern(shape, names)) for shape in shapes)
+    return Patterns(first, later, tail, end, syntax.arguments)
 
 
 class CallParser:
-    """A call begins once its marker, a known name and the key of its arguments have all come.
+    """A call begins once its marker, a known name and what opens its arguments have all come.
 
     Anything less is text. Whitespace next to a call is dropped.
-    Each state is a method. It consumes what it can, and returns whether the next state should run at once.
     """
 
-    def __init__(self, syntax: CallSyntax, names: Sequence[str]) -> None:
-        self._patterns = compiled(syntax, tuple(names))
-        self._amid_text = syntax.amid_text
-        # A call without markers counts only at the start of the answer.
-        self._start_patterns = compiled(syntax.alternative or syntax, tuple(names))
-        self._state: Callable[[], bool] = self._start
-        self._unread = ""
+    def __init__(self, syntax: CallSyntax, tools: Sequence[Tool]) -> None:
+        self.in_call = False
+        self.in_arguments = False
+        self._parameters = {tool.name: tool.parameters or {} for tool in tools}
+        names = tuple(self._parameters)
+        self._amid_text = compiled(syntax, names) if syntax.amid_text else None
+        self._at_start = compiled(syntax.alternative or syntax, names)
+        self._cursor = Cursor()
         self._pieces: list[Piece] = []
-        self._scanner = ObjectScanner()
-        self._follows_call = False
-
-    @property
-    def in_call(self) -> bool:
-        return self._state not in (self._start, self._text)
-
-    @property
-    def in_arguments(self) -> bool:
-        return self._state == self._arguments
+        self._reading = self._answer()
 
     def push(self, text: str) -> list[Piece]:
-        self._unread += text
+        self._cursor.unread += text
         self._pieces = []
-        while self._state():
-            pass
+        with suppress(Malformed):  # the arguments stay open, so the reply is reported as cut short
+            next(self._reading, None)
         return self._pieces
 
     def finish(self) -> list[Piece]:
         """What was held back because it might have become a call is text after all."""
-        return [Text(self._unread)] if self._unread and not self.in_call else []
+        unread = self._cursor.unread
+        return [Text(unread)] if unread and not self.in_call else []
 
-    def _start(self) -> bool:
-        found = self._start_patterns.first.match(self._unread.lstrip(), partial=True)
-        if not found:
-            self._state = self._text
-            return True
-        if found.partial:
-            return False
-        self._patterns = self._start_patterns
-        return self._begin_call(found)
+    def _answer(self) -> Reading[None]:
+        cursor = self._cursor
+        while (head := self._at_start.first.match(cursor.unread.lstrip(), partial=True)) and head.partial:
+            yield
+        if head:
+            yield from self._calls(self._at_start, head)
+        while True:
+            head = self._pass_on_text()
+            if head and self._amid_text:
+                yield from self._calls(self._amid_text, head)
+            else:
+                yield
 
-    def _text(self) -> bool:
-        text = self._unread.lstrip() if self._follows_call else self._unread
-        found = self._patterns.first.search(text, partial=True) if self._amid_text else None
-        before_call = text[: found.start()] if found else text
-        certain = before_call.rstrip()
-        if certain:
-            self._pieces.append(Text(certain))
-            self._follows_call = False
-        self._unread = text[len(certain) :]
-        if not found or found.partial:
-            return False
-        return self._begin_call(found)
+    def _pass_on_text(self) -> regex.Match[str] | None:
+        """Emit the text that can be no part of a call. Returns a call's head, if a whole one has come."""
+        text = self._cursor.unread
+        head = self._amid_text.first.search(text, partial=True) if self._amid_text else None
+        before_call = text[: head.start()] if head else text
+        if certain := before_call.rstrip():
+            self._pieces.append(Text(self._cursor.advance(len(certain))))
+        return head if head and not head.partial else None
 
-    def _begin_call(self, found: regex.Match[str]) -> bool:
-        self._pieces.append(CallStart(json.loads(found[1])))
-        self._unread = found.string[found.end() :]
-        self._scanner = ObjectScanner()
-        self._state = self._arguments
-        return True
+    def _calls(self, patterns: Patterns, first_head: regex.Match[str]) -> Reading[None]:
+        cursor = self._cursor
+        cursor.unread = first_head.string[first_head.end() :]
+        self.in_call = True
+        head: regex.Match[str] | None = first_head
+        while head:
+            name = json.loads(f'"{head[1]}"')
+            self._pieces.append(CallStart(name))
+            self.in_arguments = True
+            yield from read_arguments(cursor, self._add_arguments, patterns.arguments, self._parameters[name])
+            self.in_arguments = False
+            yield from cursor.accept(patterns.tail)
+            head = yield from cursor.accept(patterns.later)
+        yield from cursor.accept(patterns.end)
+        yield from cursor.skip_whitespace()
+        self.in_call = False
 
-    def _arguments(self) -> bool:
-        text = self._unread if self._scanner.has_begun else self._unread.lstrip()
-        end = self._scanner.end_in(text)
-        arguments = text[:end]
-        if arguments:
-            self._pieces.append(Arguments(arguments))
-        self._unread = text[len(arguments) :]
-        if end is None:
-            return False
-        self._state = self._tail
-        return True
-
-    def _tail(self) -> bool:
-        if tail := self._patterns.tail.match(self._unread, partial=True):
-            if tail.partial:
-                return False
-            self._unread = self._unread[tail.end() :]
-        self._state = self._between_calls
-        return True
-
-    def _between_calls(self) -> bool:
-        if later := self._patterns.later.match(self._unread, partial=True):
-            return False if later.partial else self._begin_call(later)
-        if end := self._patterns.end.match(self._unread):
-            self._unread = self._unread[end.end() :]
-        self._follows_call = True
-        self._state = self._text
-        return True
+    def _add_arguments(self, text: str) -> None:
+        if self._pieces and isinstance(self._pieces[-1], Arguments):
+            text = self._pieces.pop()[0] + text
+        self._pieces.append(Arguments(text))

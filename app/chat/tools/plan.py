@@ -13,14 +13,12 @@ INVENTED_RESULTS = tuple(f"</tool_call>{gap}<tool_response>" for gap in ("", "\n
 
 class ToolPlan(NamedTuple):
     toolbox: Toolbox
-    syntax: CallSyntax
+    syntax: CallSyntax = HERMES
     stops: tuple[str, ...] = ()
 
 
-def plan_tools(toolbox: Toolbox, own_syntax: CallSyntax | None, is_constrained: bool) -> ToolPlan:
+def plan_for_taught_model(toolbox: Toolbox, is_constrained: bool) -> ToolPlan:
     """A model with no syntax of its own has been taught Hermes's in the prompt, and needs more help."""
-    if own_syntax or not toolbox.tools:
-        return ToolPlan(toolbox, own_syntax or HERMES)
     if is_constrained:
         # When the grammar allows nothing but further calls, such a model goes on calling for ever.
         return ToolPlan(replace(toolbox, parallel=False), HERMES)

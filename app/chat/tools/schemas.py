@@ -8,7 +8,8 @@ Schema = dict[str, Any]
 
 # One space, or one line break and its indent. With no bound, a small model pads for ever.
 WHITESPACE = r"\x20|\n[\x20\t]{0,16}"
-OPTIONS = {"whitespace_pattern": WHITESPACE}
+# Without general escapes, a model that starts to write é as \u00e9 is forced into a control character.
+OPTIONS = {"whitespace_pattern": WHITESPACE, "json_allow_general_unicode_escapes": True}
 # The formats that llguidance enforces. It refuses the others, though they only annotate.
 FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 HOLD_ONE = ("items", "additionalProperties", "additionalItems")

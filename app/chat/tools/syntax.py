@@ -1,51 +1,92 @@
-"""How each kind of model writes a tool call. The grammar and the parser are made from the same shapes.
+"""Describes how a model writes tool calls. The grammar and the parser are both made from one description.
 
 A shape is a regular expression with three additions. A space stands for a little whitespace or none,
-NAME stands for a tool's quoted name, and the part between [[ and ]] may be left out.
+NAME stands for a tool's name, and the part between [[ and ]] may be left out.
 """
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 GAP = r"[\x20\t\r\n]{0,8}"
 
 
-@dataclass(frozen=True)
-class CallSyntax:
-    first: str  # the shape of all that comes before the first call's arguments
-    later: str  # and before those of each further call
-    tail: str  # after a call's arguments
-    written: str  # a format string for a call, as the model would write it
-    end: str = ""  # after the last call
-    markers: tuple[str, ...] = ()  # texts that may be tokens of their own
-    amid_text: bool = True  # a call may follow text, and not only start the answer
-    short_ids: bool = False  # the template insists on ids of nine letters and digits
-    alternative: "CallSyntax | None" = None  # another way to write one call that is the whole answer
+class Json(Struct, frozen=True, tag=True):
+    """The arguments are one JSON object."""
 
-    def write(self, name: str, arguments: str) -> str:
-        return self.written % (json.dumps(name, ensure_ascii=False), arguments)
+
+class Keyed(Struct, frozen=True, tag=True):
+    """The arguments are a list of keys and values. All four fields are shapes."""
+
+    first_key: str  # what comes before the first key
+    next_key: str  # and before each further one
+    closing: str  # after the last value
+    empty: str  # instead of all that, for a call with no arguments
+
+
+class Literals(Keyed, frozen=True):
+    """Values are written as in a programming language: `city='Oslo', days=3` or `city:<q>Oslo<q>,days:3`."""
+
+    assign: str  # between a key and its value
+    raw_quote: str = ""  # if set, a string between two of these has no escapes
+    # A quote of one character may occur in its string too. It then counts only before the next key, or before
+    # the call's closing and one of these characters.
+    after_closing: str = ""
+    bare_inner_keys: bool = False  # the keys of objects inside a value have no quotes either
+
+    @property
+    def marker_quote(self) -> str:
+        return "" if self.after_closing else self.raw_quote
+
+    @property
+    def after_raw_quote(self) -> str:
+        """A regular expression for what follows a quote of one character that ends its string."""
+        next_key = rf"{self.next_key.strip()}\x20?[\w$@-]"
+        return rf"{next_key}|{self.closing.strip()}\s*[{escaped(self.after_closing)}]"
+
+
+class ValueTag(Struct, frozen=True):
+    """What stands between a key and its value, and after the value."""
+
+    opening: str  # a shape
+    closing: str  # plain text
+    padding: str = ""  # whitespace on either side of the value, which is not part of it
+
+
+class Tags(Keyed, frozen=True):
+    """Each value stands between tags, and strings are raw: `<parameter=city>Oslo</parameter>`."""
+
+    string: ValueTag
+    other: ValueTag  # if it equals `string`, only the schema can tell "12" from 12
+
+
+Notation = Json | Literals | Tags
+
+
+class CallSyntax(Struct, frozen=True, kw_only=True):
+    first: str  # the shape of all that comes before the first call's arguments
+    later: str | None  # and before those of each further call; None if a reply holds only one
+    arguments: Notation = Json()
+    tail: str = ""  # after a call's arguments
+    end: str = ""  # after the last call
+    may_omit_end: bool = False
+    amid_text: bool = True  # a call may follow text, and not only start the answer
+    alternative: "CallSyntax | None" = None  # another way to write calls that start the answer
 
 
 def pattern(shape: str, names: Iterable[str] = ()) -> str:
-    """A regular expression that Python and llguidance read alike. Its only capturing group is the name."""
-    plain = shape.replace("[[ ", "(?:").replace("]] ", ")?").replace(" ", GAP)
-    quoted = (escaped(json.dumps(name, ensure_ascii=False)) for name in names)
-    return plain.replace("NAME", f"({'|'.join(quoted)})")
+    """A regular expression for Python. Its only capturing group is the name, escaped as in JSON."""
+    before, *after = without_additions(shape).split("NAME")
+    if not after:
+        return before
+    return f"{before}({'|'.join(map(spelt, names))})" + r"(?:\1)".join(after)
 
 
-def up_to_name(shape: str) -> str:
-    """The part of a pattern that is the same for every tool. It ends with the quote that opens the name."""
-    return pattern(shape.partition("NAME")[0]) + '"'
-
-
-def from_name(shape: str, name: str) -> str:
-    """The rest of that pattern, for one tool."""
-    return escaped(json.dumps(name, ensure_ascii=False)[1:]) + pattern(shape.partition("NAME")[2])
-
-
-def escaped(text: str) -> str:
-    return "".join(c if c.isalnum() or not c.isascii() else rf"\x{ord(c):02x}" for c in text)
+def lexeme(shape: str, name: str = "") -> str:
+    """A shape as one lexeme of llguidance's Lark, for one tool."""
+    return f"/{without_additions(shape).replace('NAME', spelt(name))}/" if shape else ""
 
 
 def lexemes(shape: str, name: str = "") -> str:
@@ -54,37 +95,42 @@ def lexemes(shape: str, name: str = "") -> str:
     The lexer never backtracks. With one long lexeme, a JSON answer could not start the way a call does.
     """
     brackets = {"[[": "(", "]]": ")?"}
-    return " ".join(brackets.get(word) or f"/{pattern(word, [name])}/ /{GAP}/" for word in shape.split())
+    return " ".join(brackets.get(word) or f"{lexeme(word, name)} /{GAP}/" for word in shape.split())
 
 
-CALL = r'\{ "name" : NAME , "arguments" :'
+def without_additions(shape: str) -> str:
+    return shape.replace("[[ ", "(?:").replace("]] ", ")?").replace(" ", GAP)
+
+
+def split_at_name(shape: str) -> tuple[str, str]:
+    """The part of a shape that is the same for every tool, and the rest."""
+    shared, name, rest = shape.partition("NAME")
+    return shared, name + rest
+
+
+def spelt(name: str) -> str:
+    return escaped(json.dumps(name, ensure_ascii=False)[1:-1])
+
+
+def escaped(text: str) -> str:
+    """A shape, and a regular expression, that matches only this text."""
+    plain = "".join(c if c.isalnum() or not c.isascii() else rf"\x{ord(c):02x}" for c in text)
+    return plain.replace("NAME", r"\x4eAME")
+
+
+CALL = r'\{ "name" : "NAME" , "arguments" :'
+PYTHON_TAG = "<|python_tag|>"
 CALL_END = r" \}"
-LLAMA_CALL = r'\{ [[ "type" : "function" , ]] "name" : NAME , "(?:parameters|arguments)" :'
+LLAMA_CALL = r'\{ [[ "type" : "function" , ]] "name" : "NAME" , "(?:parameters|arguments)" :'
 
-# Qwen uses this one too.
-HERMES = CallSyntax(
-    first=f"<tool_call> {CALL}",
-    later=f" <tool_call> {CALL}",
-    tail=r" \} <\x2ftool_call>",
-    written='<tool_call>\n{"name": %s, "arguments": %s}\n</tool_call>',
-    markers=("<tool_call>", "</tool_call>"),
-)
-# A model that knows Hermes's syntax only from its prompt often leaves the markers out.
-TAUGHT = replace(HERMES, alternative=replace(HERMES, first=CALL, tail=CALL_END, amid_text=False))
-MISTRAL = CallSyntax(
-    first=rf"\[TOOL_CALLS\] \[ {CALL}",
-    later=f" , {CALL}",
-    tail=r' [[ , "id" : "[0-9A-Za-z]{1,16}" ]] \}',
-    end=r" \]",
-    written='[TOOL_CALLS][{"name": %s, "arguments": %s}]',
-    markers=("[TOOL_CALLS]",),
-    short_ids=True,
-)
+# The general syntax, which a model is taught if it has none of its own.
+HERMES = CallSyntax(first=f"<tool_call> {CALL}", later=f" <tool_call> {CALL}", tail=r" \} <\x2ftool_call>")
+# A model that knows it only from its prompt often leaves the markers out.
+TAUGHT = replace(HERMES, alternative=CallSyntax(first=CALL, later=None, tail=CALL_END, amid_text=False))
+# Llama 3 writes calls in more ways than its template shows.
 LLAMA3 = CallSyntax(
-    first=rf"[[ <\|python_tag\|> ]] {LLAMA_CALL}",
+    first=f"[[ {escaped(PYTHON_TAG)} ]] {LLAMA_CALL}",
     later=f" ; {LLAMA_CALL}",
     tail=CALL_END,
-    written='{"name": %s, "parameters": %s}',
-    markers=("<|python_tag|>",),
     amid_text=False,
 )

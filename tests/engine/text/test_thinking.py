@@ -25,7 +25,9 @@ def test_any_cuts_give_what_a_pattern_finds_in_the_whole(text, is_open, cuts):
 
 
 @settings(max_examples=500)
-@given(st.lists(st.sampled_from(["<r>", "<a>", "<e>", "<e><m>", "<", " ", "x"])), st.lists(st.integers(0, 30)))
+@given(
+    st.lists(st.sampled_from(["<r>", "<a>", "<e>", "<e><m>", "<", " ", "x"])), st.lists(st.integers(0, 30))
+)
 def test_markers_around_the_answer_are_dropped_too(pieces, cuts):
     thinking = Thinking(
         open_marker="<r>", close_marker="<e><m>", answer_open_markers=["<a>"], answer_close_marker="<e>"

@@ -16,7 +16,7 @@ from app.chat.tools.toolbox import Tool, Toolbox
 from engine import GrammarCompiler
 from engine.sampling.grammar import GrammarState
 from tests.support.models import engine_for
-from tests.support.tool_models import scripted, tool_model
+from tests.support.tool_models import hermes_call, scripted, tool_model
 
 END = 2
 INTEGER = {"type": "integer"}
@@ -70,7 +70,7 @@ def allows(tiny):
         toolbox = Toolbox([Tool("a", parameters=schema)], required=True)
         state = GrammarState(grammars.get(GrammarSpec(toolbox, HERMES, None, "none", False)), [END])
         text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        for token in model.tokenizer.encode_plain(HERMES.write("a", text)):
+        for token in model.tokenizer.encode_plain(hermes_call("a", text)):
             if state.banned_tokens()[token]:
                 return False
             state.advance(token)
@@ -82,9 +82,7 @@ def allows(tiny):
 def test_a_call_keeps_the_arguments_that_the_model_writes_out_of_order(tmp_path):
     arguments = '{"limit": 5, "path": "a", "offset": 10}'
     with scripted(tool_model(tmp_path, "hermes")) as ask:
-        said = ask(
-            HERMES.write("read", arguments), tools=[{"function": {"name": "read", "parameters": READ}}]
-        )
+        said = ask(hermes_call("read", arguments), tools=[{"function": {"name": "read", "parameters": READ}}])
     assert said["calls"] == [("read", arguments)]
 
 

@@ -143,9 +143,8 @@ def history(text="Looking", broken='{"city": "Os', result="rainy"):
 @pytest.mark.parametrize("tools", [TOOLS, None])
 def test_nothing_of_a_history_is_lost_whatever_the_template_insists_on(folder, kind, tools):
     _, text = prompt_for(folder, history(), tools=tools)
-    places = [
-        text.index(each) for each in ("Weather?", "Looking", '{"city": "Lima"}', "Os", "sunny", "rainy")
-    ]
+    middle = ("sunny", "Os") if kind == "llama" else ("Os", "sunny")  # one call a turn, each with its result
+    places = [text.index(each) for each in ("Weather?", "Looking", '{"city": "Lima"}', *middle, "rainy")]
     assert places == sorted(places)
     assert ("The time now" in text, "[tool:sunny" in text) == (bool(tools), kind != "taught")
 

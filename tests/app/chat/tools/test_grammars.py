@@ -9,17 +9,17 @@ from hypothesis import strategies as st
 from app import limits
 from app.chat.tools.grammars import GrammarCache, GrammarSpec
 from app.chat.tools.parser import CallParser
-from app.chat.tools.syntax import HERMES, LLAMA3, MISTRAL, TAUGHT
+from app.chat.tools.syntax import HERMES
 from app.chat.tools.toolbox import Tool, Toolbox
 from engine import GrammarCompiler
 from engine.sampling.grammar import GrammarState
 from tests.support.models import PROSE, REAL_MODEL, engine_for
+from tests.support.tool_models import JSON_SYNTAXES as KINDS
 
 pytestmark = pytest.mark.slow
 END = 2
 PARAMETERS = {"properties": {"path": {"type": "string"}, "limit": {"type": "integer", "minimum": 1}}}
 WORDS = sorted(set(filter(str.isalpha, PROSE.split())))
-KINDS = {"hermes": HERMES, "taught": TAUGHT, "mistral": MISTRAL, "llama": LLAMA3}
 SCRAPS = [
     "<tool_call>", "[TOOL_CALLS][", '{"name": "', 'a", "arguments":', 'ab", "parameters":',
     'z", "arguments":', '{"name": "a", "arguments":', "a", '"', "{", " ", "\n", "text",
@@ -48,7 +48,15 @@ def grammar_for(compiler, kind):
 
     def grammar_for(names, required=False):
         toolbox = Toolbox([Tool(name, parameters=PARAMETERS) for name in names], required)
-        return grammars.get(GrammarSpec(toolbox, KINDS[kind], None, "none", drops_space=False))
+        return grammars.get(
+            GrammarSpec(
+                toolbox,
+                HERMES if required and kind == "taught" else KINDS[kind].syntax,
+                None,
+                "none",
+                drops_space=False,
+            )
+        )
 
     return grammar_for
 
@@ -64,7 +72,7 @@ def allowed_after(grammar, model, text):
 @settings(max_examples=60)
 @given(scraps=st.lists(st.sampled_from(SCRAPS), max_size=8))
 def test_the_grammar_binds_exactly_when_the_parser_sees_a_call(grammar_for, model, kind, scraps):
-    parser, text = CallParser(KINDS[kind], ["a", "ab"]), ""
+    parser, text = CallParser(KINDS[kind].syntax, [Tool("a"), Tool("ab")]), ""
     for scrap in scraps:
         if not parser.in_call:
             parser.push(scrap)

@@ -6,12 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from app.chat.tools.parser import Arguments, CallParser, CallStart
-from app.chat.tools.syntax import HERMES, LLAMA3, MISTRAL, TAUGHT
+from app.chat.tools.toolbox import Tool
+from tests.support.tool_models import JSON_SYNTAXES
 
 NAMES = ["a", "ab", 'é/"(']
-SYNTAXES = pytest.mark.parametrize(
-    "syntax", [HERMES, TAUGHT, MISTRAL, LLAMA3], ids=["hermes", "taught", "mistral", "llama"]
-)
+SYNTAXES = pytest.mark.parametrize("syntax", JSON_SYNTAXES.values(), ids=JSON_SYNTAXES)
 SCRAPS = [
     "<tool_call>", "</tool_call>", "[TOOL_CALLS][", "<|python_tag|>", '{"name": "a", "arguments":',
     '{"name": "ab"', ', "parameters": ', '{"name": "z", "arguments": {}}', "{}", "{", "}", "]", '"',
@@ -23,7 +22,7 @@ values = st.recursive(
 
 
 def parse(syntax, pieces):
-    parser, text, calls = CallParser(syntax, NAMES), "", []
+    parser, text, calls = CallParser(syntax.syntax, list(map(Tool, NAMES))), "", []
     for piece in [found for each in pieces for found in parser.push(each)] + parser.finish():
         if isinstance(piece, CallStart):
             calls.append([piece.name, ""])

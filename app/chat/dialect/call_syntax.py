@@ -1,0 +1,154 @@
+"""Derives the syntax of calls from what is written for trial calls, and checks that it reads them back."""
+
+import json
+import re
+from typing import Any
+
+from app.chat.dialect.call_writers import Call, CallWriter, trial_calls
+from app.chat.dialect.habits import CALL_IDS, NAMES
+from app.chat.dialect.words import MARKER, between, common_start, words
+from app.chat.tools.parser import Arguments, CallParser, CallStart
+from app.chat.tools.syntax import LLAMA3, CallSyntax, Json, Literals, Notation, Tags, ValueTag, escaped
+from app.chat.tools.toolbox import Tool
+
+# The keys are in alphabetical order, since some templates sort them.
+KEY, NEXT_KEY, STRING, NUMBER, NEXT_NUMBER = "trialkeya", "trialkeyb", "trialstring", "7531", "8642"
+NAME, CALL_ID = NAMES[0], CALL_IDS[0]
+JSON_ARGUMENTS = re.compile(rf'\{{\s*"{KEY}"\s*:\s*{NUMBER}\s*\}}')
+KEYED_ARGUMENTS = re.compile(f"{KEY}.*?{NUMBER}", re.DOTALL)
+# Models often leave out the id that a template writes.
+OPTIONAL_ID = re.compile(
+    rf'(,\s*"\w+":\s*"{CALL_ID}"|"\w+":\s*"{CALL_ID}",|(?:{MARKER}){CALL_ID}(?={MARKER}))'
+)
+PLACEHOLDERS = {NAME: "NAME", CALL_ID: r"[0-9A-Za-z_\x2d]{1,64}"}
+TAKES_WHITESPACE = re.compile(rf"{MARKER}|[{{}}\[\],:]|\s")
+CHECKED_ARGUMENTS = {
+    "a": 'Say "hi"\n\\n é', "b": "12", "c": 12, "d": True, "e": None, "f": [1.5, "x", False], "g": {"h": "i"},
+}  # fmt: skip
+CHECKED_TYPES = ["string", "string", "integer", "boolean", "null", "array", "object"]
+
+
+def learn_syntax(write: CallWriter) -> CallSyntax | None:
+    """None if the calls are written in a way that no description covers."""
+    derived = derive(write)
+    if derived and not derived.amid_text and reads_back(LLAMA3, write, calls=1):
+        return LLAMA3
+    return derived if derived and reads_back(derived, write, calls=2 if derived.later else 1) else None
+
+
+def derive(write: CallWriter) -> CallSyntax | None:
+    # A number has no quotes, so all that is written around it is punctuation.
+    arguments = {KEY: int(NUMBER)}
+    one = write(trial_calls(arguments))
+    two = write(trial_calls(arguments, arguments)).replace(NAMES[1], NAME).replace(CALL_IDS[1], CALL_ID)
+    is_json = bool(JSON_ARGUMENTS.search(one))
+    found = JSON_ARGUMENTS if is_json else KEYED_ARGUMENTS
+    match found.split(one), found.split(two):
+        case [before, _], [_, amid, after] if NAME in before:
+            # What follows both calls is a call's tail. The rest leads to the next, or ends the last.
+            tail = common_start(amid, after).rstrip()
+            later, end = amid.removeprefix(tail), after.removeprefix(tail)
+        case [before, tail], _ if NAME in before:
+            later, end = None, ""
+        case _:
+            return None
+
+    notation: Notation = Json()
+    if not is_json:
+        empty = write(trial_calls({})).removesuffix(end)
+        head = head_of_keyed_call(before, empty)
+        first_key = before.removeprefix(head)
+        notation = keyed_notation(write, first_key, tail, empty.removeprefix(head), later or "", end)
+        before, later, tail = head, later and later.removesuffix(first_key), ""
+    return CallSyntax(
+        first=shape_of(before).lstrip(),
+        later=later and f" {shape_of(later).lstrip()}",
+        arguments=notation,
+        tail=shape_of(tail),
+        end=shape_of(end),
+        may_omit_end=not one.endswith(end),
+        # Without a marker or a tag, only its place at the start tells a call from an example of one.
+        amid_text=bool(re.search(rf"{MARKER}|<\w", before.partition(NAME)[0])),
+    )
+
+
+def head_of_keyed_call(before_key: str, empty_call: str) -> str:
+    """The text up to the first character after the name, which shows that the name is whole."""
+    name_end = before_key.rindex(NAME) + len(NAME)
+    after_name = before_key[name_end:]
+    head = before_key[: len(before_key) - len(after_name.lstrip()) + 1]
+    return head if empty_call.startswith(head) else before_key
+
+
+def keyed_notation(
+    write: CallWriter, first_key: str, tail: str, empty: str, later: str, end: str
+) -> Notation:
+    numbers = write(trial_calls({KEY: int(NUMBER), NEXT_KEY: int(NEXT_NUMBER)}))
+    between_pairs = between(numbers, NUMBER, NEXT_KEY)
+    other_opening = between(numbers, KEY, NUMBER)
+    other_closing = common_start(between_pairs, tail).rstrip()
+    closing = tail.removeprefix(other_closing)
+    next_key = between_pairs.removeprefix(other_closing)
+    string = write(trial_calls({KEY: STRING}))
+    string_opening = between(string, KEY, STRING)
+    string_closing = string.partition(STRING)[2].removesuffix(closing + end)
+
+    shapes = shape_of(first_key), shape_of(next_key), shape_of(closing), shape_of(empty)
+    if other_closing:
+        tags = value_tag(string_opening, string_closing), value_tag(other_opening, other_closing)
+        return Tags(*shapes, *tags)
+    is_raw = "a\\b" in write(trial_calls({KEY: "a\\b"}))
+    is_ambiguous = is_raw and len(string_closing) == 1
+    inner_key = write(trial_calls({KEY: {NEXT_KEY: 1}})).partition(NEXT_KEY)[0]
+    return Literals(
+        *shapes,
+        assign=other_opening.strip(),
+        raw_quote=string_closing if is_raw else "",
+        after_closing=later.strip()[:1] + end.strip()[:1] if is_ambiguous else "",
+        bare_inner_keys=inner_key.rstrip().endswith("{"),
+    )
+
+
+def value_tag(opening: str, closing: str) -> ValueTag:
+    padding = opening[len(opening.rstrip()) :]
+    # Whitespace before the tag would be taken for a part of the key.
+    return ValueTag(shape_of(opening).strip(), closing.removeprefix(padding), padding)
+
+
+def shape_of(text: str) -> str:
+    """A shape for this text, which allows any whitespace around markers and JSON's punctuation."""
+    pieces = OPTIONAL_ID.split(text.rstrip())
+    shapes = [f" [[ {loose(piece)} ]] " if index % 2 else loose(piece) for index, piece in enumerate(pieces)]
+    return re.sub(" +", " ", "".join(shapes)).rstrip()
+
+
+def loose(text: str) -> str:
+    shapes = []
+    for word in words(text):
+        # Some templates number the calls.
+        shape = "[0-9]{1,4}" if word.isdigit() else escaped(word.strip())
+        for trial_text, placeholder in PLACEHOLDERS.items():
+            shape = shape.replace(trial_text, placeholder)
+        shapes.append(f" {shape} " if TAKES_WHITESPACE.fullmatch(word) else shape)
+    return "".join(shapes)
+
+
+def reads_back(syntax: CallSyntax, write: CallWriter, calls: int) -> bool:
+    properties = {key: {"type": kind} for key, kind in zip(CHECKED_ARGUMENTS, CHECKED_TYPES, strict=True)}
+    parser = CallParser(syntax, [Tool(name, parameters={"properties": properties}) for name in NAMES])
+    checked: list[dict[str, Any]] = [CHECKED_ARGUMENTS, {}]
+    written: list[Call] = trial_calls(*checked[:calls])
+    read: list[list[str]] = []
+    for piece in parser.push(write(written)) + parser.finish():
+        if isinstance(piece, CallStart):
+            read.append([piece.name, ""])
+        elif isinstance(piece, Arguments):
+            read[-1][1] += piece.text
+        else:
+            return False
+    try:
+        return [{"name": name, "arguments": json.loads(text)} for name, text in read] == [
+            call["function"] for call in written
+        ]
+    except ValueError:
+        return False

@@ -1,0 +1,87 @@
+"""The form in which a template wants its messages, and a way to try it out."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from app.chat.messages import Message
+from app.chat.prompt.template import Template, TemplateRefusal
+from app.chat.tools.toolbox import Tool
+
+# The texts of trial conversations. Each is one word, and none occurs in a template.
+QUESTION, ANSWER, THOUGHT, PURPOSE = "trialquestion", "trialanswer", "trialthought", "trialpurpose"
+NAMES = ("trialtool", "trialtoolagain")
+CALL_IDS = ("trialidA1", "trialidB2")
+TRIAL_PARAMETERS = {"type": "object", "properties": {"query": {"type": "string", "description": "A query"}}}
+TRIAL_TOOLS = [Tool(name, PURPOSE, TRIAL_PARAMETERS).described() for name in NAMES]
+
+
+@dataclass(frozen=True)
+class Habits:
+    content_as_parts: bool = False  # it ignores content that is a plain string
+    reasoning_key: str = "reasoning_content"
+    tools_variable: str = "tools"
+    arguments_as_text: bool = False
+    null_beside_calls: bool = False  # it writes calls only if their message's content is null
+    short_ids: bool = False  # it insists on ids of nine letters and digits
+
+    def adapt(self, message: Message) -> Message:
+        adapted = dict(message)
+        if "reasoning_content" in message:
+            adapted[self.reasoning_key] = message["reasoning_content"]
+        if self.content_as_parts:
+            adapted["content"] = [{"type": "text", "text": message["content"]}]
+        if "tool_call_id" in message:
+            adapted["tool_call_id"] = self._id(message["tool_call_id"])
+        if "tool_calls" in message:
+            adapted["tool_calls"] = list(map(self._call, message["tool_calls"]))
+            if self.null_beside_calls and not message["content"]:
+                adapted["content"] = None
+        return adapted
+
+    def _call(self, call: dict[str, Any]) -> dict[str, Any]:
+        function = call["function"]
+        if self.arguments_as_text:
+            function = function | {"arguments": arguments_text(function["arguments"])}
+        return call | {"id": self._id(call["id"]), "function": function}
+
+    def _id(self, given: str) -> str:
+        if not self.short_ids or re.fullmatch("[0-9A-Za-z]{9}", given):
+            return given
+        return hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
+
+
+def arguments_text(arguments: Any) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+
+
+@dataclass(frozen=True)
+class AdaptedTemplate:
+    template: Template
+    habits: Habits = Habits()
+
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any], opens_reply: bool) -> str:
+        tools = {self.habits.tools_variable: variables["tools"]} if variables.get("tools") else {}
+        adapted = list(map(self.habits.adapt, messages))
+        return self.template.render(adapted, {**variables, **tools}, opens_reply)
+
+    def with_habits(self, **changes: Any) -> "AdaptedTemplate":
+        return AdaptedTemplate(self.template, replace(self.habits, **changes))
+
+    def trial(self, *replies: Message, **variables: Any) -> str:
+        """A question and these messages, or else the generation prompt. Empty if the template refuses."""
+        messages = [{"role": "user", "content": QUESTION}, *replies]
+        try:
+            return self.render(messages, {"tools": TRIAL_TOOLS} | variables, opens_reply=not replies)
+        except TemplateRefusal:
+            return ""
+
+    def after_question(self, *replies: Message, **variables: Any) -> str:
+        return self.trial(*replies, **variables).rpartition(QUESTION)[2]
+
+
+def assistant(content: str = "", **fields: Any) -> Message:
+    return {"role": "assistant", "content": content, **fields}

@@ -1,0 +1,78 @@
+"""Learns what a template writes around a reply's reasoning and around its answer."""
+
+from collections.abc import Collection
+
+from msgspec import structs
+
+from app.chat.dialect.habits import ANSWER, CALL_IDS, NAMES, THOUGHT, AdaptedTemplate, assistant
+from app.chat.dialect.words import common_start, markers_in
+from app.chat.messages import Message, tool_call
+from app.chat.reasoning import ReplyMarkers
+
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+# For templates that never write earlier reasoning, and at most strip it.
+KNOWN_MARKERS = (
+    ReplyMarkers(),
+    ReplyMarkers("[THINK]", "[/THINK]"),
+    ReplyMarkers("<|channel>thought", "<channel|>"),
+    ReplyMarkers("<seed:think>", "</seed:think>"),
+)
+CALL = tool_call(CALL_IDS[0], NAMES[0], {})
+
+
+def learn_reasoning(
+    template: AdaptedTemplate, added_tokens: Collection[str]
+) -> tuple[AdaptedTemplate, ReplyMarkers | None]:
+    """The template, set to the key under which it reads reasoning, and the markers if the model has any."""
+    for key in REASONING_KEYS:
+        keyed = template.with_habits(reasoning_key=key)
+        # Some keep reasoning only where it leads to a call.
+        for reply in (assistant(ANSWER), assistant(tool_calls=[CALL])):
+            if markers := markers_around_thought(keyed, reply):
+                return keyed, with_answer_markers(markers, keyed)
+    source = template.template.source
+    in_template = [known for known in KNOWN_MARKERS if known.close in source]
+    in_vocabulary = [
+        known for known in KNOWN_MARKERS if known.close in added_tokens or known.open in added_tokens
+    ]
+    if "think>" in source:
+        in_template.append(ReplyMarkers())
+    return template, next(iter(in_template + in_vocabulary), None)
+
+
+def markers_around_thought(template: AdaptedTemplate, reply: Message) -> ReplyMarkers | None:
+    prompt = template.after_question(enable_thinking=True)
+    thoughtless = template.after_question(reply, enable_thinking=True)
+    thoughtful = template.after_question(reply | {"reasoning_content": THOUGHT}, enable_thinking=True)
+    before, thought, after = thoughtful.partition(THOUGHT)
+    if not thought or not markers_in(before) or not markers_in(after):
+        return None
+    header = common_start(prompt, before)
+    # The opening is its last marker, and any more that only a reply with reasoning has.
+    last_marker = before.rindex(markers_in(before)[-1])
+    is_longer = before.startswith(prompt) and not thoughtless.startswith(before[:last_marker])
+    opening = before[min(len(header), last_marker) if is_longer else last_marker :].strip()
+
+    # The closing is all that the reply has only with reasoning, or at least its first marker.
+    rest = thoughtless.removeprefix(header)
+    closing = after.removesuffix(rest).strip() if after.endswith(rest) else ""
+    first_marker = markers_in(after)[0]
+    return ReplyMarkers(opening, closing or after[: after.index(first_marker)].lstrip() + first_marker)
+
+
+def with_answer_markers(markers: ReplyMarkers, template: AdaptedTemplate) -> ReplyMarkers:
+    prompt = template.after_question(enable_thinking=True)
+    openings = []
+    # Text before a call may have a header of its own.
+    for reply in (assistant(ANSWER), assistant(ANSWER, tool_calls=[CALL])):
+        before, answer, _ = template.after_question(reply, enable_thinking=True).partition(ANSWER)
+        opening = before.removeprefix(prompt).strip()
+        is_header = answer and prompt.strip() and before.startswith(prompt) and markers_in(opening)
+        if not is_header or markers.open in opening or markers.close in opening or NAMES[0] in opening:
+            break
+        openings.append(opening)
+    if not openings:
+        return markers
+    turn_end = template.after_question(assistant(ANSWER)).partition(ANSWER)[2]
+    closing = common_start(turn_end, markers.close).strip()
+    return structs.replace(markers, answer_opens=tuple(dict.fromkeys(openings)), answer_close=closing)
