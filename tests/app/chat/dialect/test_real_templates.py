@@ -1,0 +1,158 @@
+"""Every template that trl ships, against what transformers renders with it."""
+
+from functools import cache
+
+import pytest
+
+from app.chat.tools.toolbox import Tool
+from tests.support.models import engine_for
+from tests.support.real_templates import QUESTION, SOURCES, Reply, TemplateModel, calls_of
+from tests.support.serving import user
+
+TYPES = {
+    "text": "string", "digits": "string", "word": "string", "count": "integer", "ratio": "number",
+    "flag": "boolean", "nothing": ["integer", "null"], "list": "array", "map": "object",
+}  # fmt: skip
+PROPERTIES = {key: {"type": kind, "description": "Its meaning"} for key, kind in TYPES.items()}
+TOOLS = [
+    Tool("look", "Looks", {"type": "object", "properties": PROPERTIES}),
+    Tool("look_again", "Looks again"),
+    Tool("search", "Searches", {"type": "object", "properties": {"for": {"type": "string"}}}),
+]
+ARGUMENTS = {
+    "text": ' It\'s "é🦊"\n\t<b> {x} \\n\\ \n', "digits": "12", "word": "None", "count": -12,
+    "ratio": 1.5e-07, "flag": True, "nothing": None, "list": [1, "a'b", False, [], {}],
+    "map": {"a b": {"c": None}, "d": ["e"]},
+}  # fmt: skip
+ONE = [("look", ARGUMENTS)]
+THREE = [("search", {"for": ""}), ("look_again", {}), ("look", {"count": 0, "digits": "[1]"})]
+# The names of those that write calls begin with one of these.
+CALLING = (
+    "deepseek", "diffusion_gemma", "gemma4", "glm", "gptoss", "inkling", "laguna", "lfm2_2_5", "lfm2_v2",
+    "llama3_1", "llama3_2", "mistral_large", "mistral_medium", "muse", "nemotron", "olmo3_instruct",
+    "qwen2_5", "qwen3",
+)  # fmt: skip
+# Those of DeepSeek write them only beside null content, which transformers does not pass on.
+NOT_CALLING = ("llama3_1_v2", "qwen2_5_vl", "deepseek_r1", "deepseekv3_v3")
+# A variant for training differs from its original in little but the marks around the assistant's text.
+NAMES = [
+    pytest.param(name, marks=pytest.mark.slow) if name.endswith("_training") else name for name in SOURCES
+]
+
+
+@pytest.fixture(scope="module")
+def models(tiny):
+    base = engine_for(tiny).model
+    return cache(lambda name: TemplateModel(base, SOURCES[name]))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_what_a_template_writes_is_allowed_and_read_back(models, name):
+    model = models(name)
+    writes_calls = model.written(TOOLS, calls_of(*ONE)) is not None
+    assert writes_calls == (name.startswith(CALLING) and not name.startswith(NOT_CALLING))
+    if not writes_calls:
+        assert "What now?" in model.prompt(QUESTION, TOOLS)
+        return
+    for calls in (ONE, THREE[:1], THREE):
+        if (text := model.written(TOOLS, calls_of(*calls))) is None:
+            assert calls is THREE
+            continue
+        reply = model.read(text, TOOLS)
+        assert (reply.reasoning, reply.content, reply.decoded_calls) == ("", "", calls)
+        assert model.allows(model.prepare(TOOLS), text)
+        assert model.allows(model.prepare(TOOLS, required=True), text)
+        assert not model.allows(model.prepare(TOOLS, required=True), text.replace(calls[0][0], "other"))
+    assert not model.allows(model.prepare(TOOLS), model.written(TOOLS, calls_of(("look", {"count": "many"}))))
+    assert not model.allows(model.prepare(TOOLS), model.written(TOOLS, calls_of(("look", {"size": 1}))))
+
+
+@pytest.mark.parametrize("name", [name for name in SOURCES if not name.endswith("_training")])
+def test_reasoning_text_and_calls_are_told_apart(models, name):
+    model = models(name)
+    if not model.written(TOOLS, calls_of(*ONE)):
+        return
+    thought = dict.fromkeys(["reasoning_content", "thinking"], "Hm, so.")
+    for calls, content, fields in [
+        ([], "Here.", thought),
+        (THREE[:1], "Here.", {}),
+        (THREE[:1], "", thought),
+    ]:
+        if (text := model.written(TOOLS, calls_of(*calls), content, **fields)) is None:
+            continue
+        reply = model.read(text, TOOLS)
+        said = [each for each in ("Hm, so.", "Here.") if each in text]
+        if name == "gptoss" and calls and content:
+            assert reply.reasoning == "Here."  # its template takes text before a call for reasoning
+        else:
+            assert (reply.reasoning, reply.content) == tuple(
+                each * (each in said) for each in ("Hm, so.", "Here.")
+            )
+        assert reply.decoded_calls == calls
+        assert model.allows(model.prepare(TOOLS), text)
+    text = model.written([], content='{"a": 1}', **thought)
+    assert model.read(text, schema={"type": "object"}).content == '{"a": 1}'
+    assert model.allows(model.prepare(schema={"type": "object"}), text)
+
+
+def history(calls, text=""):
+    written = calls_of(*calls)
+    results = [
+        {
+            "role": "tool",
+            "tool_call_id": call["id"],
+            "name": call["function"]["name"],
+            "content": f"Result {number}",
+        }
+        for number, call in enumerate(written)
+    ]
+    start = [{"role": "system", "content": "Be brief."}, *QUESTION]
+    return [*start, {"role": "assistant", "content": text, "tool_calls": written}, *results]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_prompt_is_transformers(models, name):
+    model = models(name)
+    lists_tools = "Looks again" in model.prompt(QUESTION, TOOLS) and model.prompter.dialect.lists_tools
+    if lists_tools and model.written(TOOLS, calls_of(*ONE)):
+        for messages in (
+            QUESTION,
+            history(ONE),
+            [*history(ONE), {"role": "assistant", "content": "So."}, *user("Ok")],
+        ):
+            assert model.prompt(messages, TOOLS) == model.rendered(messages, TOOLS, opens_reply=True)
+    prompt = model.prompt(history(THREE, "I will look."), TOOLS)
+    for text in ("Looks again", "Be brief.", "I will look.", "[1]", "Result 0", "Result 1", "Result 2"):
+        assert text in prompt
+
+
+@pytest.mark.parametrize("name", [name for name in SOURCES if not name.endswith("_training")])
+def test_a_late_system_message_stays_in_place(models, name):
+    messages = [*history(THREE[:1]), {"role": "system", "content": "Hurry up."}]
+    prompt = models(name).prompt(messages, TOOLS)
+    assert prompt.index("Be brief.") < prompt.index("Result 0") < prompt.index("Hurry up.")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("mistral_medium_3_5", "[THINK]hm[/THINK]Hi"),
+        ("gemma4", "<|channel>thought\nhm\n<channel|>Hi"),
+        ("gptoss", "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>Hi"),
+        ("olmo3_think", "hm</think>\n\nHi"),
+    ],
+)
+def test_reasoning_is_split_at_the_models_own_markers(models, name, text):
+    assert models(name).read(text) == Reply("hm", "Hi")
+
+
+@pytest.mark.parametrize("name", ["lfm2", "lfm2_v3"])
+def test_a_template_that_writes_no_calls_gets_those_of_its_vocabulary(tiny, name):
+    source = SOURCES[name] + "{# <|tool_call_start|> <|tool_call_end|> #}"
+    model = TemplateModel(engine_for(tiny).model, source)
+    text = '<|tool_call_start|>[search(for="a\\nb"), look(flag=True)]<|tool_call_end|>'
+    calls = [("search", {"for": "a\nb"}), ("look", {"flag": True})]
+    assert model.read(text, TOOLS).decoded_calls == calls
+    assert model.allows(model.prepare(TOOLS), text)
+    assert model.prompt(QUESTION, TOOLS) == model.rendered(QUESTION, TOOLS, opens_reply=True)
+    assert text in model.prompt(history(calls), TOOLS)
