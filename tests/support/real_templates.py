@@ -63,13 +63,13 @@ class Reply:
 class TemplateModel:
     """Everything of a served model but its weights. transformers renders the template as the oracle."""
 
-    def __init__(self, base, source):
+    def __init__(self, base, source, tokenizer=None):
         inner = byte_level_tokenizer()
         inner.add_special_tokens(sorted(set(MARKER.findall(source))))
         self.oracle = transformers.PreTrainedTokenizerFast(
             tokenizer_object=inner, eos_token="<|im_end|>", bos_token="<|im_start|>", chat_template=source
         )
-        self.tokenizer = JsonTokenizer(inner)
+        self.tokenizer = tokenizer or JsonTokenizer(inner)
         ends = frozenset(self.tokenizer.added[end] for end in ENDS if end in self.tokenizer.added)
         self.model = dataclasses.replace(
             base, tokenizer=self.tokenizer, chat_template=source, end_tokens=ends, context=100_000

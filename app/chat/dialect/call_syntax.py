@@ -8,7 +8,16 @@ from app.chat.dialect.call_writers import Call, CallWriter, trial_calls
 from app.chat.dialect.habits import CALL_IDS, NAMES
 from app.chat.dialect.words import MARKER, between, common_start, words
 from app.chat.tools.parser import Arguments, CallParser, CallStart
-from app.chat.tools.syntax import LLAMA3, CallSyntax, Json, Literals, Notation, Tags, ValueTag, escaped
+from app.chat.tools.syntax import (
+    WIDER_SYNTAXES,
+    CallSyntax,
+    Json,
+    Literals,
+    Notation,
+    Tags,
+    ValueTag,
+    escaped,
+)
 from app.chat.tools.toolbox import Tool
 
 # The keys are in alphabetical order, since some templates sort them.
@@ -30,9 +39,9 @@ CHECKED_TYPES = ["string", "string", "integer", "boolean", "null", "array", "obj
 
 def learn_syntax(write: CallWriter) -> CallSyntax | None:
     """None if the calls are written in a way that no description covers."""
+    if wider := next((syntax for syntax in WIDER_SYNTAXES if reads_back(syntax, write, calls=1)), None):
+        return wider
     derived = derive(write)
-    if derived and not derived.amid_text and reads_back(LLAMA3, write, calls=1):
-        return LLAMA3
     return derived if derived and reads_back(derived, write, calls=2 if derived.later else 1) else None
 
 

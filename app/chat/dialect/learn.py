@@ -20,7 +20,7 @@ from app.chat.dialect.reply_markers import learn_reasoning
 from app.chat.messages import Message
 from app.chat.prompt.template import Template
 from app.chat.reasoning import ReplyMarkers
-from app.chat.tools.syntax import LLAMA3, PYTHON_TAG, CallSyntax, escaped
+from app.chat.tools.syntax import WIDER_SYNTAXES, CallSyntax, escaped
 
 TOOLS_VARIABLES = ("tools", "xml_tools", "available_tools")
 
@@ -53,8 +53,8 @@ class Dialect:
         write = self.calls.write if self.calls else write_hermes
         arguments = {KEY: STRING, NEXT_KEY: 1}
         texts = [write(trial_calls(arguments)), write(trial_calls(arguments, {}))]
-        if self.calls and self.calls.syntax == LLAMA3:
-            texts.append(PYTHON_TAG)
+        if self.calls:
+            texts.append(WIDER_SYNTAXES.get(self.calls.syntax.alternative or self.calls.syntax, ""))
         return " ".join([markers.open, markers.close, *markers.answer_opens, markers.answer_close, *texts])
 
     def describe_calls(self) -> str:

@@ -13,9 +13,8 @@ from app.chat.tools.spellings import (
     LiteralSpelling,
     either,
     string_constraints,
-    text_without,
 )
-from app.chat.tools.strings import Quoting
+from app.chat.tools.strings import Quoting, text_without
 from app.chat.tools.syntax import GAP, Json, Keyed, Literals, Notation, Tags, ValueTag, escaped, lexeme
 from app.chat.tools.values import SPACE, SharedRules
 
@@ -124,7 +123,7 @@ class TagSpelling(KeyedSpelling):
 
     def _tagged_string(self, branch: Branch, other_looks: str) -> str:
         tag = self._notation.string
-        body = text_without(escaped(tag.closing))
+        body = text_without(tag.closing)
         if other_looks and not branch.is_listed:
             # The lexer could not leave a string that goes on where the other value's closing tag begins.
             body += rf" & ~/(?:{other_looks})(?:[\s{escaped(tag.closing[0])}]{ANYTHING})?/"

@@ -6,10 +6,9 @@ from collections.abc import Callable
 
 from app.chat.tools.branches import KEYWORDS, Branch, type_of
 from app.chat.tools.input_grammar import json_escaped
-from app.chat.tools.lark import ANYTHING
 from app.chat.tools.raw_values import RawType
 from app.chat.tools.schemas import FORMATS, Schema
-from app.chat.tools.strings import Quoting
+from app.chat.tools.strings import Quoting, text_without
 from app.chat.tools.syntax import escaped
 from app.chat.tools.values import SharedRules
 
@@ -70,6 +69,7 @@ class LiteralSpelling(JsonSpelling):
 
     def __init__(self, shared: SharedRules, marker_quote: str = "", has_bare_keys: bool = False) -> None:
         super().__init__(shared)
+        self._raw_quote = marker_quote
         self._marker_quote = escaped(marker_quote)
         self._has_bare_keys = has_bare_keys
         self.any_key = "|".join([JSON_KEY, BARE_KEY if has_bare_keys else f"'{PYTHON_CHARACTER}*'"])
@@ -101,7 +101,7 @@ class LiteralSpelling(JsonSpelling):
             return [self._string(SINGLE_QUOTES, branch)]
         if not string_constraints(branch):
             return [self._shared.any_text_until(quote, quote)]
-        return [self._string(Quoting(quote, quote, text_without(quote)), branch)]
+        return [self._string(Quoting(quote, quote, text_without(self._raw_quote)), branch)]
 
     def _string(self, quoting: Quoting, branch: Branch) -> str:
         return self._shared.string(quoting, string_constraints(branch))
@@ -117,10 +117,6 @@ def scalar_constraints(branch: Branch) -> list[Schema]:
 def string_constraints(branch: Branch) -> list[Schema]:
     listed = branch.listed_values()
     return ([{"enum": listed}] if listed else []) + scalar_constraints(branch)
-
-
-def text_without(marker: str) -> str:
-    return f"/{ANYTHING}/ & ~/{ANYTHING}{marker}{ANYTHING}/"
 
 
 def nested(lark: str) -> str:

@@ -108,3 +108,14 @@ def padded(parts: list[str]) -> str:
 def regex_literal(pattern: str) -> str:
     inside = re.sub(r"\\.|[/\n]", lambda found: LARK_ESCAPES.get(found[0], found[0]), f"(?:{pattern})")
     return f"/{inside}/"
+
+
+def text_without(marker: str) -> str:
+    """A terminal for any text that does not hold the marker."""
+    if marker[0] in marker[1:] or len(marker) == 1:
+        return f"/{ANYTHING}/ & ~/{ANYTHING}{escaped(marker)}{ANYTHING}/"
+    # Beside a large `maxLength`, that negation exhausts the lexer. So the marker's beginnings are spelt out.
+    first, sizes = escaped(marker[0]), range(1, len(marker))
+    begun = "|".join(escaped(marker[:size]) for size in sizes)
+    broken_off = "|".join(f"{escaped(marker[:size])}[^{first}{escaped(marker[size])}]" for size in sizes)
+    return f"/(?:[^{first}]|(?:{begun})*(?:{broken_off}))*(?:{begun})*/"

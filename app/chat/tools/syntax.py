@@ -119,7 +119,7 @@ def escaped(text: str) -> str:
 
 
 CALL = r'\{ "name" : "NAME" , "arguments" :'
-PYTHON_TAG = "<|python_tag|>"
+COMMENTARY = r"[[ <\|channel\|> commentary ]]"
 CALL_END = r" \}"
 LLAMA_CALL = r'\{ [[ "type" : "function" , ]] "name" : "NAME" , "(?:parameters|arguments)" :'
 
@@ -127,10 +127,17 @@ LLAMA_CALL = r'\{ [[ "type" : "function" , ]] "name" : "NAME" , "(?:parameters|a
 HERMES = CallSyntax(first=f"<tool_call> {CALL}", later=f" <tool_call> {CALL}", tail=r" \} <\x2ftool_call>")
 # A model that knows it only from its prompt often leaves the markers out.
 TAUGHT = replace(HERMES, alternative=CallSyntax(first=CALL, later=None, tail=CALL_END, amid_text=False))
-# Llama 3 writes calls in more ways than its template shows.
+# Llama 3 and gpt-oss write calls in more ways than their templates show.
 LLAMA3 = CallSyntax(
-    first=f"[[ {escaped(PYTHON_TAG)} ]] {LLAMA_CALL}",
+    first=rf"[[ <\|python_tag\|> ]] {LLAMA_CALL}",
     later=f" ; {LLAMA_CALL}",
     tail=CALL_END,
     amid_text=False,
 )
+HARMONY = CallSyntax(
+    first=rf"{COMMENTARY} to=functions\.NAME {COMMENTARY} [[ <\|constrain\|> ]] [[ json ]] <\|message\|>",
+    later=None,
+    amid_text=False,
+)
+# Each has a marker that its template never writes.
+WIDER_SYNTAXES = {LLAMA3: "<|python_tag|>", HARMONY: "<|constrain|>"}

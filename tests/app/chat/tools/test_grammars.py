@@ -14,6 +14,7 @@ from app.chat.tools.toolbox import Tool, Toolbox
 from engine import GrammarCompiler
 from engine.sampling.grammar import GrammarState
 from tests.support.models import PROSE, REAL_MODEL, engine_for
+from tests.support.real_templates import SOURCES, TemplateModel, calls_of
 from tests.support.tool_models import JSON_SYNTAXES as KINDS
 
 pytestmark = pytest.mark.slow
@@ -104,3 +105,12 @@ def test_a_schema_that_proves_too_complex_in_mid_reply_is_the_clients_error(real
     refusal = ask(2500)
     assert (refusal.status_code, refusal.json()["error"]["code"]) == (400, "invalid_json_schema")
     assert "proved too complex" in refusal.text
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_nothink", "gemma4"])
+def test_a_long_raw_string_stays_within_the_lexers_limits(model, name):
+    templated = TemplateModel(model, SOURCES[name], tokenizer=model.tokenizer)
+    text = {"type": ["string", "null"], "minLength": 1, "maxLength": 50_000}
+    tools = [Tool("write", "Writes", {"type": "object", "properties": {"text": text}})]
+    written = templated.written(tools, calls_of(("write", {"text": PROSE[:12_000]})))
+    assert templated.allows(templated.prepare(tools), written)
