@@ -1,6 +1,6 @@
 """What a route's handler is given: its request, and the means to act on it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any, Protocol, TypeVar, TypeVarTuple
 
@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from app.history.store import Store
 from app.http.body import decode, name_field
 from app.http.exchange import Exchange
+from app.http.sending import header_list
 from app.serving import memory
 from app.serving.generation import Generation
 from app.serving.memory import Allowance
@@ -72,6 +73,15 @@ class RequestContext:
         """Run work that grows with the size of the request, off the event loop."""
         return await self.service.workers.run(self._owner, work, *arguments)
 
+    def add_header(self, name: str, value: str) -> None:
+        """Add a header to the response. A value made of a client's text must be escaped first."""
+        self._exchange.headers[name] = value
+
+    def report_ignored_tools(self, names: Iterable[str]) -> None:
+        """Tell the client which of the tools that it offered were not shown to the model."""
+        if listed := header_list(names):
+            self.add_header("x-rushlight-ignored-tools", listed)
+
     def generate(self, lease: Lease, request: Request, dropped_tokens: int | None) -> Generation:
         # Each active choice has its own copies of its prompt.
         active_choices = min(len(request.prompts) * request.choices, self.service.settings.max_batch // 2 + 1)
@@ -80,7 +90,7 @@ class RequestContext:
 
         generation = lease.generate(replace(request, owner=self._owner), self._exchange.arrived)
         if dropped_tokens is not None:
-            self._exchange.headers["x-dropped-prompt-tokens"] = str(dropped_tokens)
+            self.add_header("x-dropped-prompt-tokens", str(dropped_tokens))
         return generation
 
 

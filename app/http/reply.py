@@ -35,6 +35,10 @@ class Writer(ABC):
     def first_chunks(self) -> Iterable[Struct]:
         return ()
 
+    def keep_alive_chunks(self) -> Iterable[Struct]:
+        """Sent during a silence, for clients whose idle timers do not count comments."""
+        return ()
+
     @abstractmethod
     def chunks(self, output: Output) -> Iterable[Struct]: ...
 
@@ -113,7 +117,7 @@ class Reply:
         )
 
     async def _send_stream(self, exchange: Exchange, send: Send) -> None:
-        async with EventStream(send) as stream:
+        async with EventStream(send, self._keep_alive_frames) as stream:
             ending = b""
             try:
                 await stream.send(self._frames(self._writer.first_chunks()))
@@ -143,6 +147,9 @@ class Reply:
                     await stream.send(frames)
                     frames = b""
             await stream.send(frames)
+
+    def _keep_alive_frames(self) -> bytes:
+        return self._frames(self._writer.keep_alive_chunks())
 
     def _frames_of_output(self, output: Output) -> bytes:
         return self._frames(self._writer.chunks(output))

@@ -1,11 +1,22 @@
 """Sends responses in plain ASGI, for the middleware and for replies that are written as they come."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from urllib.parse import quote
 
 from litestar.types import Send
 
 # A long body goes out in pieces, so that a slow client's copy of it is never held outside the memory budget.
 PIECE_BYTES = 256 << 10
+# Proxies refuse a response whose headers pass a few kilobytes.
+HEADER_ITEMS = 16
+HEADER_ITEM_CHARACTERS = 64
+
+
+def header_list(texts: Iterable[str]) -> str:
+    """A client's texts as one header's value: distinct, percent-encoded, bounded and comma-separated."""
+    escaped = (quote(text[:HEADER_ITEM_CHARACTERS], safe="")[:HEADER_ITEM_CHARACTERS] for text in texts)
+    distinct = list(dict.fromkeys(filter(None, escaped)))
+    return ",".join(distinct[:HEADER_ITEMS])
 
 
 async def send_head(send: Send, status: int, headers: Mapping[str, str]) -> None:

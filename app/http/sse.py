@@ -1,7 +1,7 @@
-"""Server-sent events, with keep-alive comments. Litestar's own write CRLF and empty `data:` lines."""
+"""Server-sent events, with a keep-alive. Litestar's own write CRLF and empty `data:` lines."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import msgspec
@@ -20,11 +20,15 @@ LINE_BREAKS = {character.encode(): b"\\u%04x" % ord(character) for character in 
 
 
 class EventStream:
-    """Sends the headers on entry, and a comment whenever it has been silent for a while."""
+    """Sends the headers on entry, and a keep-alive whenever it has been silent for a while."""
 
-    def __init__(self, send: Send) -> None:
+    def __init__(self, send: Send, keep_alive_frames: Callable[[], bytes]) -> None:
+        """If `keep_alive_frames` gives nothing, the keep-alive is a comment."""
         self._send = send
+        self._keep_alive_frames = keep_alive_frames
         self._is_silent = True
+        # A long event goes out in pieces, and a keep-alive must not land between them.
+        self._writing = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
         await send_head(self._send, 200, HEADERS)
@@ -37,20 +41,24 @@ class EventStream:
     async def send(self, frames: bytes) -> None:
         if frames:
             self._is_silent = False
-            await send_body(self._send, frames, more=True)
+            await self._write(frames)
 
     async def end(self, frames: bytes) -> None:
         self._heartbeat.cancel()
         await send_body(self._send, frames)
 
     async def comment(self, text: str) -> None:
-        await send_body(self._send, f": {text}\n\n".encode(), more=True)
+        await self._write(f": {text}\n\n".encode())
+
+    async def _write(self, frames: bytes) -> None:
+        async with self._writing:
+            await send_body(self._send, frames, more=True)
 
     async def _keep_alive(self) -> None:
         while True:
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
             if self._is_silent:
-                await self.comment("keep-alive")
+                await self._write(self._keep_alive_frames() or b": keep-alive\n\n")
             self._is_silent = True
 
 

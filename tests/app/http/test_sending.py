@@ -1,0 +1,27 @@
+import asyncio
+
+from app.http import sse
+from app.http.sending import PIECE_BYTES, header_list
+
+
+def test_a_clients_texts_cannot_break_or_swell_a_header():
+    assert header_list(["web_search", "a,b\r\nx: é", "web_search"]) == "web_search,a%2Cb%0D%0Ax%3A%20%C3%A9"
+    assert len(header_list(f"{number}{'é' * 1000}" for number in range(500))) < 2000
+
+
+def test_a_protocols_own_keep_alive_fills_a_silence_but_never_splits_an_event(monkeypatch):
+    monkeypatch.setattr(sse, "KEEP_ALIVE_SECONDS", 0.001)
+    long_event = b"x" * 3 * PIECE_BYTES
+    sent = []
+
+    async def slow_client(message):
+        sent.append(message.get("body", b""))
+        await asyncio.sleep(0.02)
+
+    async def write():
+        async with sse.EventStream(slow_client, lambda: b"ping") as stream:
+            await stream.send(long_event)
+            await asyncio.sleep(0.05)
+
+    asyncio.run(write())
+    assert b"".join(sent).startswith(long_event + b"ping")
