@@ -29,6 +29,23 @@ class Record(NamedTuple):
     body: bytes
 
 
+class PageRange(NamedTuple):
+    after: str | None  # an item's id
+    limit: int
+    newest_first: bool
+
+
+class Scope(NamedTuple):
+    """Some items, as a condition in SQL."""
+
+    condition: str
+    parameters: Sequence[object]
+
+    @staticmethod
+    def of_conversation(conversation_id: str) -> "Scope":
+        return Scope("conversation_id = ?", [conversation_id])
+
+
 class Past(NamedTuple):
     """What a new response follows: the start of a conversation, a chain of responses, or both."""
 
@@ -168,6 +185,15 @@ class Store:
     async def conversation(self, conversation_id: str) -> bytes:
         return await self._database.read(lambda sql: self._body(sql, "conversation", conversation_id))
 
+    async def update_conversation(self, conversation: Record) -> None:
+        def update(sql: Connection) -> None:
+            self._require(sql, "conversation", conversation.id)
+            sql.execute(
+                "UPDATE conversations SET body = ? WHERE id = ?", [conversation.body, conversation.id]
+            )
+
+        await self._database.write(update, len(conversation.body), creates=False)
+
     async def delete_conversation(self, conversation_id: str) -> None:
         def delete(sql: Connection) -> None:
             self._require(sql, "conversation", conversation_id)
@@ -182,36 +208,65 @@ class Store:
 
         await self._database.write(add, size_of(items), creates=False)
 
+    async def item(self, conversation_id: str, item_id: str) -> bytes:
+        def load(sql: Connection) -> bytes:
+            self._require(sql, "conversation", conversation_id)
+            place = place_of(sql, Scope.of_conversation(conversation_id), item_id)
+            return self._items(sql, "place = ?", place)[0]
+
+        return await self._database.read(load)
+
     async def delete_item(self, conversation_id: str, item_id: str) -> bytes:
         """Returns the conversation."""
 
         def delete(sql: Connection) -> bytes:
             conversation = self._body(sql, "conversation", conversation_id)
-            sql.execute("DELETE FROM items WHERE place = ?", [place_of(sql, conversation_id, item_id)])
+            place = place_of(sql, Scope.of_conversation(conversation_id), item_id)
+            sql.execute("DELETE FROM items WHERE place = ?", [place])
             return conversation
 
         return await self._database.erase(delete)
 
-    async def page(
-        self, conversation_id: str, after: str | None, limit: int, newest_first: bool
-    ) -> tuple[list[bytes], bool]:
-        """Up to `limit` items, or fewer if they are large, and whether more follow."""
-        beyond, order = ("<", "DESC") if newest_first else (">", "ASC")
-        query = f"""SELECT place, length(body) FROM items WHERE conversation_id = :id
-            AND (:after IS NULL OR place {beyond} :after) ORDER BY place {order} LIMIT :limit"""
-
+    async def conversation_page(self, conversation_id: str, wanted: PageRange) -> tuple[list[bytes], bool]:
         def load(sql: Connection) -> tuple[list[bytes], bool]:
             self._require(sql, "conversation", conversation_id)
-            start = place_of(sql, conversation_id, after) if after else None
-            rows = sql.execute(query, {"id": conversation_id, "after": start, "limit": limit + 1}).fetchall()
-            items: list[bytes] = []
-            for place, size in rows[:limit]:
-                if items and self._loaded_bytes + size > limits.BODY_BYTES:
-                    break
-                items += self._items(sql, "place = ?", place)
-            return items, len(items) < len(rows)
+            return self._page(sql, Scope.of_conversation(conversation_id), wanted)
 
         return await self._database.read(load)
+
+    async def input_page(
+        self, response_id: str, first_output_id: str, wanted: PageRange
+    ) -> tuple[list[bytes], bool]:
+        """A page of all that precedes a response's output. A turn is stored after those that it follows."""
+
+        def load(sql: Connection) -> tuple[list[bytes], bool]:
+            chain = sql.execute(CHAIN, [response_id, self._owner]).fetchall()
+            if not chain:
+                raise not_found("response", response_id)
+            _, conversation_id, conversation_end = chain[-1]
+            output_start = place_of(sql, Scope("response_id = ?", [response_id]), first_output_id)
+            inputs = Scope(
+                f"""(conversation_id = ? AND place <= ?)
+                OR (response_id IN (SELECT id FROM ({CHAIN})) AND place < ?)""",
+                [conversation_id, conversation_end, response_id, self._owner, output_start],
+            )
+            return self._page(sql, inputs, wanted)
+
+        return await self._database.read(load)
+
+    def _page(self, sql: Connection, scope: Scope, wanted: PageRange) -> tuple[list[bytes], bool]:
+        """Up to the limit of items, or fewer if they are large, and whether more follow."""
+        beyond, order = ("<", "DESC") if wanted.newest_first else (">", "ASC")
+        start = place_of(sql, scope, wanted.after) if wanted.after else None
+        query = f"""SELECT place, length(body) FROM items WHERE ({scope.condition})
+            AND (? IS NULL OR place {beyond} ?) ORDER BY place {order} LIMIT ?"""
+        rows = sql.execute(query, [*scope.parameters, start, start, wanted.limit + 1]).fetchall()
+        items: list[bytes] = []
+        for place, size in rows[: wanted.limit]:
+            if items and self._loaded_bytes + size > limits.BODY_BYTES:
+                break
+            items += self._items(sql, "place = ?", place)
+        return items, len(items) < len(rows)
 
     def _exists(self, sql: Connection, kind: Kind, given: str) -> bool:
         query = f"SELECT 1 FROM {kind}s WHERE id = ? AND owner = ?"
@@ -263,10 +318,9 @@ class Store:
         sql.executemany("INSERT INTO items VALUES (NULL, ?, ?, ?, ?, ?)", rows)
 
 
-def place_of(sql: Connection, conversation_id: str, item_id: str) -> int:
-    row = sql.execute(
-        "SELECT place FROM items WHERE id = ? AND conversation_id = ?", [item_id, conversation_id]
-    ).fetchone()
+def place_of(sql: Connection, scope: Scope, item_id: str) -> int:
+    query = f"SELECT place FROM items WHERE id = ? AND ({scope.condition})"
+    row = sql.execute(query, [item_id, *scope.parameters]).fetchone()
     if not row:
         raise not_found("item", item_id)
     return int(row[0])

@@ -8,13 +8,13 @@ from litestar.params import FromPath
 from app.api.conversations.structs import (
     Conversation,
     ConversationRequest,
+    ConversationUpdate,
     DeletedConversation,
-    ItemList,
     ItemsRequest,
-    Page,
 )
 from app.api.openai.errors import openai_errors
 from app.api.responses.history import resolve_items
+from app.api.responses.item_list import ItemList, Page, listing
 from app.api.responses.item_structs import Item
 from app.api.responses.items import decode_items, encode_items
 from app.history.store import Record
@@ -24,6 +24,7 @@ from app.ids import new_id
 
 CONVERSATION = "/v1/conversations/{conversation_id:str}"
 ITEMS = f"{CONVERSATION}/items"
+ITEM = f"{ITEMS}/{{item_id:str}}"
 router = Router(openai_errors())
 
 
@@ -44,6 +45,16 @@ async def retrieve_conversation(conversation_id: FromPath[str], context: Context
     return await context.store.conversation(conversation_id)
 
 
+@router.route("POST", CONVERSATION, request=ConversationUpdate, response=Conversation)
+async def update_conversation(conversation_id: FromPath[str], context: Context) -> Conversation:
+    """Replace a conversation's metadata."""
+    body = await context.body(ConversationUpdate)
+    conversation = msgspec.json.decode(await context.store.conversation(conversation_id), type=Conversation)
+    conversation.metadata = body.metadata or {}
+    await context.store.update_conversation(Record(conversation_id, msgspec.json.encode(conversation)))
+    return conversation
+
+
 @router.route("DELETE", CONVERSATION, response=DeletedConversation)
 async def delete_conversation(conversation_id: FromPath[str], context: Context) -> DeletedConversation:
     """Erase a conversation."""
@@ -55,8 +66,7 @@ async def delete_conversation(conversation_id: FromPath[str], context: Context) 
 async def list_items(conversation_id: FromPath[str], context: Context) -> ItemList:
     """List a conversation's items."""
     page = context.query(Page)
-    newest_first = page.order == "desc"
-    bodies, has_more = await context.store.page(conversation_id, page.after, page.limit, newest_first)
+    bodies, has_more = await context.store.conversation_page(conversation_id, page.range)
     return listing(await context.prepare(decode_items, bodies), has_more)
 
 
@@ -69,13 +79,13 @@ async def create_items(conversation_id: FromPath[str], context: Context) -> Item
     return listing(items, has_more=False)
 
 
-@router.route("DELETE", f"{ITEMS}/{{item_id:str}}", response=Conversation)
+@router.route("GET", ITEM, response=Item)
+async def retrieve_item(conversation_id: FromPath[str], item_id: FromPath[str], context: Context) -> bytes:
+    """Fetch an item."""
+    return await context.store.item(conversation_id, item_id)
+
+
+@router.route("DELETE", ITEM, response=Conversation)
 async def delete_item(conversation_id: FromPath[str], item_id: FromPath[str], context: Context) -> bytes:
     """Erase an item."""
     return await context.store.delete_item(conversation_id, item_id)
-
-
-def listing(items: list[Item], has_more: bool) -> ItemList:
-    if not items:
-        return ItemList([], None, None, has_more)
-    return ItemList(items, items[0].id, items[-1].id, has_more)

@@ -1,11 +1,9 @@
 """The JSON of conversations."""
 
-from typing import Annotated, Literal
-
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from app.api.openai.structs import Metadata
-from app.api.responses.item_structs import InputItems, Item
+from app.api.responses.item_structs import InputItems
 
 
 class ConversationRequest(Struct):
@@ -17,10 +15,8 @@ class ItemsRequest(Struct):
     items: InputItems
 
 
-class Page(Struct):
-    after: str | None = None
-    limit: Annotated[int, Meta(ge=1, le=100)] = 20
-    order: Literal["asc", "desc"] = "desc"
+class ConversationUpdate(Struct):
+    metadata: Metadata | None
 
 
 class Conversation(Struct, tag_field="object", tag="conversation"):
@@ -32,10 +28,3 @@ class Conversation(Struct, tag_field="object", tag="conversation"):
 class DeletedConversation(Struct, tag_field="object", tag="conversation.deleted"):
     id: str
     deleted: bool = True
-
-
-class ItemList(Struct, tag_field="object", tag="list"):
-    data: list[Item]
-    first_id: str | None
-    last_id: str | None
-    has_more: bool

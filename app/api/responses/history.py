@@ -59,3 +59,8 @@ async def resolve_items(given: list[InputItem], param: str, context: RequestCont
     """The items that a client sent, with a copy of the stored item in place of each reference."""
     stored = await context.store.items_by_id(referenced_ids(given), param)
     return await context.prepare(items_of, given, param, stored)
+
+
+def first_output_id(stored_response: bytes) -> str:
+    """Every stored response has an output, if only an empty message."""
+    return str(msgspec.json.decode(stored_response)["output"][0]["id"])

@@ -5,14 +5,16 @@ All but `InputItem` are stored as their JSON, so a field that is added needs a d
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from app import limits
 from app.api.openai.content import ContentPart
 from app.api.openai.logprobs import TokenLogprob
+from app.api.responses.tool_structs import ResponseTool, ResponseTools
 
 Role = Literal["system", "developer", "user", "assistant"]
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
+Execution = Literal["server", "client"]
 
 
 class InputItem(Struct):
@@ -25,8 +27,14 @@ class InputItem(Struct):
     summary: list[ContentPart] | None = None
     call_id: str | None = None
     name: str | None = None
-    arguments: str | None = None
+    namespace: str | None = None
+    arguments: str | dict[str, Any] | None = None  # an object only in a tool search
+    input: str | None = None
     output: str | list[ContentPart] | None = None
+    tools: ResponseTools | None = None
+    execution: Execution | None = None
+    action: dict[str, Any] | None = None
+    author: str | None = None
 
 
 InputItems = Annotated[list[InputItem], Meta(max_length=limits.MESSAGES)]
@@ -66,6 +74,16 @@ class FunctionCall(Struct, tag="function_call"):
     name: str
     arguments: str
     status: ItemStatus = "completed"
+    namespace: str | UnsetType = UNSET
+
+
+class CustomCall(Struct, tag="custom_tool_call"):
+    id: str
+    call_id: str
+    name: str
+    input: str
+    status: ItemStatus = "completed"
+    namespace: str | UnsetType = UNSET
 
 
 class FunctionOutput(Struct, tag="function_call_output"):
@@ -75,5 +93,48 @@ class FunctionOutput(Struct, tag="function_call_output"):
     status: ItemStatus = "completed"
 
 
-OutputItem = MessageItem | ReasoningItem | FunctionCall
-Item = OutputItem | FunctionOutput
+class CustomOutput(FunctionOutput, tag="custom_tool_call_output"):
+    pass
+
+
+class AdditionalTools(Struct, tag="additional_tools"):
+    id: str
+    role: Role
+    tools: list[ResponseTool]
+
+
+# The next three come from turns that another server answered. They are kept, but make no message.
+
+
+class WebSearchCall(Struct, tag="web_search_call"):
+    id: str
+    action: dict[str, Any]
+    status: ItemStatus = "completed"
+
+
+class ToolSearchCall(Struct, tag="tool_search_call"):
+    id: str
+    call_id: str | None
+    execution: Execution
+    arguments: str | dict[str, Any]
+    status: ItemStatus = "completed"
+
+
+class ToolSearchOutput(Struct, tag="tool_search_output"):
+    id: str
+    call_id: str | None
+    execution: Execution
+    tools: list[ResponseTool]
+    status: ItemStatus = "completed"
+
+
+OutputItem = MessageItem | ReasoningItem | FunctionCall | CustomCall
+Item = (
+    OutputItem
+    | FunctionOutput
+    | CustomOutput
+    | AdditionalTools
+    | WebSearchCall
+    | ToolSearchCall
+    | ToolSearchOutput
+)

@@ -1,11 +1,15 @@
-"""Converts between the items that clients send, those that are stored, and a template's messages."""
+"""Converts between the items that clients send and those that are stored."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
+from msgspec import UNSET
 
-from app.api.openai.content import ROLES, text_of, texts_of
+from app.api.openai.content import text_of, texts_of
 from app.api.responses.item_structs import (
+    AdditionalTools,
+    CustomCall,
+    CustomOutput,
     FunctionCall,
     FunctionOutput,
     InputItem,
@@ -15,9 +19,13 @@ from app.api.responses.item_structs import (
     OutputText,
     ReasoningItem,
     ReasoningText,
+    ToolSearchCall,
+    ToolSearchOutput,
+    WebSearchCall,
 )
-from app.chat.messages import Message, tool_call
-from app.errors import required, unsupported
+from app.api.responses.tool_structs import ResponseTool
+from app.api.responses.tools import check_tools
+from app.errors import ApiError, required, unsupported
 from app.history.store import Record
 from app.ids import new_id
 
@@ -57,17 +65,27 @@ def item_of(given: InputItem, param: str, stored: Mapping[str, bytes]) -> Item:
             part_type = OutputText if given.role == "assistant" else InputText
             texts = texts_of(given.content, f"{param}.content")
             return MessageItem(new_id("msg"), given.role, [part_type(text) for text in texts])
-        case "function_call":
-            if not given.name:
-                raise required(f"{param}.name")
-            if not given.call_id:
-                raise required(f"{param}.call_id")
-            return FunctionCall(new_id("fc"), given.call_id, given.name, given.arguments or "")
-        case "function_call_output":
-            if not given.call_id:
-                raise required(f"{param}.call_id")
-            output = text_of(given.output or "", f"{param}.output")
-            return FunctionOutput(new_id("fco"), given.call_id, output)
+        case "agent_message":
+            # Templates have no role for another agent, so it speaks as the user, under its name.
+            texts = texts_of(given.content or [], f"{param}.content")
+            heading = f"Message from {given.author or 'another agent'}:"
+            return MessageItem(new_id("msg"), "user", [InputText(text) for text in (heading, *texts)])
+        case "function_call" | "custom_tool_call":
+            return call_of(given, param)
+        case "function_call_output" | "custom_tool_call_output":
+            return output_of(given, param)
+        case "additional_tools":
+            return AdditionalTools(new_id("at"), given.role or "developer", tools_in(given, param))
+        case "web_search_call":
+            return WebSearchCall(new_id("ws"), given.action or {"type": "search"})
+        case "tool_search_call":
+            return ToolSearchCall(
+                new_id("tsc"), given.call_id, given.execution or "server", given.arguments or {}
+            )
+        case "tool_search_output":
+            return ToolSearchOutput(
+                new_id("tso"), given.call_id, given.execution or "server", tools_in(given, param)
+            )
         case "reasoning":
             texts = texts_of(given.content or given.summary or [], f"{param}.content")
             return ReasoningItem(new_id("rs"), [ReasoningText(text) for text in texts])
@@ -76,36 +94,34 @@ def item_of(given: InputItem, param: str, stored: Mapping[str, bytes]) -> Item:
             item.id = new_id(item.id.partition("_")[0])
             return item
         case other:
-            message = f"Items of the type {other[:40]!r} are not supported. Send text or function calls."
+            message = f"Items of the type {other[:40]!r} are not supported. Send text or tool calls."
             raise unsupported(f"{param}.type", message)
 
 
-def messages_of(items: Sequence[Item]) -> list[Message]:
-    """The reasoning, the text and the calls of one reply are separate items, but make one message."""
-    messages: list[Message] = []
-
-    def open_reply(*closed_by: str) -> Message:
-        """The last message, or a new one if that is not the assistant's or has one of these fields set."""
-        if not messages or messages[-1]["role"] != "assistant" or any(map(messages[-1].get, closed_by)):
-            messages.append({"role": "assistant", "content": ""})
-        return messages[-1]
-
-    for item in items:
-        match item:
-            case MessageItem(role="assistant"):
-                open_reply("content")["content"] = text_in(item)
-            case MessageItem():
-                messages.append({"role": ROLES.get(item.role, item.role), "content": text_in(item)})
-            case ReasoningItem() if item.content:
-                reply = open_reply("content", "tool_calls", "reasoning_content")
-                reply["reasoning_content"] = text_in(item)
-            case FunctionCall():
-                calls = open_reply().setdefault("tool_calls", [])
-                calls.append(tool_call(item.call_id, item.name, item.arguments))
-            case FunctionOutput():
-                messages.append({"role": "tool", "content": item.output, "tool_call_id": item.call_id})
-    return messages
+def call_of(given: InputItem, param: str) -> FunctionCall | CustomCall:
+    if not given.name:
+        raise required(f"{param}.name")
+    if not given.call_id:
+        raise required(f"{param}.call_id")
+    namespace = given.namespace or UNSET
+    if given.type == "custom_tool_call":
+        return CustomCall(new_id("ctc"), given.call_id, given.name, given.input or "", namespace=namespace)
+    if isinstance(given.arguments, dict):
+        message = "A function call's arguments are a string of JSON, not an object."
+        raise ApiError(message, param=f"{param}.arguments", code="invalid_value")
+    return FunctionCall(new_id("fc"), given.call_id, given.name, given.arguments or "", namespace=namespace)
 
 
-def text_in(item: MessageItem | ReasoningItem) -> str:
-    return "\n".join(part.text for part in item.content)
+def output_of(given: InputItem, param: str) -> FunctionOutput:
+    if not given.call_id:
+        raise required(f"{param}.call_id")
+    output = text_of(given.output or "", f"{param}.output")
+    if given.type == "custom_tool_call_output":
+        return CustomOutput(new_id("ctco"), given.call_id, output)
+    return FunctionOutput(new_id("fco"), given.call_id, output)
+
+
+def tools_in(given: InputItem, param: str) -> list[ResponseTool]:
+    """They are checked now, so that a faulty one is never stored to spoil every later turn."""
+    check_tools(given.tools or [], f"{param}.tools")
+    return given.tools or []

@@ -4,8 +4,16 @@ from litestar.params import FromPath
 from litestar.types import ASGIApp
 
 from app.api.openai.errors import openai_errors
-from app.api.responses.history import ResponseHistory
-from app.api.responses.structs import DeletedResponse, Response, ResponseEvent, ResponseRequest
+from app.api.responses.history import ResponseHistory, first_output_id
+from app.api.responses.item_list import ItemList, Page, listing
+from app.api.responses.items import decode_items
+from app.api.responses.structs import (
+    DeletedResponse,
+    InputTokenCount,
+    Response,
+    ResponseEvent,
+    ResponseRequest,
+)
 from app.api.responses.translate import check_supported, prepare
 from app.api.responses.writer import ResponseWriter
 from app.errors import Subject, refuse_unsupported
@@ -32,10 +40,31 @@ async def create_response(context: Context) -> ASGIApp:
     check_supported(body)
     history = await ResponseHistory.load(body, context)
     prepared = await context.prepare(prepare, body, history, lease)
+    context.report_ignored_tools(prepared.tools.ignored)
     await history.renew()
     generation = context.generate(lease, prepared.chat.request, prepared.chat.dropped_tokens)
     writer = ResponseWriter(prepared, history, lease.served.model.tokenizer, generation.stats)
     return Reply(generation, writer, context.allowance).sender(streamed=bool(body.stream))
+
+
+@router.route("POST", "/v1/responses/input_tokens", request=ResponseRequest, response=InputTokenCount)
+async def count_input_tokens(context: Context) -> InputTokenCount:
+    """Count the tokens of the prompt that a response would have."""
+    body, lease = await context.admit(ResponseRequest)
+    check_supported(body)
+    history = await ResponseHistory.load(body, context)
+    prepared = await context.prepare(prepare, body, history, lease)
+    context.report_ignored_tools(prepared.tools.ignored)
+    return InputTokenCount(len(prepared.chat.request.prompts[0]))
+
+
+@router.route("GET", f"{RESPONSE}/input_items", query=Page, response=ItemList)
+async def list_input_items(response_id: FromPath[str], context: Context) -> ItemList:
+    """List the items that a response answered, with those of the turns that it followed."""
+    page = context.query(Page)
+    first_output = await context.prepare(first_output_id, await context.store.response(response_id))
+    bodies, has_more = await context.store.input_page(response_id, first_output, page.range)
+    return listing(await context.prepare(decode_items, bodies), has_more)
 
 
 @router.route("GET", RESPONSE, response=Response)

@@ -1,41 +1,21 @@
 """The JSON of responses, and of their streams' events."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec import UNSET, Struct, UnsetType
 
-from app import limits
 from app.api.openai.answer_format import WrappedSchema
 from app.api.openai.errors import ErrorDetail
 from app.api.openai.logprobs import TokenLogprob
 from app.api.openai.sampling import GenerationRequest
-from app.api.openai.structs import Metadata, ToolName
+from app.api.openai.structs import Metadata
 from app.api.openai.usage import Timings
 from app.api.responses.item_structs import InputItems, OutputItem, OutputText, ReasoningText
+from app.api.responses.tool_structs import ResponseTool, ResponseToolChoice, ResponseTools
 from app.chat.reasoning import Effort
 from app.limits import TopLogprobs
 
 Truncation = Literal["auto", "disabled"]
-
-
-class ResponseTool(Struct):
-    type: str
-    name: ToolName | None = None
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
-class NamedFunction(Struct, tag="function"):
-    name: ToolName
-
-
-class AllowedFunctions(Struct, tag="allowed_tools"):
-    mode: Literal["auto", "required"]
-    tools: list[NamedFunction]
-
-
-ResponseToolChoice = Literal["none", "auto", "required"] | NamedFunction | AllowedFunctions
 
 
 class TextFormat(Struct, omit_defaults=True):
@@ -67,7 +47,7 @@ class ResponseRequest(GenerationRequest, kw_only=True):
     store: bool | None = None
     metadata: Metadata | None = None
     max_output_tokens: int | None = None
-    tools: Annotated[list[ResponseTool], Meta(max_length=limits.TOOLS)] | None = None
+    tools: ResponseTools | None = None
     tool_choice: ResponseToolChoice | None = None
     parallel_tool_calls: bool | None = None
     text: TextOptions | None = None
@@ -143,6 +123,10 @@ class DeletedResponse(Struct, tag_field="object", tag="response"):
     deleted: bool = True
 
 
+class InputTokenCount(Struct, tag_field="object", tag="response.input_tokens"):
+    input_tokens: int
+
+
 class ResponseEvent(Struct):
     """Any event of a stream. Its type says which of the other fields it has."""
 
@@ -159,6 +143,7 @@ class ResponseEvent(Struct):
     logprobs: list[TokenLogprob] | UnsetType = UNSET
     name: str | UnsetType = UNSET
     arguments: str | UnsetType = UNSET
+    input: str | UnsetType = UNSET
     code: str | UnsetType | None = UNSET
     message: str | UnsetType = UNSET
     param: str | UnsetType | None = UNSET

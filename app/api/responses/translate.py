@@ -9,38 +9,43 @@ from app.api.openai.answer_format import answer_schema
 from app.api.openai.sampling import sampling_for
 from app.api.responses.history import ResponseHistory
 from app.api.responses.item_structs import Item
-from app.api.responses.items import decode_items, messages_of
+from app.api.responses.items import decode_items
+from app.api.responses.messages import messages_of
 from app.api.responses.structs import (
-    AllowedFunctions,
     ConversationId,
-    NamedFunction,
     ReasoningOptions,
     Response,
     ResponseRequest,
     TextFormat,
     TextOptions,
 )
+from app.api.responses.tools import OfferedTools, is_hosted
+from app.chat.messages import Message
 from app.chat.processor import ChatInput, PreparedChat
 from app.chat.tools.schemas import Schema
-from app.chat.tools.toolbox import Tool, Toolbox, choose_tools
 from app.errors import refuse_unsupported, required, unsupported
 from app.history.store import Past
 from app.ids import new_id
 from app.serving.registry import Lease
 from app.serving.served_model import ServedModel
 
+# Open models have no setting for verbosity, so they are asked in words.
+VERBOSITY_REQUESTS = {"low": "Keep your answers short.", "high": "Give thorough, detailed answers."}
+
 
 @dataclass(frozen=True)
 class PreparedResponse:
     chat: PreparedChat
+    tools: OfferedTools
     response: Response  # still without its output
 
 
 def prepare(body: ResponseRequest, history: ResponseHistory, lease: Lease) -> PreparedResponse:
-    chat = chat_input(body, decode_items(history.past.items) + history.inputs, lease.served)
-    return PreparedResponse(
-        lease.served.chat.prepare(chat), new_response(body, chat, lease.name, history.past)
-    )
+    items = decode_items(history.past.items) + history.inputs
+    tools = OfferedTools(body.tools or [], items)
+    chat = chat_input(body, items, tools, lease.served)
+    response = new_response(body, chat, lease.name, history.past)
+    return PreparedResponse(lease.served.chat.prepare(chat), tools, response)
 
 
 def check_supported(body: ResponseRequest) -> None:
@@ -52,22 +57,25 @@ def check_supported(body: ResponseRequest) -> None:
             "context_management": body.context_management,
             "moderation": body.moderation,
             "n": (body.n or 1) > 1,
-            "text.verbosity": body.text and body.text.verbosity not in (None, "medium"),
         }
     )
 
 
-def chat_input(body: ResponseRequest, items: list[Item], served: ServedModel) -> ChatInput:
-    messages = messages_of(items)
+def chat_input(
+    body: ResponseRequest, items: list[Item], tools: OfferedTools, served: ServedModel
+) -> ChatInput:
+    messages = messages_of(items, tools.names)
     if body.instructions:
         messages.insert(0, {"role": "system", "content": body.instructions})
     if not messages:
         raise required("input")
+    if body.text and body.text.verbosity in VERBOSITY_REQUESTS:
+        add_instruction(messages, VERBOSITY_REQUESTS[body.text.verbosity], served.system_prompt)
     wants_logprobs = body.top_logprobs or "message.output_text.logprobs" in (body.include or ())
     return ChatInput(
         messages=messages,
         sampling=sampling_for(replace(body, max_tokens=body.max_output_tokens or body.max_tokens), served),
-        toolbox=toolbox_of(body),
+        toolbox=tools.toolbox(body.tool_choice or "auto", parallel=body.parallel_tool_calls is not False),
         schema=schema_of(body.text.format if body.text else None),
         effort=body.reasoning.effort if body.reasoning else None,
         template_variables=body.chat_template_kwargs or {},
@@ -77,23 +85,11 @@ def chat_input(body: ResponseRequest, items: list[Item], served: ServedModel) ->
     )
 
 
-def toolbox_of(body: ResponseRequest) -> Toolbox:
-    tools = []
-    for index, tool in enumerate(body.tools or ()):
-        if tool.type != "function":
-            message = f"Hosted tools such as {tool.type[:40]!r} are not supported. Send function tools only."
-            raise unsupported(f"tools[{index}].type", message)
-        if not tool.name:
-            raise required(f"tools[{index}].name")
-        tools.append(Tool(tool.name, tool.description, tool.parameters, bool(tool.strict)))
-    parallel = body.parallel_tool_calls is not False
-    match body.tool_choice:
-        case NamedFunction(name):
-            return choose_tools(tools, "required", [name], parallel=False)
-        case AllowedFunctions(mode, allowed):
-            return choose_tools(tools, mode, [each.name for each in allowed], parallel)
-        case choice:
-            return choose_tools(tools, choice or "auto", None, parallel)
+def add_instruction(messages: list[Message], instruction: str, default_system_prompt: str | None) -> None:
+    if messages[0]["role"] != "system":
+        # A system message displaces the server's default one, so it starts as a copy of that.
+        messages.insert(0, {"role": "system", "content": default_system_prompt or ""})
+    messages[0]["content"] = "\n\n".join(filter(None, [messages[0]["content"], instruction]))
 
 
 def schema_of(wanted: TextFormat | None) -> Schema | None:
@@ -103,6 +99,7 @@ def schema_of(wanted: TextFormat | None) -> Schema | None:
 
 
 def new_response(body: ResponseRequest, chat: ChatInput, model_name: str, past: Past) -> Response:
+    text = body.text or TextOptions()
     return Response(
         id=new_id("resp"),
         created_at=int(time.time()),
@@ -115,10 +112,10 @@ def new_response(body: ResponseRequest, chat: ChatInput, model_name: str, past: 
         max_output_tokens=chat.sampling.max_tokens,
         temperature=chat.sampling.temperature,
         top_p=chat.sampling.top_p,
-        tools=body.tools or [],
+        tools=[tool for tool in body.tools or () if not is_hosted(tool)],
         tool_choice=body.tool_choice or "auto",
         parallel_tool_calls=body.parallel_tool_calls is not False,
-        text=body.text if body.text and body.text.format else TextOptions(TextFormat("text")),
+        text=replace(text, format=text.format or TextFormat("text")),
         reasoning=body.reasoning or ReasoningOptions(),
         truncation="auto" if chat.truncates else "disabled",
     )

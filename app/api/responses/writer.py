@@ -4,11 +4,16 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Any
 
+from msgspec import UNSET
+from msgspec.structs import replace
+
 from app.api.openai.errors import error_body
 from app.api.openai.logprobs import token_logprobs
 from app.api.openai.usage import timings_of
+from app.api.responses.custom_tools import InputDecoder
 from app.api.responses.history import ResponseHistory
 from app.api.responses.item_structs import (
+    CustomCall,
     FunctionCall,
     ItemStatus,
     MessageItem,
@@ -49,23 +54,33 @@ class ResponseWriter(Writer):
         self._response = prepared.response
         self._history = history
         [self._parser] = prepared.chat.parsers
+        self._tools = prepared.tools
         self._tokenizer = tokenizer
         self._stats = stats
         self._numbers = count()
         self._open: OutputItem | None = None
+        self._custom_input = InputDecoder()
 
     def first_chunks(self) -> Events:
         for name in ("created", "in_progress"):
             yield self._event(name, response=self._response)
 
+    def keep_alive_chunks(self) -> Events:
+        # The status is already final while the response is being stored.
+        yield self._event("in_progress", response=replace(self._response, status="in_progress"))
+
     def chunks(self, output: Output) -> Events:
         for part in self._parser.parse(output):
             match part, self._open:
                 case Call(_, call_id, name), _:
-                    yield from self._begin(FunctionCall(new_id("fc"), call_id, name, ""))
+                    yield from self._begin(self._new_call(call_id, name))
                 case MoreArguments(_, text), FunctionCall() as call:
                     call.arguments += text
                     yield self._about_item("function_call_arguments.delta", delta=text)
+                case MoreArguments(_, text), CustomCall() as call:
+                    if delta := self._custom_input.push(text):
+                        call.input += delta
+                        yield self._about_item("custom_tool_call_input.delta", delta=delta)
                 case Content() | Reasoning(), _:
                     yield from self._write(part)
         if self._parser.finish_reason:
@@ -115,6 +130,13 @@ class ResponseWriter(Writer):
         )
         await self._history.save(response)
 
+    def _new_call(self, call_id: str, flat_name: str) -> FunctionCall | CustomCall:
+        tool = self._tools.names.qualified(flat_name)
+        namespace = tool.namespace or UNSET
+        if self._tools.is_custom(tool):
+            return CustomCall(new_id("ctc"), call_id, tool.name, "", namespace=namespace)
+        return FunctionCall(new_id("fc"), call_id, tool.name, "", namespace=namespace)
+
     def _write(self, part: Content | Reasoning) -> Events:
         if isinstance(part, Content) and not isinstance(self._open, MessageItem):
             yield from self._begin(MessageItem(new_id("msg"), "assistant", []))
@@ -140,7 +162,9 @@ class ResponseWriter(Writer):
             item.content.append(OutputText(""))
         elif isinstance(item, ReasoningItem):
             item.content.append(ReasoningText(""))
-        if not isinstance(item, FunctionCall):
+        elif isinstance(item, CustomCall):
+            self._custom_input = InputDecoder()
+        if isinstance(item, MessageItem | ReasoningItem):
             yield self._about_part("content_part.added", part=item.content[0])
 
     def _end(self, status: ItemStatus) -> Events:
@@ -148,6 +172,10 @@ class ResponseWriter(Writer):
             return
         if isinstance(item, FunctionCall):
             yield self._about_item("function_call_arguments.done", name=item.name, arguments=item.arguments)
+        elif isinstance(item, CustomCall):
+            yield self._about_item("custom_tool_call_input.done", input=item.input)
+            if not self._custom_input.is_complete:
+                status = "incomplete"
         else:
             part = item.content[0]
             if isinstance(part, OutputText):

@@ -139,3 +139,44 @@ def test_a_page_of_large_items_is_short_and_the_sdk_still_gets_them_all(client, 
     monkeypatch.setattr(limits, "BODY_BYTES", 2500)
     page = sdk.conversations.items.list(conversation.id)
     assert (len(page.data), page.has_more, len(list(page))) == (2, True, 9)
+
+
+def test_a_responses_input_items_are_all_that_it_answered(client):
+    sdk = sdk_for(client)
+    conversation = sdk.conversations.create(items=user("one"))
+    first = respond(sdk, "two", conversation=conversation.id)
+    respond(sdk, "later in the conversation", conversation=conversation.id)
+    respond(sdk, "on another branch", previous_response_id=first.id)
+    second = respond(sdk, [*user("three"), *user("four")], previous_response_id=first.id)
+    respond(sdk, "afterwards", previous_response_id=second.id)
+
+    def texts(response, **page):
+        return [item.content[0].text for item in sdk.responses.input_items.list(response.id, **page)]
+
+    expected = ["one", "two", first.output_text, "three", "four"]
+    assert texts(first) == ["two", "one"]
+    assert texts(second, order="asc", limit=2) == texts(second, limit=2)[::-1] == expected
+    page = sdk.responses.input_items.list(second.id, limit=2)
+    assert (len(page.data), page.has_more) == (2, True)
+    with pytest.raises(openai.NotFoundError):
+        texts(second, after=second.output[0].id)
+    with pytest.raises(openai.NotFoundError):
+        sdk_for(client, "b").responses.input_items.list(second.id)
+
+
+def test_a_conversation_is_updated_and_its_items_fetched_by_its_owner_only(client):
+    sdk, stranger = sdk_for(client), sdk_for(client, "b")
+    conversation = sdk.conversations.create(items=user("one"), metadata={"old": "1"})
+    [item] = sdk.conversations.items.list(conversation.id)
+    assert sdk.conversations.items.retrieve(item.id, conversation_id=conversation.id) == item
+    updated = sdk.conversations.update(conversation.id, metadata={"new": "2"})
+    assert (updated.metadata, updated.created_at) == ({"new": "2"}, conversation.created_at)
+
+    with pytest.raises(openai.NotFoundError):
+        stranger.conversations.update(conversation.id, metadata={})
+    with pytest.raises(openai.NotFoundError):
+        stranger.conversations.items.retrieve(item.id, conversation_id=conversation.id)
+    with pytest.raises(openai.NotFoundError):
+        sdk.conversations.items.retrieve(item.id, conversation_id=sdk.conversations.create().id)
+    assert sdk.conversations.retrieve(conversation.id) == updated
+    assert sdk.conversations.update(conversation.id, metadata=None).metadata == {}

@@ -3,24 +3,13 @@
 import openai
 import pytest
 
+from app.http import sse
 from tests.app.chat.tools.test_calls import HERMES, OSLO
-from tests.support.models import engine_for
-from tests.support.puppets import last_prompt, record_requests, script
-from tests.support.serving import events_in, serving
-from tests.support.tool_models import TOOLS, tool_model
+from tests.support.puppets import Gate, last_prompt, record_requests, script
+from tests.support.serving import events_in
+from tests.support.tool_models import TOOLS
 
 FUNCTIONS = [{"type": "function", **tool["function"]} for tool in TOOLS]
-
-
-@pytest.fixture(scope="module")
-def served(tmp_path_factory):
-    engine = engine_for(tool_model(tmp_path_factory.mktemp("responses"), "hermes"))
-    with serving(engine, served_name=("m",)) as client:
-        yield (
-            engine,
-            client,
-            openai.OpenAI(base_url=f"{client.url}/v1", api_key="k", _strict_response_validation=True),
-        )
 
 
 def test_a_response_says_what_a_chat_completion_does(client):
@@ -93,6 +82,47 @@ def test_history_is_one_prompt_whether_it_is_sent_referred_to_or_held(served):
         assert prompt.endswith(f"}}}}][user:Hi][assistant:<think>Hm</think>Looking{call}][tool:rain]")
 
 
+def test_a_silent_stream_repeats_a_real_event(served, monkeypatch):
+    engine, _, sdk = served
+    monkeypatch.setattr(sse, "KEEP_ALIVE_SECONDS", 0.01)
+    gate, events = Gate(script(engine, "Hello")), []
+    with sdk.responses.stream(model="m", input="Hi") as stream:
+        for event in stream:
+            events.append(event)
+            if len(events) == 5:
+                gate.let()
+        assert stream.get_final_response().output_text == "Hello"
+    assert [event.type for event in events[1:5]] == ["response.in_progress"] * 4
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+
+
+def test_input_tokens_are_counted_without_generating(served):
+    engine, _, sdk = served
+    requests = record_requests(script(engine, "Hello"))
+    first = sdk.responses.create(model="m", input="Hi")
+    fields = {
+        "input": "More",
+        "instructions": "Be kind",
+        "tools": FUNCTIONS,
+        "previous_response_id": first.id,
+    }
+    counted = sdk.responses.input_tokens.count(**fields).input_tokens
+    assert len(requests) == 1
+    assert counted == sdk.responses.create(model="m", **fields).usage.input_tokens
+    assert sdk.responses.input_tokens.count(input="~" * 5000).input_tokens > engine.model.context
+
+
+def test_verbosity_is_asked_for_in_the_system_message(served):
+    engine, _, sdk = served
+    requests = record_requests(script(engine, "Hello"))
+    for instructions, system in (("Be kind", "Be kind\n\n"), (None, "")):
+        response = sdk.responses.create(
+            model="m", input="Hi", instructions=instructions, text={"verbosity": "low"}
+        )
+        assert last_prompt(engine, requests) == f"[system:{system}Keep your answers short.][user:Hi]"
+        assert response.text.verbosity == "low"
+
+
 def test_a_failure_in_mid_stream_is_raised_and_not_stored(served):
     engine, client, sdk = served
     engine.runner.forward = lambda _: 1 / 0
@@ -126,7 +156,6 @@ def test_truncation_is_the_requests_choice(client):
     [
         ({"input": None}, "input"),
         ({"background": True}, "background"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
         ({"prompt": {"id": "p"}}, "prompt"),
         ({"input": [{"type": "computer_call"}]}, "input[0].type"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0]"),

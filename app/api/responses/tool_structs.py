@@ -1,0 +1,53 @@
+"""The JSON of a response's tools and tool choice."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from app import limits
+from app.api.openai.structs import ToolName
+
+
+class TextInput(Struct, tag="text"):
+    pass
+
+
+class GrammarInput(Struct, tag="grammar"):
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+class PlainTool(Struct):
+    """A function, a custom tool or a hosted one."""
+
+    type: str
+    name: ToolName | None = None
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    format: TextInput | GrammarInput | UnsetType | None = UNSET  # of a custom tool's input
+
+
+class ResponseTool(PlainTool):
+    """Any tool, or a namespace of them."""
+
+    tools: Annotated[list[PlainTool], Meta(max_length=limits.TOOLS)] | UnsetType | None = UNSET
+
+
+ResponseTools = Annotated[list[ResponseTool], Meta(max_length=limits.TOOLS)]
+
+
+class NamedTool(Struct, omit_defaults=True):
+    type: str
+    name: ToolName | None = None
+    namespace: ToolName | None = None
+
+
+class ChosenTools(NamedTool, omit_defaults=True):
+    """One tool, or with the type `allowed_tools` a list of them."""
+
+    mode: Literal["auto", "required"] | None = None
+    tools: Annotated[list[NamedTool], Meta(max_length=limits.TOOLS)] | None = None
+
+
+ResponseToolChoice = Literal["none", "auto", "required"] | ChosenTools
