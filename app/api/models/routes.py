@@ -3,7 +3,8 @@
 import msgspec
 from litestar.params import FromPath
 
-from app.api.models.structs import DefaultSampling, ModelCard, ModelList
+from app.api.models.codex_catalog import catalog_entry
+from app.api.models.structs import DefaultSampling, ModelCard, ModelList, ModelListQuery
 from app.api.openai.errors import openai_errors
 from app.http.context import Context
 from app.http.routing import Router
@@ -12,10 +13,13 @@ from app.serving.served_model import ServedModel
 router = Router(openai_errors())
 
 
-@router.route("GET", "/v1/models", response=ModelList)
+@router.route("GET", "/v1/models", query=ModelListQuery, response=ModelList)
 async def list_models(context: Context) -> ModelList:
     """List the names of the served model."""
-    return ModelList([card(served, name) for served in context.service.models for name in served.names])
+    cards = [card(served, name) for served in context.service.models for name in served.names]
+    if context.query(ModelListQuery).client_version is None:
+        return ModelList(cards)
+    return ModelList(cards, [catalog_entry(each.id, each.context_length) for each in cards])
 
 
 @router.route("GET", "/v1/models/{model:path}", response=ModelCard)

@@ -1,6 +1,8 @@
 """The JSON that describes a model."""
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
+
+from app.api.models.codex_catalog import CatalogEntry
 
 
 class DefaultSampling(Struct):
@@ -31,3 +33,8 @@ class ModelCard(Struct, tag_field="object", tag="model"):
 
 class ModelList(Struct, tag_field="object", tag="list"):
     data: list[ModelCard]
+    models: list[CatalogEntry] | UnsetType = UNSET
+
+
+class ModelListQuery(Struct):
+    client_version: str | None = None  # Codex sends it when it asks for its catalog
