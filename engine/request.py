@@ -103,9 +103,13 @@ class Output(Struct):
     prompt_logprobs: Sequence[Logprob] | None = None
     reasoning: str = ""  # precedes the text
     reasoning_tokens: int = 0  # so far, the markers included
-    met_stop: bool = False  # a stop string has ended the reply
+    stop_string: str | None = None  # the one that has ended the reply
     accepted: bool = False  # the token is an accepted draft token
     rejected: int = 0  # draft tokens that were discarded at this token
+
+    @property
+    def met_stop(self) -> bool:
+        return self.stop_string is not None
 
 
 class Failed(Struct, frozen=True):

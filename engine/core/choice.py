@@ -90,7 +90,7 @@ class Choice:
             prompt_logprobs=prompt_logprobs,
             reasoning=released.reasoning,
             reasoning_tokens=self._detokenizer.reasoning_tokens,
-            met_stop=self._detokenizer.stopped,
+            stop_string=self._detokenizer.stop_string,
         )
 
     def _detokenize(self, sampled: SampledToken) -> Released:

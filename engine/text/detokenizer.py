@@ -49,6 +49,10 @@ class Detokenizer:
     def stopped(self) -> bool:
         return self._stops.stopped
 
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.matched
+
     def push(self, token: int, logprob: Logprob | None = None) -> Released:
         self._tokens += 1
         if token in self._tokenizer.special and token not in self._spoken:

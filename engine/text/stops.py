@@ -7,9 +7,13 @@ class StopMatcher:
     """The stop that ends first wins, so the result does not depend on where the pieces are cut."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self.stopped = False
+        self.matched: str | None = None
         self._stops = [stop for stop in stops if stop]
         self._held = ""
+
+    @property
+    def stopped(self) -> bool:
+        return self.matched is not None
 
     def push(self, piece: str) -> str:
         """Return the text that can no longer be part of a stop."""
@@ -18,8 +22,9 @@ class StopMatcher:
         text = self._held + piece
         matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if matches:
-            self.stopped, self._held = True, ""
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            self.matched, self._held = text[start:end], ""
+            return text[:start]
         safe = min(possible_start(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
