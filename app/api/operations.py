@@ -36,6 +36,11 @@ async def ready(context: Context) -> Status:
     return Status("ok")
 
 
+@router.route("HEAD", "/", is_public=True, is_polled=True)
+async def reachable() -> None:
+    """Claude Code asks this before its first request."""
+
+
 @router.route("GET", "/metrics", response=str, is_public=True, is_polled=True)
 async def metrics(context: Context) -> Response[bytes]:
     """Metrics in Prometheus's text format."""

@@ -31,6 +31,7 @@ class ChatInput:
     schema: Schema | None = None  # of the answer
     grammar: str | None = None  # of the answer, in Lark, where it has no schema
     effort: reasoning.Effort | None = None
+    reasoning_budget: int | None = None  # in tokens; it replaces the effort's
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     continues: bool = False  # the reply continues the last message
     choices: int = 1
@@ -85,9 +86,10 @@ class ChatProcessor:
         tools = plan_tools(chat, dialect)
         variables = reasoning.template_variables(chat.effort, chat.template_variables)
         prompt = self._prompt(chat, variables)
-        block, thinking = self._thinking(
-            chat, dialect, prompt.tokens, reasoning.budget_for(chat.effort, variables)
-        )
+        budget = reasoning.budget_for(chat.effort, variables)
+        if budget != 0 and chat.reasoning_budget is not None:
+            budget = chat.reasoning_budget
+        block, thinking = self._thinking(chat, dialect, prompt.tokens, budget)
         drops_space = self._prompter.format.drops_space and not chat.continues
         spec = GrammarSpec(
             tools.toolbox, tools.syntax, chat.schema, block, drops_space, dialect.markers, chat.grammar

@@ -51,7 +51,7 @@ class Access:
                     return
             is_public = exchange.route is not None and exchange.route.is_public
             if self._keys and not is_public:
-                exchange.owner = self._owner_of(headers.get("authorization", ""))
+                exchange.owner = self._owner_of(headers)
         except ApiError as error:
             body = msgspec.json.encode(exchange.errors.render(error))
             await send_whole(send, error.status, body, error.headers)
@@ -68,17 +68,25 @@ class Access:
             message = f"Pages at {origin[:200]} may not call this server. Allow them with --cors-origin."
             raise ApiError(message, status=403, code="origin_not_allowed")
 
-    def _owner_of(self, authorization: str) -> str:
-        scheme, _, key = authorization.partition(" ")
-        given = fingerprint(key.strip().encode("latin-1"))
-        # Every key is compared, so that the time taken does not tell which one matched.
-        matches = [hmac.compare_digest(given, known) for known in self._keys]
-        if scheme.lower() != "bearer" or not any(matches):
-            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
-            raise ApiError(
-                message, status=401, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"}
-            )
-        return given.hex()
+    def _owner_of(self, headers: Headers) -> str:
+        for key in keys_in(headers):
+            given = fingerprint(key.encode("latin-1"))
+            # Every key is compared, so that the time taken does not tell which one matched.
+            matches = [hmac.compare_digest(given, known) for known in self._keys]
+            if any(matches):
+                return given.hex()
+        message = (
+            "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
+        )
+        raise ApiError(message, status=401, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+
+
+def keys_in(headers: Headers) -> list[str]:
+    """Anthropic's clients may send both headers, with a placeholder in one of them."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    bearer = token if scheme.lower() == "bearer" else ""
+    keys = (bearer.strip(), headers.get("x-api-key", "").strip())
+    return [key for key in keys if key]
 
 
 def allowing(origin: str, send: Send) -> Send:

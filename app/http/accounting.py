@@ -41,7 +41,10 @@ class Accounting:
         async def watched_send(message: Message) -> None:
             if message["type"] == "http.response.start":
                 exchange.status = message["status"]
-                added = exchange.headers | {"x-request-id": exchange.id}
+                added = exchange.headers | {
+                    "x-request-id": exchange.id,
+                    exchange.errors.id_header: exchange.id,
+                }
                 encoded = [(name.encode(), value.encode()) for name, value in added.items()]
                 message["headers"] = [*message["headers"], *encoded]
             await send(message)
@@ -56,7 +59,8 @@ class Accounting:
 
     def _open(self, scope: HTTPScope) -> Exchange:
         route = self._routes.find(scope["method"], scope["path"])
-        exchange = Exchange(request_id(scope), route, route.errors if route else self._routes.default_errors)
+        errors = route.errors if route else self._routes.errors_near(scope["path"])
+        exchange = Exchange(request_id(scope), route, errors)
         scope.setdefault("state", {})["exchange"] = exchange
         return exchange
 

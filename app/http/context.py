@@ -66,8 +66,12 @@ class RequestContext:
         # A request that would be refused anyway is not worth receiving.
         self.service.models.default.engine.check_room(self._owner)
         body = await self.body(kind)
-        self._exchange.lease = self.service.models.lease(body.model)
-        return body, self._exchange.lease
+        return body, self.lease(body.model)
+
+    def lease(self, model: str | None) -> Lease:
+        """Lease a model until the request ends."""
+        self._exchange.lease = self.service.models.lease(model)
+        return self._exchange.lease
 
     async def prepare(self, work: Callable[[*Ts], T], *arguments: *Ts) -> T:
         """Run work that grows with the size of the request, off the event loop."""

@@ -21,6 +21,7 @@ class ErrorFormat:
     struct: type[Struct]
     render: Callable[[ApiError], Struct]
     fields: Mapping[Subject, str] = field(default_factory=dict)  # its name for each part of a request
+    id_header: str = "x-request-id"  # where its clients look for the request's id, to quote with an error
 
 
 def as_api_error(error: Exception, fields: Mapping[Subject, str]) -> ApiError:

@@ -30,7 +30,10 @@ def specification(table: RouteTable) -> dict[str, Any]:
         "paths": paths,
         "components": {
             "schemas": components,
-            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+            "securitySchemes": {
+                "key": {"type": "http", "scheme": "bearer"},
+                "keyHeader": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+            },
         },
     }
 
@@ -58,7 +61,7 @@ def operation(route: Route, schemas: dict[Any, Any]) -> dict[str, Any]:
         "responses": {"200": success, "4XX": failure, "5XX": failure},
     }
     if not route.is_public:
-        described["security"] = [{}, {"key": []}]
+        described["security"] = [{}, {"key": []}, {"keyHeader": []}]
     if parameters := parameters_of(route):
         described["parameters"] = parameters
     if route.request:

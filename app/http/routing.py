@@ -11,7 +11,7 @@ from litestar.handlers import HTTPRouteHandler
 from app.http.errors import ErrorFormat
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
-Method = Literal["GET", "POST", "DELETE"]
+Method = Literal["GET", "HEAD", "POST", "DELETE"]
 # What Litestar's path parameters match, by their type.
 PARAMETER_PATTERNS = {"str": "[^/]+", "path": ".+"}
 
@@ -70,7 +70,7 @@ class Router:
 class RouteTable:
     def __init__(self, routers: Sequence[Router], default_errors: ErrorFormat) -> None:
         self.routes = [route for router in routers for route in router.routes]
-        self.default_errors = default_errors  # for a request that matches no route
+        self._default_errors = default_errors
 
     def find(self, method: str, path: str) -> Route | None:
         """The middleware asks this, because it runs before Litestar has routed the request."""
@@ -78,3 +78,8 @@ class RouteTable:
             route for route in self.routes if route.method == method and route.pattern.fullmatch(path)
         )
         return next(matching, None)
+
+    def errors_near(self, path: str) -> ErrorFormat:
+        """For a request that matches no route: the format of a route at or above its path."""
+        above = (route for route in self.routes if f"{path}/".startswith(f"{route.path}/"))
+        return next((route.errors for route in above), self._default_errors)

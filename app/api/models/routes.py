@@ -1,5 +1,7 @@
 """The routes that describe the served models."""
 
+from datetime import UTC, datetime
+
 import msgspec
 from litestar.params import FromPath
 
@@ -40,4 +42,7 @@ def card(served: ServedModel, name: str) -> ModelCard:
         default_sampling=msgspec.convert(served.sampling, DefaultSampling, from_attributes=True),
         default_system_prompt=served.system_prompt,
         reversed_words=served.prompter.format.reversed_words,
+        display_name=name,
+        created_at=datetime.fromtimestamp(served.created, UTC).isoformat(),
+        max_input_tokens=served.model.context,
     )

@@ -1,5 +1,7 @@
 """The JSON that describes a model."""
 
+from typing import Literal
+
 from msgspec import UNSET, Struct, UnsetType
 
 from app.api.models.codex_catalog import CatalogEntry
@@ -29,6 +31,12 @@ class ModelCard(Struct, tag_field="object", tag="model"):
     default_sampling: DefaultSampling
     default_system_prompt: str | None
     reversed_words: bool  # replies come last word first
+    # Anthropic's clients read these.
+    display_name: str
+    created_at: str
+    max_input_tokens: int
+    type: Literal["model"] = "model"
+    lifecycle: Literal["active"] = "active"
 
 
 class ModelList(Struct, tag_field="object", tag="list"):

@@ -1,0 +1,1 @@
+"""`/v1/messages`, in Anthropic's protocol."""

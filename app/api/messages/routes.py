@@ -1,0 +1,52 @@
+"""The routes of messages."""
+
+from dataclasses import replace
+
+from litestar.types import ASGIApp
+
+from app.api.messages.errors import ERRORS
+from app.api.messages.reply_structs import MessagesEvent, MessagesReply, MessagesTokenCount
+from app.api.messages.structs import MessagesRequest
+from app.api.messages.tools import ignored_tools
+from app.api.messages.translate import chat_input
+from app.api.messages.writer import MessagesWriter
+from app.http.context import Context
+from app.http.reply import Reply
+from app.http.routing import Router
+from app.serving.served_model import ServedModel
+
+router = Router(ERRORS)
+
+
+@router.route(
+    "POST",
+    "/v1/messages",
+    request=MessagesRequest,
+    response=MessagesReply,
+    chunk=MessagesEvent,
+    generates=True,
+)
+async def create_message(context: Context) -> ASGIApp:
+    """Reply to a conversation, in Anthropic's protocol."""
+    body, lease = await context.admit(MessagesRequest)
+    prepared = await context.prepare(lambda: lease.served.chat.prepare(chat_input(body, lease.served)))
+    generation = context.generate(lease, prepared.request, prepared.dropped_tokens)
+    context.report_ignored_tools(ignored_tools(body))
+    writer = MessagesWriter(body, prepared, lease, generation.stats)
+    return Reply(generation, writer, context.allowance).sender(streamed=bool(body.stream))
+
+
+@router.route("POST", "/v1/messages/count_tokens", request=MessagesRequest, response=MessagesTokenCount)
+async def count_message_tokens(context: Context) -> MessagesTokenCount:
+    """Count the tokens of the prompt that a request for a message would make."""
+    body = await context.body(MessagesRequest)
+    tokens = await context.prepare(count_tokens, body, context.lease(body.model).served)
+    context.report_ignored_tools(ignored_tools(body))
+    return MessagesTokenCount(tokens)
+
+
+def count_tokens(body: MessagesRequest, served: ServedModel) -> int:
+    # Clients count to learn whether a conversation still fits, so it is never truncated.
+    chat = replace(chat_input(body, served), truncates=False)
+    [prompt] = served.chat.prepare(chat).request.prompts
+    return len(prompt)
