@@ -76,8 +76,9 @@ def test_errors_from_outside_the_handler_have_the_same_shape(client):
 
 def test_the_key_may_come_in_either_header(tiny):
     with serving(engine_for(tiny), api_key=("right",)) as client:
-        both = {"api_key": "right", "default_headers": {"authorization": "Bearer placeholder"}}
-        for keys in ({"api_key": "right"}, {"auth_token": "right"}, both):
+        both = {"x-api-key": "right", "authorization": "Bearer placeholder"}
+        assert client.post(ROUTES[0], json=HELLO, headers=both).status_code == 200
+        for keys in ({"api_key": "right"}, {"auth_token": "right"}):
             with sdk_for(client, **keys) as sdk:
                 assert sdk.messages.create(model="", **HELLO).usage.output_tokens == 2
         with sdk_for(client) as sdk, pytest.raises(anthropic.AuthenticationError) as refused:
