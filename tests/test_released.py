@@ -43,14 +43,18 @@ def routes(client):
     """Each route, with the paths of all the fields of its request and its replies."""
     document = client.get("/openapi.json").json()
 
-    def fields(schema, path):
+    def fields(schema, path, within=()):
         if "$ref" in schema:
+            # A block of a message may hold further blocks.
+            if schema["$ref"] in within:
+                return
+            within = (*within, schema["$ref"])
             schema = document["components"]["schemas"][schema["$ref"].rpartition("/")[2]]
         for inner in [*schema.get("anyOf", ()), *([schema["items"]] if "items" in schema else ())]:
-            yield from fields(inner, path)
+            yield from fields(inner, path, within)
         for name, inner in schema.get("properties", {}).items():
             yield f"{path}.{name}"
-            yield from fields(inner, f"{path}.{name}")
+            yield from fields(inner, f"{path}.{name}", within)
 
     def members(operation):
         request = operation.get("requestBody", {}).get("content", {})
