@@ -42,7 +42,9 @@ class Model:
         A special token has no text to match, so a stop string that names one makes it an end token.
         """
         named_by_stops = self.tokenizer.special.intersection(map(self.tokenizer.added.get, sampling.stop))
-        return named_by_stops if sampling.ignore_eos else named_by_stops | self.end_tokens
+        if sampling.ignore_eos:
+            return named_by_stops
+        return named_by_stops | self.end_tokens | sampling.end_tokens
 
     @property
     def _code_tokens(self) -> range:

@@ -25,6 +25,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     no_repeat_ngram_size: int = 0
     logit_bias: Mapping[int, float] = {}
     stop: Sequence[str] = ()
+    end_tokens: frozenset[int] = frozenset()  # beside the model's own
     ignore_eos: bool = False
 
 

@@ -6,6 +6,7 @@ from app.api.chat_completions.structs import ChatChunk, ChatCompletion, ChatRequ
 from app.api.chat_completions.translate import chat_input
 from app.api.chat_completions.writer import ChatWriter
 from app.api.openai.errors import openai_errors
+from app.api.openai.guided import naming_guided_field
 from app.errors import Subject
 from app.http.context import Context
 from app.http.reply import Reply
@@ -32,7 +33,8 @@ router = Router(openai_errors(FIELDS))
 async def create_chat_completion(context: Context) -> ASGIApp:
     """Reply to a conversation."""
     body, lease = await context.admit(ChatRequest)
-    prepared = await context.prepare(lambda: lease.served.chat.prepare(chat_input(body, lease.served)))
+    with naming_guided_field(body):
+        prepared = await context.prepare(lambda: lease.served.chat.prepare(chat_input(body, lease.served)))
     generation = context.generate(lease, prepared.request, prepared.dropped_tokens)
     writer = ChatWriter(body, prepared.parsers, lease, generation.stats)
     return Reply(generation, writer, context.allowance).sender(streamed=bool(body.stream))

@@ -9,11 +9,11 @@ from app.api.chat_completions.tool_structs import (
     ChatTool,
     EarlierCall,
     EarlierFunction,
-    ResponseFormat,
     ToolCall,
     ToolCallDelta,
     ToolChoice,
 )
+from app.api.openai.answer_format import ResponseFormat
 from app.api.openai.audio import Codes, CodesPart, TextPart
 from app.api.openai.content import ContentPart
 from app.api.openai.logprobs import TokenLogprob

@@ -4,7 +4,6 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from app.api.openai.answer_format import WrappedSchema
 from app.api.openai.structs import ToolName
 
 
@@ -48,12 +47,6 @@ class EarlierFunction(Struct):
 class EarlierCall(Struct):
     function: EarlierFunction
     id: str | None = None
-
-
-class ResponseFormat(Struct):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: WrappedSchema | None = None
-    schema: dict[str, Any] | None = None  # llama-server's spelling
 
 
 class Function(Struct):

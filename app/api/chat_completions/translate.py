@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from app.api.chat_completions.structs import ChatMessage, ChatRequest
-from app.api.chat_completions.tool_structs import EarlierCall, NamedTool, ResponseFormat, SomeTools
-from app.api.openai.answer_format import answer_schema
+from app.api.chat_completions.tool_structs import EarlierCall, NamedTool, SomeTools
+from app.api.openai.answer_format import schema_of
 from app.api.openai.content import ROLES, text_of
+from app.api.openai.guided import constraint_of
 from app.api.openai.sampling import sampling_for
 from app.chat.messages import Message, tool_call
 from app.chat.processor import ChatInput
-from app.chat.tools.schemas import Schema
 from app.chat.tools.toolbox import Tool, Toolbox, choose_tools
 from app.errors import ApiError, refuse_unsupported, required, unsupported
 from app.serving.served_model import ServedModel
@@ -21,11 +21,13 @@ def chat_input(body: ChatRequest, served: ServedModel) -> ChatInput:
     check_supported(body)
     if body.max_completion_tokens and body.max_completion_tokens > 0:
         body = replace(body, max_tokens=body.max_completion_tokens)
+    constraint = constraint_of(body, schema_of(body.response_format), "response_format")
     return ChatInput(
         sampling=sampling_for(body, served),
         messages=messages_of(body.messages),
         toolbox=toolbox_of(body),
-        schema=schema_of(body.response_format),
+        schema=constraint.schema,
+        grammar=constraint.grammar,
         effort=body.reasoning_effort,
         template_variables=body.chat_template_kwargs or {},
         continues=bool(body.continue_final_message),
@@ -101,11 +103,3 @@ def toolbox_of(body: ChatRequest) -> Toolbox:
             return choose_tools(tools, allowed.mode, [each.function.name for each in allowed.tools], parallel)
         case mode:
             return choose_tools(tools, mode or "auto", None, parallel)
-
-
-def schema_of(wanted: ResponseFormat | None) -> Schema | None:
-    if not wanted or wanted.type == "text":
-        return None
-    if wanted.type == "json_schema" and wanted.json_schema is None and wanted.schema is None:
-        raise required("response_format.json_schema")
-    return answer_schema(wanted.schema, wanted.json_schema, "response_format")

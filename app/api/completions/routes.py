@@ -6,12 +6,13 @@ from app.api.completions.structs import Completion, CompletionRequest
 from app.api.completions.translate import prepare
 from app.api.completions.writer import CompletionWriter
 from app.api.openai.errors import openai_errors
+from app.api.openai.guided import naming_guided_field
 from app.errors import Subject
 from app.http.context import Context
 from app.http.reply import Reply
 from app.http.routing import Router
 
-router = Router(openai_errors({Subject.PROMPT: "prompt"}))
+router = Router(openai_errors({Subject.PROMPT: "prompt", Subject.SCHEMA: "response_format"}))
 
 
 @router.route(
@@ -25,7 +26,8 @@ router = Router(openai_errors({Subject.PROMPT: "prompt"}))
 async def create_completion(context: Context) -> ASGIApp:
     """Continue or score a text."""
     body, lease = await context.admit(CompletionRequest)
-    prepared = await context.prepare(prepare, body, lease.served, context.allowance)
+    with naming_guided_field(body):
+        prepared = await context.prepare(prepare, body, lease.served, context.allowance)
     generation = context.generate(lease, prepared.request, prepared.dropped_tokens)
     writer = CompletionWriter(body, prepared, lease, generation.stats)
     return Reply(generation, writer, context.allowance).sender(streamed=bool(body.stream))

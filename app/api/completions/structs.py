@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
+from app.api.openai.answer_format import ResponseFormat
 from app.api.openai.audio import Codes
 from app.api.openai.sampling import GenerationRequest
 from app.api.openai.structs import StreamOptions
@@ -14,11 +15,12 @@ from app.limits import TopLogprobs
 class CompletionRequest(GenerationRequest, kw_only=True):
     prompt: str | Annotated[list[str | int | list[int]], Meta(min_length=1)] | None = None
     stream_options: StreamOptions | None = None
+    suffix: str | None = None
     echo: bool | None = None
     logprobs: TopLogprobs | None = None
+    response_format: ResponseFormat | None = None
 
-    # Known so that they can be refused, since ignoring them would change the reply.
-    suffix: str | None = None
+    # Known so that it can be refused, since ignoring it would change the reply.
     best_of: int | None = None
 
 

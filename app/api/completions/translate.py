@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from app import limits
+from app.api.completions.infill import Infill
 from app.api.completions.structs import CompletionRequest
+from app.api.openai.answer_format import schema_of
+from app.api.openai.guided import constraint_of
 from app.api.openai.sampling import sampling_for
 from app.chat.prompt.truncation import reply_room
 from app.errors import ApiError, unsupported
@@ -30,6 +33,7 @@ class PreparedCompletion:
 def prepare(body: CompletionRequest, served: ServedModel, allowance: Allowance) -> PreparedCompletion:
     prompts = prompts_of(body)
     check_supported(body, len(prompts))
+    constraint = constraint_of(body, schema_of(body.response_format), "response_format")
     sampling = sampling_for(body, served)
     only_scores = body.echo and body.max_tokens == 0
     max_tokens = 0 if only_scores else sampling.max_tokens or DEFAULT_MAX_TOKENS
@@ -39,21 +43,32 @@ def prepare(body: CompletionRequest, served: ServedModel, allowance: Allowance) 
     context = served.model.context
     bos_tokens = len(served.model.tokenizer.start)
     room = max(context - reply_room(context, max_tokens) - bos_tokens, 1) if truncates else None
+    infill = Infill(served.model, body.suffix) if body.suffix else None
     tokens = []
     dropped_tokens = 0
     for prompt in prompts:
-        kept, dropped = tokens_of(prompt, served, room)
+        if infill:
+            kept, dropped = infill.prompt(text_before_suffix(prompt), room)
+        else:
+            kept, dropped = tokens_of(prompt, served, room)
         allowance.charge(prompt_bytes(len(kept), body), SHRINK_REQUEST)
         tokens.append(kept)
         dropped_tokens += dropped
+    grammar = served.chat.answer_grammar(constraint.schema, constraint.grammar)
+    end_tokens = infill.end_tokens if infill else frozenset()
+    # A context shift would drop the markers around a gap.
+    may_shift = truncates and not infill
     request = Request(
         prompts=tokens,
-        sampling=replace(sampling, max_tokens=max_tokens),
+        sampling=replace(sampling, max_tokens=max_tokens, end_tokens=end_tokens),
         choices=body.n or 1,
         top_logprobs=body.logprobs,
         scores_prompt=bool(body.echo) and body.logprobs is not None,
+        grammar=grammar,
+        # A grammar may spell its text with these special tokens, so the reply must show them.
+        spoken=served.chat.spoken if grammar else frozenset(),
         cache_salt=body.cache_salt or "",
-        keeps=bos_tokens if truncates else None,
+        keeps=bos_tokens if may_shift else None,
     )
     return PreparedCompletion(prompts, request, dropped_tokens if truncates else None)
 
@@ -71,8 +86,8 @@ def prompt_bytes(tokens: int, body: CompletionRequest) -> int:
 
 def check_supported(body: CompletionRequest, prompts: int) -> None:
     choices = body.n or 1
-    if body.suffix:
-        raise unsupported("suffix", "This server cannot fill in before a 'suffix'. Leave it out.")
+    if body.suffix and body.echo:
+        raise unsupported("suffix", "A prompt with a 'suffix' cannot be echoed. Leave 'echo' out.")
     if (body.best_of or 1) > choices:
         raise unsupported("best_of", "This server does not rank choices. Leave 'best_of' out, and raise 'n'.")
     if prompts * choices > limits.BATCH_CHOICES:
@@ -89,6 +104,12 @@ def prompts_of(body: CompletionRequest) -> list[Prompt]:
         message = "'prompt' mixes token ids with whole prompts. Put each prompt's ids in a list of their own."
         raise ApiError(message, param="prompt", code="invalid_value")
     return whole_prompts or [token_ids]
+
+
+def text_before_suffix(prompt: Prompt) -> str:
+    if not isinstance(prompt, str):
+        raise unsupported("suffix", "A 'suffix' cannot follow token ids. Send 'prompt' as text.")
+    return prompt
 
 
 def tokens_of(prompt: Prompt, served: ServedModel, room: int | None) -> tuple[list[int], int]:

@@ -73,7 +73,9 @@ class CompletionWriter(Writer):
             for codebook, code in zip(choice.codes, output.codes, strict=True):
                 codebook.append(code)
         if output.finish_reason:
-            choice.finish_reason = output.finish_reason
+            # Clients take `stop` to mean that a constrained text is whole.
+            is_cut_short = self._request.grammar is not None and output.met_stop
+            choice.finish_reason = "length" if is_cut_short else output.finish_reason
             self._unfinished -= 1
 
     def _begin(self, choice: CompletionChoice, output: Output) -> None:

@@ -1,11 +1,11 @@
 """Finds the answer's schema in a response format, wherever the client has put it."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from app.chat.tools.schemas import Schema
-from app.errors import ApiError
+from app.errors import ApiError, required
 
 WrappedSchema = Annotated[
     dict[str, Any],
@@ -15,6 +15,20 @@ WrappedSchema = Annotated[
     ),
 ]
 WRAPPER_KEYS = {"name", "description", "strict", "schema"}
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: WrappedSchema | None = None
+    schema: dict[str, Any] | None = None  # llama-server's spelling
+
+
+def schema_of(wanted: ResponseFormat | None) -> Schema | None:
+    if not wanted or wanted.type == "text":
+        return None
+    if wanted.type == "json_schema" and wanted.json_schema is None and wanted.schema is None:
+        raise required("response_format.json_schema")
+    return answer_schema(wanted.schema, wanted.json_schema, "response_format")
 
 
 def answer_schema(schema: Schema | None, wrapped: dict[str, Any] | None, param: str) -> Schema:

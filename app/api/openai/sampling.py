@@ -2,10 +2,11 @@
 
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 from msgspec.structs import replace
 
 from app import limits
+from app.api.openai.guided import GuidedRequest
 from app.errors import ApiError
 from app.limits import NgramSize, Penalty, RepetitionPenalty, Share, Stop, Temperature
 from app.serving.sampling import overridden
@@ -13,7 +14,7 @@ from app.serving.served_model import ServedModel
 from engine import Sampling
 
 
-class GenerationRequest(Struct, kw_only=True):
+class GenerationRequest(GuidedRequest, kw_only=True):
     model: str | None = None
     stream: bool | None = None
     n: Annotated[int, Meta(ge=1, le=limits.CHOICES)] | None = None

@@ -4,6 +4,7 @@ from litestar.params import FromPath
 from litestar.types import ASGIApp
 
 from app.api.openai.errors import openai_errors
+from app.api.openai.guided import naming_guided_field
 from app.api.responses.history import ResponseHistory, first_output_id
 from app.api.responses.item_list import ItemList, Page, listing
 from app.api.responses.items import decode_items
@@ -39,7 +40,8 @@ async def create_response(context: Context) -> ASGIApp:
     body, lease = await context.admit(ResponseRequest)
     check_supported(body)
     history = await ResponseHistory.load(body, context)
-    prepared = await context.prepare(prepare, body, history, lease)
+    with naming_guided_field(body):
+        prepared = await context.prepare(prepare, body, history, lease)
     context.report_ignored_tools(prepared.tools.ignored)
     await history.renew()
     generation = context.generate(lease, prepared.chat.request, prepared.chat.dropped_tokens)
@@ -53,7 +55,8 @@ async def count_input_tokens(context: Context) -> InputTokenCount:
     body, lease = await context.admit(ResponseRequest)
     check_supported(body)
     history = await ResponseHistory.load(body, context)
-    prepared = await context.prepare(prepare, body, history, lease)
+    with naming_guided_field(body):
+        prepared = await context.prepare(prepare, body, history, lease)
     context.report_ignored_tools(prepared.tools.ignored)
     return InputTokenCount(len(prepared.chat.request.prompts[0]))
 

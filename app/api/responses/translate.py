@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from app.api.openai.answer_format import answer_schema
+from app.api.openai.guided import constraint_of
 from app.api.openai.sampling import sampling_for
 from app.api.responses.history import ResponseHistory
 from app.api.responses.item_structs import Item
@@ -72,11 +73,13 @@ def chat_input(
     if body.text and body.text.verbosity in VERBOSITY_REQUESTS:
         add_instruction(messages, VERBOSITY_REQUESTS[body.text.verbosity], served.system_prompt)
     wants_logprobs = body.top_logprobs or "message.output_text.logprobs" in (body.include or ())
+    constraint = constraint_of(body, schema_of(body.text.format if body.text else None), "text.format")
     return ChatInput(
         messages=messages,
         sampling=sampling_for(replace(body, max_tokens=body.max_output_tokens or body.max_tokens), served),
         toolbox=tools.toolbox(body.tool_choice or "auto", parallel=body.parallel_tool_calls is not False),
-        schema=schema_of(body.text.format if body.text else None),
+        schema=constraint.schema,
+        grammar=constraint.grammar,
         effort=body.reasoning.effort if body.reasoning else None,
         template_variables=body.chat_template_kwargs or {},
         top_logprobs=(body.top_logprobs or 0) if wants_logprobs else None,
