@@ -23,6 +23,10 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     model_class: Annotated[
         str | None, Meta(description="Your own nn.Module to load the weights into, as in model.py:GPT.")
     ] = None
+    model_config: Annotated[
+        tuple[Annotated[str, Meta(min_length=1)], ...],
+        Meta(description="KEY=VALUE, or a JSON file: what a checkpoint does not record about its shape."),
+    ] = ()
     end_token: Annotated[
         tuple[Annotated[str, Meta(min_length=1)] | Annotated[int, Meta(ge=0)], ...],
         Meta(description="A marker or a token id that ends a reply, beside the model's own."),

@@ -64,6 +64,8 @@ def configure(flags: Mapping[str, Any], environment: Mapping[str, str], file: st
             values[setting.name] = convert(setting, value, f"{key} in {file}")
             if setting.name in PATHS:
                 values[setting.name] = beside(path, setting, values[setting.name])
+            elif setting.name == "model_config":
+                values[setting.name] = tuple(beside(path, setting, each) for each in values[setting.name])
     for key, text in environment.items():
         if key.startswith(PREFIX) and key != PREFIX + "CONFIG" and text and not is_service_link(key, text):
             setting = find(key, key, {PREFIX + name.upper(): each for name, each in SETTINGS.items()})
@@ -131,6 +133,8 @@ def split(text: str) -> Any:
 
 
 def convert(setting: Setting, value: Any, source: str) -> Any:
+    if setting.name == "model_config" and isinstance(value, Mapping):
+        value = [f"{key}={json.dumps(item, default=str)}" for key, item in value.items()]
     if setting.repeatable and isinstance(value, str | int):
         value = [value]
     try:

@@ -77,3 +77,5 @@ class Checkpoint:
     conventions: Conventions = field(default_factory=Conventions)
     sampling: Sampling = field(default_factory=Sampling)
     bos_ends_reply: bool = False  # its training documents were separated by BOS alone
+    step: int | None = None  # the training step at which it was saved
+    files: tuple[Path, ...] = ()  # the weight files that were chosen

@@ -1,0 +1,46 @@
+"""Reads --model-config: what a checkpoint does not record about its own shape."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from engine.errors import LoadError
+from engine.loading.files import read_json
+from engine.options import EngineOptions
+
+PYTHON_SPELLINGS = {"True": True, "False": False, "None": None}
+
+
+def given_config(options: EngineOptions) -> dict[str, Any]:
+    """The keys and values that the user gave. Of two entries with the same key, the later wins."""
+    config: dict[str, Any] = {}
+    for entry in options.model_config:
+        key, equals, text = entry.partition("=")
+        if equals and key.strip().isidentifier():
+            config[key.strip()] = parse_value(text.strip())
+        else:
+            config.update(read_config_file(entry))
+    return config
+
+
+def parse_value(text: str) -> Any:
+    """A number, a truth value or any other JSON is read as such. The rest is text."""
+    if text in PYTHON_SPELLINGS:
+        return PYTHON_SPELLINGS[text]
+    for parse in (json.loads, int, float):  # JSON has neither 10_000 nor .5
+        try:
+            return parse(text)
+        except ValueError:
+            continue
+    return text
+
+
+def read_config_file(name: str) -> dict[str, Any]:
+    try:
+        path = Path(name).expanduser()
+        found = path.is_file()
+    except (OSError, RuntimeError):
+        found = False
+    if not found:
+        raise LoadError(f"--model-config takes KEY=VALUE or a JSON file's path, and {name} is neither.")
+    return read_json(path)
