@@ -8,6 +8,8 @@ from typing import NamedTuple
 BLOCK_TOKENS = 16
 # The slot of the recurrent state before a sequence's first token. It reads as zeros.
 EMPTY_STATE = -1
+# What precedes a sequence's first token.
+NO_TOKEN = -1
 
 
 def blocks_for(tokens: int) -> int:
@@ -86,6 +88,10 @@ class Span(NamedTuple):
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    @property
+    def previous_token(self) -> int:
+        return self.sequence.tokens[self.start - 1] if self.start else NO_TOKEN
 
     def draft(self) -> list[int]:
         """The draft tokens. Valid until a token is appended to the sequence."""

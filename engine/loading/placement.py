@@ -67,5 +67,5 @@ def choose_precision(options: EngineOptions, device: torch.device, model_type: s
         return "int8"
     if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
         return "bfloat16"
-    # Gemma's activations exceed float16's range, in all of its variants.
-    return "float32" if "gemma" in model_type else "float16"
+    # Gemma's activations exceed float16's range, in all of its variants. nanochat's squared ones may.
+    return "float32" if "gemma" in model_type or model_type == "nanochat" else "float16"

@@ -1,18 +1,19 @@
 """The options that tell one decoder from another."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from engine.errors import LoadError
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "relu_squared"]
 # The parts of the network that have weights. Those from `attention_norm` on exist once a layer.
 Part = Literal[
     "embedding", "positions", "final_norm", "head",
     "layer_embedding", "layer_embedding_projection", "layer_embedding_norm",
+    "smear_gate", "smear_scale", "stream_scales", "embedding_scales", "backout_scale",
     # These two norms stand before and after the mixer, whatever its kind.
     "attention_norm", "post_attention_norm",
-    "qkv", "query_norm", "key_norm", "attention_out",
+    "qkv", "query_norm", "key_norm", "attention_out", "value_embedding", "value_gate",
     "recurrent_in", "convolution", "decay_rate", "decay_bias", "delta_scale", "recurrent_out",
     "mlp_norm", "mlp_in", "mlp_out", "post_mlp_norm",
     "router", "experts_in", "experts_out", "shared_expert_gate",
@@ -34,6 +35,13 @@ class QueryGrowth(NamedTuple):
     period: int
 
 
+class ValueEmbeddingShape(NamedTuple):
+    """Values gain the token's row of a table, times `scale` and a sigmoid gate for each KV head."""
+
+    gate_inputs: int  # the gate reads this many leading channels of the layer's input
+    scale: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class AttentionShape:
     heads: int
@@ -49,6 +57,8 @@ class AttentionShape:
     values_from_keys: bool = False  # one projection gives both
     gate: Literal["head", "element"] | None = None  # a sigmoid that multiplies the output
     kv_source: int | None = None  # an earlier layer whose keys and values this one reads, having none
+    # A new option stays out of the repr, which `fingerprint.py` hashes.
+    value_embedding: ValueEmbeddingShape | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads or not self.head_width:
@@ -149,6 +159,15 @@ class Architecture:
     logit_cap: float | None = None
     layer_embedding_width: int = 0  # of the embedding that a token has for each layer, if it has one
     layer_scales: bool = False  # each layer ends by multiplying the stream by a learnt number
+    # New options stay out of the repr, which `fingerprint.py` hashes.
+    norm_weights: bool = field(default=True, repr=False)
+    embedding_norm: bool = field(default=False, repr=False)
+    # If not 0, an embedding gains the previous token's, behind a gate that reads this many of its channels.
+    smear_gate_inputs: int = field(default=0, repr=False)
+    # Each layer starts from a learnt blend of the stream and the embedding.
+    blends_embedding: bool = field(default=False, repr=False)
+    # A learnt share of this layer's output is subtracted before the final norm.
+    backout_layer: int | None = field(default=None, repr=False)
 
     @property
     def window(self) -> int:
@@ -163,6 +182,8 @@ class Architecture:
             experts_width = layer.experts.count * layer.experts.width if layer.experts else 0
             feed_forward = self.width * (layer.mlp_width + experts_width) * (3 if self.gated else 2)
             total += layer.mixer.parameters(self.width) + feed_forward
+            if isinstance(layer.mixer, AttentionShape) and layer.mixer.value_embedding:
+                total += self.vocab_size * layer.mixer.kv_width
         return total
 
     @property

@@ -9,6 +9,7 @@ from torch import Tensor
 from engine.models.architecture import AttentionShape, Rotary
 from engine.models.builder import LayerBuilder, OutputProjection
 from engine.models.operations import Rows
+from engine.models.shortcuts import ValueEmbedding
 
 
 class Attention(Generic[Rows]):
@@ -26,6 +27,8 @@ class Attention(Generic[Rows]):
                 self._key_norm = build.norm("key_norm", shape.head_width if per_head else shape.kv_width)
         if shape.value_norm:
             self._value_norm = build.rms_norm(torch.ones(shape.head_width))
+        if shape.value_embedding:
+            self._value_embedding = ValueEmbedding(build, shape, shape.value_embedding)
         if shape.kv_source is not None:
             # Some checkpoints hold the projections that sharing has made idle.
             build.weights.skip(index, "qkv", "key_norm")
@@ -34,8 +37,11 @@ class Attention(Generic[Rows]):
     def __call__(self, x: Rows, angles: Callable[[Rotary], Rows]) -> Rows:
         """[rows, width] to [rows, heads × head_width]"""
         ops, shape = self._ops, self._shape
-        projected = ops.split(self._projection(self._norm(x)), list(self._widths.values()))
+        normed = self._norm(x)
+        projected = ops.split(self._projection(normed), list(self._widths.values()))
         parts = dict(zip(self._widths, projected, strict=True))
+        if shape.value_embedding:
+            parts["values"] = ops.add(parts["values"], self._value_embedding(normed))
 
         queries = self._query_norm(parts["queries"]) if shape.qk_norm else parts["queries"]
         if shape.rotary:

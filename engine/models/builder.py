@@ -40,6 +40,8 @@ class LayerBuilder(Generic[Rows]):
         return self.ops.table(weight)
 
     def norm(self, part: Part, width: int, scale: float = 1.0) -> Callable[[Rows], Rows]:
+        if not self.shape.norm_weights:
+            return self.rms_norm(torch.full((width,), scale))
         weight, bias = self.weights.take(part, self.layer, (width,))
         bias = None if bias is None else bias * scale
         return self.ops.norm(weight * scale, bias, self.shape.norm_epsilon, center=self.shape.layer_norm)

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import Generic, Protocol
 
+import torch
+
 from engine.models.architecture import AttentionShape, ConvolutionShape, DeltaNetShape, Layer, Rotary
 from engine.models.attention import Attention
 from engine.models.builder import LayerBuilder, OutputProjection
@@ -11,6 +13,7 @@ from engine.models.feed_forward import feed_forward
 from engine.models.layer_embeddings import LayerEmbeddings, LayerInput
 from engine.models.operations import Operations, Rows
 from engine.models.recurrent import GatedDeltaNet, ShortConvolution
+from engine.models.shortcuts import Shortcuts, Smear
 from engine.models.weights import Weights
 
 
@@ -58,6 +61,10 @@ class Decoder(Generic[Rows]):
         self._embedding = build.table("embedding", shape.vocab_size, shape.width)
         if shape.learned_positions:
             self._positions = build.table("positions", shape.learned_positions, shape.width)
+        if shape.embedding_norm:
+            self._embedding_norm = build.rms_norm(torch.ones(shape.width))
+        self._smear = Smear(build, self._embedding) if shape.smear_gate_inputs else None
+        self._shortcuts = Shortcuts(build)
         self._layer_embeddings = LayerEmbeddings(build) if shape.layer_embedding_width else None
         self._layers = [DecoderLayer(ops, weights, index) for index in range(len(shape.layers))]
         self._last_storing_layer = self._layers[shape.last_storing_layer]
@@ -73,17 +80,23 @@ class Decoder(Generic[Rows]):
         x = self._embedding.embed("token", shape.embedding_scale)  # [rows, width]
         if shape.learned_positions:
             x = ops.add(x, self._positions.embed("position"))
-        layer_embeddings = self._layer_embeddings(x) if self._layer_embeddings else None
+        if shape.embedding_norm:
+            x = self._embedding_norm(x)
+        if self._smear:
+            x = self._smear(x)
+        saved: dict[str, Rows] = {}  # what later layers read, beside the stream
+        if self._layer_embeddings:
+            saved["layer_embeddings"] = self._layer_embeddings(x)
         angles = cache(ops.angles)
-        for layer in self._layers:
+        for index, layer in enumerate(self._layers):
+            x = self._shortcuts.before_layer(index, x, saved)
             mixed = layer.mixer(x, angles)
             if layer is self._last_storing_layer:
                 # The rows that need no logits have now left all that later tokens will read.
-                if layer_embeddings is None:
-                    x, mixed = ops.keep_sampled(x, mixed)
-                else:
-                    x, mixed, layer_embeddings = ops.keep_sampled(x, mixed, layer_embeddings)
+                x, mixed, *kept = ops.keep_sampled(x, mixed, *saved.values())
+                saved = dict(zip(saved, kept, strict=True))
                 angles.cache_clear()
-            x = layer.after_mixer(x, mixed, layer_embeddings)
+            x = layer.after_mixer(x, mixed, saved.get("layer_embeddings"))
+            x = self._shortcuts.after_layer(index, x, saved)
         logits = self._head(self._final_norm(x))
         return ops.soft_cap(logits, shape.logit_cap) if shape.logit_cap else logits

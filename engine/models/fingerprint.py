@@ -1,5 +1,6 @@
 """A hash of a model's architecture and weights. KV block files are named after it."""
 
+import dataclasses
 from dataclasses import replace
 from typing import Any
 
@@ -29,6 +30,7 @@ class Fingerprint:
         # A set's order differs from run to run, and the biases themselves are hashed with the weights.
         shape = replace(architecture, biased=frozenset(), stretched_context=0)
         self._hash = xxh3_128(f"({format_1_description(shape) or shape}, {layout})".encode())
+        self._hash.update(options_outside_repr(shape).encode())
         self._layer: int | None = None
         self._held_back: list[Tensor] = []
 
@@ -52,6 +54,17 @@ class Fingerprint:
 
     def _hash_tensor(self, tensor: Tensor) -> None:
         self._hash.update(tensor.detach().contiguous().view(torch.uint8).numpy().data)
+
+
+def options_outside_repr(shape: Architecture) -> str:
+    """The newer options, where they are in use. For a model without them it is empty, so its hash stays."""
+    owners = [shape, *(layer.mixer for layer in shape.layers)]
+    return "".join(
+        f"{index}.{option.name}={getattr(owner, option.name)!r};"
+        for index, owner in enumerate(owners)
+        for option in dataclasses.fields(owner)
+        if not option.repr and getattr(owner, option.name) != option.default
+    )
 
 
 def format_1_description(shape: Architecture) -> str | None:

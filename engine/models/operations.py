@@ -26,6 +26,9 @@ class Table(Protocol[Rows]):
     def embed(self, index: Index, scale: float = 1.0) -> Rows:
         """The weight's row for each token, or for each position."""
 
+    def embed_previous(self) -> Rows:
+        """The weight's row for the token before each one. A sequence's first token gets zeros."""
+
 
 class DeltaRule(Protocol[Rows]):
     def __call__(self, queries: Rows, keys: Rows, values: Rows, strengths: Rows, decays: Rows, /) -> Rows:

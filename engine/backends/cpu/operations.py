@@ -215,6 +215,12 @@ class NativeTable:
         )
         return out
 
+    def embed_previous(self) -> Recorded:
+        program, out = self.ops.program, self.ops.rows(len(self.mean))
+        spread, mean = program.constant(self.spread), program.constant(self.mean)
+        program.embed_previous(self.packed, spread, mean, out.buffer)
+        return out
+
 
 def native_activation(activation: Activation | None) -> _native.Activation:
     return _native.Activation[activation or "none"]

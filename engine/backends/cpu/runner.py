@@ -38,6 +38,7 @@ class NativeRunner(Runner):
             raise LoadError(f"int8 supports heads up to {_native.MAX_HEAD} wide. Set --precision float32.")
         self.max_rows = MAX_PREFILL_TOKENS + max_batch
         self.row_cost = 1.0 if instruction_set == "portable" else ROW_COST
+        self._reads_previous_tokens = weights.architecture.smear_gate_inputs > 0
         self._layout = KVLayout(kv_layers)
         self._program = _native.Program(instruction_set, threads, self.max_rows)
         decoder = Decoder(NativeOps(self._program, self._layout), weights)
@@ -49,6 +50,8 @@ class NativeRunner(Runner):
         return reserve(self._program, self._layout, sizes)
 
     def forward(self, spans: list[Span]) -> Tensor:
+        if self._reads_previous_tokens:
+            self._program.set_previous_tokens([span.previous_token for span in spans])
         self._program.run(spans)
         return self._logits[: sum(span.sampled for span in spans)]
 

@@ -15,7 +15,7 @@ from engine.backends.torch.cache import PagedCache
 from engine.backends.torch.step import StepLayout
 from engine.models.architecture import Activation, DeltaNetShape, ExpertsShape, QueryGrowth, Rotary
 from engine.models.operations import DeltaRule, Index
-from engine.sequence import Span
+from engine.sequence import NO_TOKEN, Span
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -23,6 +23,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
     "sigmoid": torch.sigmoid,
+    "relu_squared": lambda x: functional.relu(x).square(),
 }
 
 
@@ -218,3 +219,7 @@ class TorchMatrix:
     def embed(self, index: Index, scale: float = 1.0) -> Tensor:
         step = self.ops.step
         return self.weight.index_select(0, step.tokens if index == "token" else step.positions) * scale
+
+    def embed_previous(self) -> Tensor:
+        tokens = self.ops.step.previous_tokens()
+        return self.weight.index_select(0, tokens.clamp(min=0)) * (tokens != NO_TOKEN)[:, None]

@@ -41,6 +41,11 @@ class StepLayout:
             self._slots[is_sliding] = self.indices(slots)
         return self._slots[is_sliding]
 
+    def previous_tokens(self) -> Tensor:
+        """The token before each row's, or `NO_TOKEN`."""
+        shifted = [[span.previous_token, *span.tokens[:-1]] for _, span in self.spans]
+        return self.indices([token for tokens in shifted for token in tokens])
+
     def sampled_only(self) -> "StepLayout":
         spans = [
             span._replace(tokens=span.tokens[-span.sampled :], start=span.end - span.sampled)

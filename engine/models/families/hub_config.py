@@ -12,7 +12,7 @@ from engine.models.rotary import Positive, Rope
 Size = Annotated[int, Meta(ge=1)]
 LayerType = Literal["full_attention", "sliding_attention"]
 ACTIVATIONS: dict[str, Activation] = {
-    "silu": "silu", "swish": "silu", "relu": "relu", "gelu": "gelu",
+    "silu": "silu", "swish": "silu", "relu": "relu", "relu2": "relu_squared", "gelu": "gelu",
     "gelu_new": "gelu_tanh", "gelu_fast": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh",
 }  # fmt: skip
 

@@ -11,6 +11,8 @@ namespace rushlight {
 constexpr int FULL_TABLE = 0, WINDOW_TABLE = 1, TABLES = 2;
 // The slot of the recurrent state before a sequence's first token. It is all zeros.
 constexpr int EMPTY_STATE = -1;
+// What precedes a sequence's first token.
+constexpr int NO_TOKEN = -1;
 
 // Consecutive tokens of one sequence.
 struct Span {
@@ -27,6 +29,7 @@ struct Row {
   int blocks[TABLES];
   int state_before, state_after;
   bool sampled;
+  int previous_token = NO_TOKEN;  // set only if the network embeds it
 };
 
 // Near the end of the network, it is cut down to the sampled rows.

@@ -92,7 +92,8 @@ NB_MODULE(_native, module) {
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("relu", Activation::relu)
-      .value("sigmoid", Activation::sigmoid);
+      .value("sigmoid", Activation::sigmoid)
+      .value("relu_squared", Activation::relu_squared);
 
   nb::class_<Matrix>(module, "Matrix");
 
@@ -157,6 +158,8 @@ NB_MODULE(_native, module) {
           },
           nb::rv_policy::reference_internal)
       .def("embed", &Program::embed)
+      .def("embed_previous", &Program::embed_previous)
+      .def("set_previous_tokens", &Program::set_previous_tokens)
       .def("angles", &Program::angles)
       .def("norm", &Program::norm, "x"_a, "weight"_a, "bias"_a.none(), "epsilon"_a, "center"_a, "out"_a)
       .def("add", &Program::add)

@@ -25,7 +25,7 @@ constexpr int MAX_HEAD = 512;
 
 using Half = uint16_t;  // the bits of a float16
 
-enum class Activation { none, silu, gelu, gelu_tanh, relu, sigmoid };
+enum class Activation { none, silu, gelu, gelu_tanh, relu, sigmoid, relu_squared };
 
 // Int8 weights in panels, each two vectors of outputs wide, padded with zeros.
 struct Matrix {

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <numeric>
 #include <stdexcept>
+#include <utility>
 
 namespace rushlight {
 namespace {
@@ -85,6 +86,20 @@ void Program::embed(const Matrix& table, bool by_position, float scale, Buffer o
   limit = std::min(limit, table.panels * 2 * kernels_.lanes);
   record_per_row([=, this](int row) {
     kernels_.unpack(table, by_position ? batch_.rows[row].position : batch_.rows[row].token, scale, out[row]);
+  });
+}
+
+void Program::embed_previous(const Matrix& table, Buffer spread, Buffer mean, Buffer out) {
+  token_limit_ = std::min(token_limit_, table.panels * 2 * kernels_.lanes);
+  embeds_previous_ = true;
+  record_per_row([=, this](int row) {
+    const int token = batch_.rows[row].previous_token;
+    if (token == NO_TOKEN) {
+      std::fill_n(out[row], out.width, 0.f);
+      return;
+    }
+    kernels_.unpack(table, token, 1, out[row]);
+    for (int i = 0; i < out.width; i++) out[row][i] = out[row][i] * spread.data[i] + mean.data[i];
   });
 }
 
@@ -269,8 +284,24 @@ void Program::lay_out(std::vector<Span> spans) {
   require(batch_.size() <= max_rows_, "the step has too many rows");
 }
 
+void Program::lay_out_previous_tokens() {
+  // They are used up, so that a step can never run with an earlier step's.
+  const std::vector<int> before_spans = std::exchange(previous_tokens_, {});
+  require(before_spans.size() == batch_.spans.size(), "each span needs its previous token");
+  auto row = batch_.rows.begin();
+  for (size_t span = 0; span < before_spans.size(); span++) {
+    int previous = before_spans[span];
+    require(previous >= NO_TOKEN && previous < token_limit_, "a token is out of range");
+    for (int token : batch_.spans[span].tokens) {
+      (row++)->previous_token = previous;
+      previous = token;
+    }
+  }
+}
+
 void Program::run(std::vector<Span> spans) {
   lay_out(std::move(spans));
+  if (embeds_previous_) lay_out_previous_tokens();
   for (const Stage& stage : stages_) {
     if (batch_.size() == 0) return;
     quantized_.height = tile_height(batch_.size(), kernels_.tile);

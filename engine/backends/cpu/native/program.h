@@ -34,6 +34,8 @@ class Program {
 
   // Recording.
   void embed(const Matrix& table, bool by_position, float scale, Buffer out);
+  // The previous token's row × spread + mean, or zeros for a sequence's first token.
+  void embed_previous(const Matrix& table, Buffer spread, Buffer mean, Buffer out);
   void angles(Buffer frequencies, float scale, Buffer out);
   void position_scale(float growth, int period, Buffer out);
   void norm(Buffer in, Buffer weight, std::optional<Buffer> bias, float epsilon, bool center, Buffer out);
@@ -55,6 +57,8 @@ class Program {
   void keep_sampled(std::vector<Buffer> in, std::vector<Buffer> out);
 
   // Running.
+  // The token before each span of the next step. Only `embed_previous` needs them.
+  void set_previous_tokens(std::vector<int> tokens) { previous_tokens_ = std::move(tokens); }
   void run(std::vector<Span> spans);
   std::vector<int> sample(const std::vector<const float*>& logits, int count,
                           const std::vector<SampleParams>& params);
@@ -73,6 +77,7 @@ class Program {
   void record_across_rows(std::function<void()> op);
   void check(const Span& span) const;
   void lay_out(std::vector<Span> spans);
+  void lay_out_previous_tokens();
   void multiply(const Linear& op);
 
   const Kernels& kernels_;
@@ -88,6 +93,8 @@ class Program {
   float* offsets_;         // and what its common weights give, for each row
   int quantized_groups_ = 0;
   int token_limit_, position_limit_;  // the sizes of the embedding tables
+  bool embeds_previous_ = false;
+  std::vector<int> previous_tokens_;
   std::vector<std::vector<float>> sample_scratch_;
   Batch batch_{};
 };

@@ -113,6 +113,8 @@ INLINE Floats activate(Floats x, Activation kind) {
       return max(x, Floats{});
     case Activation::sigmoid:
       return times_sigmoid(splat(1.f), x);
+    case Activation::relu_squared:
+      return max(x, Floats{}) * x;
     default:
       return x;
   }
