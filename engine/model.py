@@ -6,6 +6,7 @@ from functools import cached_property
 
 from engine.audio import Codes
 from engine.request import Sampling
+from engine.text.calculator_markers import CalculatorMarkers
 from engine.text.tokenizer import Tokenizer
 
 
@@ -35,6 +36,11 @@ class Model:
         """The unused token ids below `size`, which are never sampled."""
         without_text = [*self.tokenizer.gaps, *range(self.tokenizer.size, self.size)]
         return [token for token in without_text if token not in self._code_tokens]
+
+    @cached_property
+    def calculator(self) -> CalculatorMarkers | None:
+        """Set if the model can call a calculator in mid-reply, as nanochat does."""
+        return CalculatorMarkers.of(self.tokenizer)
 
     def ends_for(self, sampling: Sampling) -> frozenset[int]:
         """The tokens that end a reply.

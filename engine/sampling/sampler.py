@@ -93,7 +93,8 @@ class Sampler:
             apply_edits(candidates, edits)
         self._mask_gaps(candidates, list(rows))
         params = [each.state.params(size) for each in rows.values()]
-        tokens = dict(zip(rows, self._runner.sample(candidates, list(rows), params), strict=True))
+        drawn = zip(rows, self._runner.sample(candidates, list(rows), params), strict=True)
+        tokens = {row: rows[row].state.unless_forced(token) for row, token in drawn}
 
         logprobs: dict[int, Logprob] = {}
         for top, members, table in tables:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from engine.backends.runner import SampleParams
 from engine.model import Model
 from engine.request import Logprob, Request
+from engine.sampling.calculator import Calculator
 from engine.sampling.grammar import GrammarState
 from engine.sampling.penalties import Penalties, TokenValues
 from engine.sampling.thinking_budget import ThinkingBudget
@@ -65,6 +66,7 @@ class SamplerState:
         self._penalties = Penalties.of(request.sampling, len(self.tokens))
         self._grammar = GrammarState(request.grammar, plan.end_tokens) if request.grammar else None
         self._budget = ThinkingBudget.of(request, plan.model.tokenizer)
+        self._calculator = Calculator.of(request, plan.model)
         self.edits_logits = bool(self._penalties or plan.bias or self._grammar or self._budget)
 
     def edits(self) -> LogitEdits:
@@ -90,6 +92,12 @@ class SamplerState:
         top_k = sampling.top_k if sampling.top_k < candidates else 0
         return SampleParams(self._plan.temperature, top_k, sampling.top_p, sampling.min_p, uniform)
 
+    def unless_forced(self, sampled: int) -> int:
+        """A calculator's result takes the sampled token's place, so no penalty or bias can change it."""
+        if self._calculator and self._calculator.forced:
+            return self._calculator.forced[0]
+        return sampled
+
     def advance(self, token: int) -> bool:
         """Take in a sampled token. Returns whether it ends the reply."""
         self.tokens.append(token)
@@ -99,13 +107,17 @@ class SamplerState:
             self._penalties.count_last(self.tokens)
         if self._budget:
             self._budget.advance(token)
+        if self._calculator:
+            self._calculator.advance(token)
         if self._grammar:
             self._grammar.advance(token)
             return self._grammar.is_complete
         return False
 
     def forced_tokens(self) -> list[int]:
-        """The next tokens, as far as the grammar leaves no choice."""
+        """The next tokens, as far as the grammar or the calculator leaves no choice."""
+        if self._calculator:
+            return list(self._calculator.forced)
         return self._grammar.forced_tokens() if self._grammar else []
 
     def _banned_tokens(self) -> NDArray[numpy.bool_] | None:

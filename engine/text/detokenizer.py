@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from engine.request import Logprob, Request
+from engine.text.calculator_markers import CalculatorNotation
 from engine.text.stops import StopMatcher
 from engine.text.thinking import ThinkingSplitter
 from engine.text.tokenizer import Tokenizer
@@ -39,6 +40,7 @@ class Detokenizer:
         self._drops_space = request.drops_space  # until the first token with text
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._splitter = ThinkingSplitter(request.thinking) if request.thinking else None
+        self._notation = CalculatorNotation.of(tokenizer, request.spoken)
         self._stops = StopMatcher(request.sampling.stop)
         self._held_logprobs: deque[HeldLogprob] = deque()
         self._tokens = 0
@@ -55,6 +57,12 @@ class Detokenizer:
 
     def push(self, token: int, logprob: Logprob | None = None) -> Released:
         self._tokens += 1
+        if self._notation and (text := self._notation.text_at(token)):
+            released = self._add_text(self._utf8.decode(text.encode()))
+            return released if self.stopped else released.then(self._push_own_text(token, logprob))
+        return self._push_own_text(token, logprob)
+
+    def _push_own_text(self, token: int, logprob: Logprob | None) -> Released:
         if token in self._tokenizer.special and token not in self._spoken:
             return self._add_text("")
         spelt = self._tokenizer.token_bytes(token)
@@ -75,7 +83,10 @@ class Detokenizer:
         """Release what was held back. An unfinished character becomes U+FFFD."""
         if self.stopped:
             return Released()
-        return self._add_text(self._utf8.decode(b"", final=True), last=True).then(self.interrupt())
+        text = self._utf8.decode(b"", final=True)
+        if self._notation:
+            text += self._notation.text_at_end()
+        return self._add_text(text, last=True).then(self.interrupt())
 
     def _add_text(self, text: str, last: bool = False) -> Released:
         reasoning = ""

@@ -65,8 +65,9 @@ def prepare(body: CompletionRequest, served: ServedModel, allowance: Allowance) 
         top_logprobs=body.logprobs,
         scores_prompt=bool(body.echo) and body.logprobs is not None,
         grammar=grammar,
-        # A grammar may spell its text with these special tokens, so the reply must show them.
-        spoken=served.chat.spoken if grammar else frozenset(),
+        # A grammar may spell its text with special tokens, so the reply must show them.
+        # So must a calculator's markers be shown, for the completion to be sent back as a prompt.
+        spoken=served.chat.spoken if grammar else frozenset(served.model.calculator or ()),
         cache_salt=body.cache_salt or "",
         keeps=bos_tokens if may_shift else None,
     )
