@@ -7,6 +7,7 @@ from engine.loading.checkpoint import Checkpoint
 from engine.loading.files import INDEX_SUFFIX, weight_files
 from engine.loading.formats.folder import open_folder
 from engine.loading.formats.gguf import open_gguf
+from engine.loading.formats.nanochat import open_nanochat
 from engine.loading.formats.training import open_training_checkpoint
 from engine.loading.gguf_names import gguf_models
 from engine.options import EngineOptions
@@ -15,6 +16,8 @@ TRAINING_SUFFIXES = (".pt", ".pth", ".ckpt")
 
 
 def open_checkpoint(path: Path, options: EngineOptions) -> Checkpoint:
+    if nanochat := open_nanochat(path, options):
+        return nanochat
     if path.is_dir():
         names = [file.name for file in path.iterdir()]
         ggufs = gguf_models(names)

@@ -10,8 +10,10 @@ from engine.loading.files import read_json, read_text
 from engine.loading.pickles import read_plain_pickle
 from engine.loading.tokenizers.classes import CLASSES, choose_class, declared_class
 from engine.loading.tokenizers.declarations import named_tokens, read_settings
+from engine.loading.tokenizers.nanochat import nanochat_conventions
 from engine.loading.tokenizers.pretrained import from_json, from_vocab_and_merges
 from engine.loading.tokenizers.sentencepiece import convert_sentencepiece, from_sentencepiece
+from engine.loading.tokenizers.tiktoken import from_tiktoken, is_tiktoken
 from engine.text.character_tokenizer import CharacterTokenizer
 from engine.text.tokenizer import Tokenizer
 
@@ -25,6 +27,8 @@ def find_tokenizer(folder: Path, elsewhere: Iterable[Path] = ()) -> Path | None:
     candidates = [*(folder / name for name in NAMES), *(others if len(others) == 1 else []), *elsewhere]
     if (folder / "merges.txt").is_file():
         candidates.append(folder / "vocab.json")
+    if is_tiktoken(folder / "tokenizer.pkl"):
+        candidates.append(folder / "tokenizer.pkl")
     return next((path for path in candidates if path.is_file()), None)
 
 
@@ -46,7 +50,8 @@ def read_vocabulary(path: Path) -> Vocabulary:
         implied["bos_token"] = tokenizer.token_bytes(tokenizer.start[0]).decode()
     if path.is_dir():
         implied |= {name: text for name, text in default_tokens(file).items() if text in tokenizer.added}
-    return Vocabulary(tokenizer, read_conventions(file.parent).over(Conventions(named_tokens=implied)))
+    conventions = read_conventions(file.parent).over(Conventions(named_tokens=implied))
+    return Vocabulary(tokenizer, conventions.over(nanochat_conventions(tokenizer)))
 
 
 def default_tokens(file: Path) -> dict[str, str]:
@@ -63,6 +68,8 @@ def read_tokenizer(path: Path, as_transformers: bool) -> Tokenizer:
     try:
         with path.open("rb") as file:
             start = file.read(64)
+        if is_tiktoken(path):
+            return from_tiktoken(path)
         if start.startswith(b"\x80"):
             return CharacterTokenizer(characters(read_plain_pickle(path)))
         settings = read_settings(path.parent)
