@@ -89,7 +89,8 @@ class ChatProcessor:
         budget = reasoning.budget_for(chat.effort, variables)
         if budget != 0 and chat.reasoning_budget is not None:
             budget = chat.reasoning_budget
-        block, thinking = self._thinking(chat, dialect, prompt.tokens, budget)
+        may_reason = budget != 0 and may_reason_first(chat, dialect, variables)
+        block, thinking = self._thinking(chat, dialect.markers, prompt.tokens, may_reason, budget)
         drops_space = self._prompter.format.drops_space and not chat.continues
         spec = GrammarSpec(
             tools.toolbox, tools.syntax, chat.schema, block, drops_space, dialect.markers, chat.grammar
@@ -110,6 +111,11 @@ class ChatProcessor:
         parsers = [ReplyParser(tools, chat.is_constrained) for _ in range(chat.choices)]
         return PreparedChat(request, parsers, prompt.dropped_tokens)
 
+    def count_tokens(self, chat: ChatInput) -> int:
+        """The length of the prompt. No grammar is compiled for it."""
+        variables = reasoning.template_variables(chat.effort, chat.template_variables)
+        return len(self._prompt(chat, variables).tokens)
+
     def _prompt(self, chat: ChatInput, variables: Mapping[str, Any]) -> Prompt:
         encode = partial(
             self._prompter.prompt, variables=variables, continues=chat.continues, toolbox=chat.toolbox
@@ -119,15 +125,18 @@ class ChatProcessor:
         return Prompt(*Truncation(chat.messages, encode, self._model.context, chat.sampling.max_tokens).fit())
 
     def _thinking(
-        self, chat: ChatInput, dialect: Dialect, prompt: list[int], budget: int | None
+        self,
+        chat: ChatInput,
+        markers: reasoning.ReplyMarkers,
+        prompt: list[int],
+        may_reason: bool,
+        budget: int | None,
     ) -> tuple[reasoning.Block, Thinking | None]:
-        markers = dialect.markers
         if chat.continues:
             block = reasoning.block_in_continued(chat.messages[-1], markers)
             if block == "none":
                 return block, None  # the answer has begun, so a later `<think>` is only text
         else:
-            may_reason = dialect.can_reason and budget != 0
             block = reasoning.block_after_prompt(prompt, self._model, markers, may_reason)
         return block, Thinking(
             is_open=block == "open",
@@ -141,6 +150,13 @@ class ChatProcessor:
 
     def _sampling(self, chat: ChatInput, tool_stops: tuple[str, ...]) -> Sampling:
         return replace(chat.sampling, stop=(*chat.sampling.stop, *self._prompter.format.stops, *tool_stops))
+
+
+def may_reason_first(chat: ChatInput, dialect: Dialect, variables: Mapping[str, Any]) -> bool:
+    # A model that never learnt to reason would take the opening marker as its way out of a constraint.
+    if chat.is_constrained and not variables.get("enable_thinking"):
+        return dialect.is_known_to_reason
+    return dialect.can_reason
 
 
 def plan_tools(chat: ChatInput, dialect: Dialect) -> ToolPlan:

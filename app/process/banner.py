@@ -24,11 +24,12 @@ def banner(service: Service, port: int) -> str:
 
 def describe(served: ServedModel) -> list[str]:
     model, dialect = served.model, served.prompter.dialect
+    markers = dialect.markers
     size = f"{model.parameters / 1e6:,.1f}M" if model.parameters >= 1e6 else f"{model.parameters:,}"
     return [
         f"  model      {', '.join(served.names)} ({size} parameters, {model.context} tokens of context)",
         f"  precision  {model.precision} ({model.runs_on})",
         f"  tools      {served.prompter.tool_dialect.describe_calls()}",
-        *([f"  reasoning  {dialect.markers.open} … {dialect.markers.close}"] if dialect.can_reason else []),
+        *([f"  reasoning  {markers.open} … {markers.close}"] if dialect.is_known_to_reason else []),
         *(f"  note       {notice}" for notice in model.notices + served.prompter.format.notices),
     ]

@@ -40,6 +40,14 @@ def test_it_calls_a_tool_unforced_and_uses_the_result(granite):
     assert "17" in granite.text([*messages, message, result], **fields)
 
 
+def test_a_constrained_answer_does_not_escape_into_reasoning(granite):
+    """Its vocabulary reserves `<think>`, but it was never trained to reason."""
+    question = user("Sentiment of: I loved it")
+    assert "reasoning" not in granite.banner
+    assert granite.text(question, guided_choice=["positive", "negative"], max_tokens=30) == "positive"
+    assert granite.text(question, response_format={"type": "json_object"}, max_tokens=30).startswith("{")
+
+
 def test_its_logits_stay_close_to_float32():
     messages = [*user("Explain this."), {"role": "assistant", "content": PROSE[30_000:32_000]}]
     tokens = transformers.AutoTokenizer.from_pretrained(GRANITE).apply_chat_template(messages)["input_ids"]

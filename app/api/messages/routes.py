@@ -47,6 +47,4 @@ async def count_message_tokens(context: Context) -> MessagesTokenCount:
 
 def count_tokens(body: MessagesRequest, served: ServedModel) -> int:
     # Clients count to learn whether a conversation still fits, so it is never truncated.
-    chat = replace(chat_input(body, served), truncates=False)
-    [prompt] = served.chat.prepare(chat).request.prompts
-    return len(prompt)
+    return served.chat.count_tokens(replace(chat_input(body, served), truncates=False))

@@ -16,7 +16,7 @@ from app.chat.dialect.call_writers import (
     write_hermes,
 )
 from app.chat.dialect.habits import ANSWER, NAMES, PURPOSE, QUESTION, AdaptedTemplate, assistant
-from app.chat.dialect.reply_markers import learn_reasoning
+from app.chat.dialect.reply_markers import learn_reasoning, markers_in_vocabulary
 from app.chat.messages import Message
 from app.chat.prompt.template import Template
 from app.chat.reasoning import ReplyMarkers
@@ -41,6 +41,8 @@ class OwnCalls:
 class Dialect:
     template: AdaptedTemplate
     can_reason: bool
+    # Its template shows reasoning. A vocabulary alone proves little: Granite only reserves the markers.
+    is_known_to_reason: bool
     markers: ReplyMarkers
     lists_tools: bool
     writes_calls: bool
@@ -71,7 +73,8 @@ def learn_dialect(source: Template, added_tokens: Collection[str]) -> Dialect:
     listing = first_that_shows(PURPOSE, template, [{"tools_variable": name} for name in TOOLS_VARIABLES])
     template = listing or template
     calling = set_to_write_calls(template)
-    template, own_markers = learn_reasoning(calling or template, added_tokens)
+    template, shown_markers = learn_reasoning(calling or template)
+    own_markers = shown_markers or markers_in_vocabulary(added_tokens)
     markers = own_markers or ReplyMarkers()
     calls = None
     if calling:
@@ -79,7 +82,13 @@ def learn_dialect(source: Template, added_tokens: Collection[str]) -> Dialect:
     elif listing:
         calls = known_calls(template.trial(), added_tokens)
     return Dialect(
-        template, own_markers is not None, markers, listing is not None, calling is not None, calls
+        template,
+        can_reason=own_markers is not None,
+        is_known_to_reason=shown_markers is not None,
+        markers=markers,
+        lists_tools=listing is not None,
+        writes_calls=calling is not None,
+        calls=calls,
     )
 
 

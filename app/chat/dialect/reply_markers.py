@@ -20,10 +20,8 @@ KNOWN_MARKERS = (
 CALL = tool_call(CALL_IDS[0], NAMES[0], {})
 
 
-def learn_reasoning(
-    template: AdaptedTemplate, added_tokens: Collection[str]
-) -> tuple[AdaptedTemplate, ReplyMarkers | None]:
-    """The template, set to the key under which it reads reasoning, and the markers if the model has any."""
+def learn_reasoning(template: AdaptedTemplate) -> tuple[AdaptedTemplate, ReplyMarkers | None]:
+    """The template, set to the key under which it reads reasoning, and the markers if it shows any."""
     for key in REASONING_KEYS:
         keyed = template.with_habits(reasoning_key=key)
         # Some keep reasoning only where it leads to a call.
@@ -32,12 +30,14 @@ def learn_reasoning(
                 return keyed, with_answer_markers(markers, keyed)
     source = template.template.source
     in_template = [known for known in KNOWN_MARKERS if known.close in source]
-    in_vocabulary = [
-        known for known in KNOWN_MARKERS if known.close in added_tokens or known.open in added_tokens
-    ]
     if "think>" in source:
         in_template.append(ReplyMarkers())
-    return template, next(iter(in_template + in_vocabulary), None)
+    return template, next(iter(in_template), None)
+
+
+def markers_in_vocabulary(added_tokens: Collection[str]) -> ReplyMarkers | None:
+    found = (known for known in KNOWN_MARKERS if known.close in added_tokens or known.open in added_tokens)
+    return next(found, None)
 
 
 def markers_around_thought(template: AdaptedTemplate, reply: Message) -> ReplyMarkers | None:
