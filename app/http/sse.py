@@ -44,8 +44,9 @@ class EventStream:
             await self._write(frames)
 
     async def end(self, frames: bytes) -> None:
-        self._heartbeat.cancel()
-        await send_body(self._send, frames)
+        async with self._writing:
+            self._heartbeat.cancel()
+            await send_body(self._send, frames)
 
     async def comment(self, text: str) -> None:
         await self._write(f": {text}\n\n".encode())
