@@ -37,17 +37,17 @@ class ResponseTool(PlainTool):
 ResponseTools = Annotated[list[ResponseTool], Meta(max_length=limits.TOOLS)]
 
 
-class NamedTool(Struct, omit_defaults=True):
+class ChosenTool(Struct, omit_defaults=True):
     type: str
     name: ToolName | None = None
     namespace: ToolName | None = None
 
 
-class ChosenTools(NamedTool, omit_defaults=True):
+class ToolSelection(ChosenTool, omit_defaults=True):
     """One tool, or with the type `allowed_tools` a list of them."""
 
     mode: Literal["auto", "required"] | None = None
-    tools: Annotated[list[NamedTool], Meta(max_length=limits.TOOLS)] | None = None
+    tools: Annotated[list[ChosenTool], Meta(max_length=limits.TOOLS)] | None = None
 
 
-ResponseToolChoice = Literal["none", "auto", "required"] | ChosenTools
+ResponseToolChoice = Literal["none", "auto", "required"] | ToolSelection

@@ -9,7 +9,7 @@ from app import limits
 from app.api.responses import custom_tools
 from app.api.responses.item_structs import AdditionalTools, Item, ToolSearchOutput
 from app.api.responses.tool_names import FlatNames, QualifiedName
-from app.api.responses.tool_structs import NamedTool, PlainTool, ResponseTool, ResponseToolChoice
+from app.api.responses.tool_structs import ChosenTool, PlainTool, ResponseTool, ResponseToolChoice
 from app.chat.tools.toolbox import Tool, Toolbox, choose_tools
 from app.errors import ApiError, required, unsupported
 
@@ -82,7 +82,7 @@ class OfferedTools:
             return custom_tools.as_function(tool, name, offer.param)
         return Tool(name, tool.description, tool.parameters, bool(tool.strict))
 
-    def _chosen(self, named: NamedTool, param: str) -> list[str]:
+    def _chosen(self, named: ChosenTool, param: str) -> list[str]:
         """The flat names of the tools that one entry of a tool choice means."""
         if not named.name:
             raise required(f"{param}.name")
@@ -107,7 +107,7 @@ def check_tools(tools: Sequence[ResponseTool], param: str) -> None:
     OfferedTools(tools, (), param).toolbox("auto", parallel=True)
 
 
-def is_hosted(tool: PlainTool | NamedTool) -> bool:
+def is_hosted(tool: PlainTool | ChosenTool) -> bool:
     """Hosted tools are told by having no name, so that new ones need no change here."""
     if tool.type in (*CALLABLE_TYPES, "namespace"):
         return False
