@@ -53,6 +53,9 @@ class UserNetwork:
 
     config: Mapping[str, Any] | StandIn
     tensors: Tensors
+    # What these tensors would be read as without --model-class, or else it raises LoadError. It takes the
+    # settings found on the built module, which rank below the checkpoint's config and --model-config.
+    as_built_in: Callable[[Mapping[str, Any]], Weights] | None = None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A model in the layout that transformers saves."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -47,7 +48,7 @@ def open_folder(folder: Path, options: EngineOptions, weights_file: Path | None 
 
 def describe_network(config: dict[str, Any], files: list[Path], options: EngineOptions) -> Network:
     if options.model_class:
-        return UserNetwork(config, open_weights(files))
+        return UserNetwork(config, open_weights(files), partial(as_built_in, config, files, options.context))
     model_type = str(config.get("model_type"))
     text = text_config(config)
     if text.get("model_type") in FAMILIES:
@@ -60,6 +61,15 @@ def describe_network(config: dict[str, Any], files: list[Path], options: EngineO
                 ) from None
             return TransformersNetwork(model_type, files[0].parent, open_weights(files), reason=str(error))
     return TransformersNetwork(model_type, files[0].parent, open_weights(files))
+
+
+def as_built_in(
+    config: dict[str, Any], files: list[Path], context: int | None, settings: Mapping[str, Any]
+) -> Weights:
+    text = {**settings, **text_config(config)}
+    if text.get("model_type") not in FAMILIES:
+        raise LoadError(f"The model_type {text.get('model_type')!r} is not a built-in family.")
+    return describe_decoder(text, files, context).weights
 
 
 def describe_decoder(config: dict[str, Any], files: list[Path], context: int | None) -> DecoderNetwork:

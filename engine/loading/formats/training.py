@@ -57,9 +57,9 @@ def fields_of(config: object) -> Mapping[str, Any]:
 
 
 def describe_network(config: Mapping[str, Any] | StandIn, state: Tensors, options: EngineOptions) -> Network:
-    if options.model_class:
-        return UserNetwork(config, state)
     fields = fields_of(config)
+    if options.model_class:
+        return UserNetwork(config, state, lambda settings: recognise({**settings, **fields}, state)[1])
     trainer, weights = recognise(fields, state)
     notice = f"The checkpoint is read as {trainer}'s."
     unknown = map(str, fields.keys() - UNDERSTOOD.get(trainer, set()))
