@@ -20,6 +20,6 @@ set(native engine/backends/cpu/native)
 add_subdirectory(${native}/kernels)
 nanobind_add_module(_native NOMINSIZE
   ${native}/bindings.cpp ${native}/experts.cpp ${native}/paged_attention.cpp ${native}/pool.cpp
-  ${native}/program.cpp ${native}/recurrent_state.cpp)
+  ${native}/program.cpp ${native}/program_primitives.cpp ${native}/recurrent_state.cpp)
 target_link_libraries(_native PRIVATE kernels Threads::Threads)
 install(TARGETS _native LIBRARY DESTINATION engine/backends/cpu)

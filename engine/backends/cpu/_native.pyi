@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
 
 from numpy import float32, uint8
@@ -23,6 +23,28 @@ class Activation(Enum):
     relu = 4
     sigmoid = 5
     relu_squared = 6
+
+class Function(Enum):
+    tanh = 0
+    erf = 1
+    exp = 2
+    expm1 = 3
+    log = 4
+    log1p = 5
+    sqrt = 6
+    sin = 7
+    cos = 8
+    abs = 9
+    add = 10
+    subtract = 11
+    multiply = 12
+    divide = 13
+    maximum = 14
+    minimum = 15
+    power = 16
+    greater = 17
+    greater_equal = 18
+    where = 19
 
 class Matrix: ...
 
@@ -62,6 +84,13 @@ class Program:
     def view(self, buffer: Buffer, /) -> NDArray[float32]: ...
     def blocks(self, table: int, /) -> NDArray[uint8]: ...
     def states(self) -> NDArray[uint8]: ...
+    def lookup(self, table: Buffer, by_position: bool, out: Buffer, /) -> None: ...
+    def gather(self, sources: Sequence[Buffer], columns: Sequence[int], out: Buffer, /) -> None: ...
+    def elementwise(self, function: Function, inputs: Sequence[Buffer], out: Buffer, /) -> None: ...
+    def sums(self, x: Buffer, out: Buffer, /) -> None: ...
+    def call(
+        self, callback: Callable[[list[NDArray[float32]]], None], buffers: Sequence[Buffer], /
+    ) -> None: ...
     def embed(self, table: Matrix, by_position: bool, scale: float, out: Buffer, /) -> None: ...
     def embed_previous(self, table: Matrix, spread: Buffer, mean: Buffer, out: Buffer, /) -> None: ...
     def set_previous_tokens(self, tokens: Sequence[int], /) -> None: ...

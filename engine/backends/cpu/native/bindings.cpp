@@ -32,6 +32,20 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
+// The views are made for each call. If the callback held them, it would keep its own program alive.
+void record_call(Program& program, nb::callable callback, std::vector<Buffer> buffers) {
+  program.call([=](int rows) {
+    nb::gil_scoped_acquire gil;
+    nb::list views;
+    for (const Buffer& buffer : buffers) {
+      views.append(nb::ndarray<nb::numpy, float>(buffer.data, {size_t(rows), size_t(buffer.width)},
+                                                 nb::handle(), {int64_t(buffer.stride), 1})
+                       .cast(nb::rv_policy::reference));
+    }
+    callback(views);
+  });
+}
+
 void construct(Program* program, const std::string& instruction_set, int threads, int max_rows) {
   for (const Kernels* kernels : supported_kernels()) {
     if (kernels->name == instruction_set) return void(new (program) Program(*kernels, threads, max_rows));
@@ -78,6 +92,28 @@ std::vector<bool> finite_rows(const Program& program, const StridedTable& logits
 }  // namespace
 
 NB_MODULE(_native, module) {
+  nb::enum_<Function>(module, "Function")
+      .value("tanh", Function::tanh)
+      .value("erf", Function::erf)
+      .value("exp", Function::exp)
+      .value("expm1", Function::expm1)
+      .value("log", Function::log)
+      .value("log1p", Function::log1p)
+      .value("sqrt", Function::sqrt)
+      .value("sin", Function::sin)
+      .value("cos", Function::cos)
+      .value("abs", Function::abs)
+      .value("add", Function::add)
+      .value("subtract", Function::subtract)
+      .value("multiply", Function::multiply)
+      .value("divide", Function::divide)
+      .value("maximum", Function::maximum)
+      .value("minimum", Function::minimum)
+      .value("power", Function::power)
+      .value("greater", Function::greater)
+      .value("greater_equal", Function::greater_equal)
+      .value("where", Function::where);
+
   nb::set_leak_warnings(false);  // a server may exit with its program still alive
   module.attr("BLOCK") = BLOCK;
   module.attr("MAX_HEAD") = MAX_HEAD;
@@ -157,6 +193,11 @@ NB_MODULE(_native, module) {
             return Bytes(states.slot(0), {size_t(states.slots()), states.slot_floats() * sizeof(float)});
           },
           nb::rv_policy::reference_internal)
+      .def("lookup", &Program::lookup)
+      .def("gather", &Program::gather)
+      .def("elementwise", &Program::elementwise)
+      .def("sums", &Program::sums)
+      .def("call", record_call)
       .def("embed", &Program::embed)
       .def("embed_previous", &Program::embed_previous)
       .def("set_previous_tokens", &Program::set_previous_tokens)

@@ -16,6 +16,13 @@
 
 namespace rushlight {
 
+// What `elementwise` applies to each column. A comparison gives 1 or 0.
+enum class Function {
+  tanh, erf, exp, expm1, log, log1p, sqrt, sin, cos, abs,
+  add, subtract, multiply, divide, maximum, minimum, power, greater, greater_equal,
+  where,
+};
+
 class Program {
  public:
   Program(const Kernels& kernels, int threads, int max_rows);
@@ -55,6 +62,17 @@ class Program {
   void delta_rule(DeltaRule op);
   // Copies the sampled rows from each of `in` to its `out`. Later operations see only those rows.
   void keep_sampled(std::vector<Buffer> in, std::vector<Buffer> out);
+
+  // Recording the primitives that a traced network is made of. They are in program_primitives.cpp.
+  // `table` is a constant of [tokens or positions][out.width].
+  void lookup(Buffer table, bool by_position, Buffer out);
+  // `columns` counts through all the sources, as if they stood side by side.
+  void gather(std::vector<Buffer> sources, const std::vector<int>& columns, Buffer out);
+  void elementwise(Function function, std::vector<Buffer> in, Buffer out);
+  // Each output is the sum of an equal slice of the input.
+  void sums(Buffer in, Buffer out);
+  // Calls back with the number of rows, on the thread that runs the program.
+  void call(std::function<void(int rows)> callback);
 
   // Running.
   // The token before each span of the next step. Only `embed_previous` needs them.
