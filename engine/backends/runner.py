@@ -56,7 +56,7 @@ class Runner(ABC):
         return [math.isfinite(peak) for peak in logits.amax(dim=1).tolist()]
 
     def allocate_cache(self, sizes: Mapping[Kind, int]) -> CacheStores | None:
-        """Called once, before any step. Returns None if the back end has no paged KV cache."""
+        """Called before any step. A later call starts afresh. Returns None if there is no paged KV cache."""
         return None
 
     def release(self, sequence: Sequence) -> None:  # noqa: B027

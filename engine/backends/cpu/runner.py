@@ -1,4 +1,4 @@
-"""Runs the decoder on the native CPU kernels. It is recorded once, and replayed with one call a step."""
+"""Runs a network on the native CPU kernels. It is recorded once, and replayed with one call a step."""
 
 from collections.abc import Mapping
 
@@ -8,11 +8,14 @@ from torch import Tensor
 from engine.backends.cpu import _native
 from engine.backends.cpu.cache import cache_costs, reserve
 from engine.backends.cpu.operations import NativeOps
+from engine.backends.cpu.primitives import NativePrimitives
 from engine.backends.kv_layout import KVLayout
 from engine.backends.runner import Runner, SampleParams
 from engine.cache.stores import CacheStores, Kind
 from engine.errors import LoadError
 from engine.models.decoder import Decoder
+from engine.models.traced.graph import Graph
+from engine.models.traced.network import TracedNetwork
 from engine.models.weights import Weights
 from engine.sequence import Span
 
@@ -32,17 +35,23 @@ def choose_instruction_set(wanted: str) -> str:
 
 
 class NativeRunner(Runner):
-    def __init__(self, weights: Weights, instruction_set: str, threads: int, max_batch: int) -> None:
-        kv_layers = weights.architecture.kv_layers
+    def __init__(self, network: Weights | Graph, instruction_set: str, threads: int, max_batch: int) -> None:
+        kv_layers = network.kv_layers if isinstance(network, Graph) else network.architecture.kv_layers
         if any(layer.head_width > _native.MAX_HEAD for layer in kv_layers.values()):
             raise LoadError(f"int8 supports heads up to {_native.MAX_HEAD} wide. Set --precision float32.")
         self.max_rows = MAX_PREFILL_TOKENS + max_batch
         self.row_cost = 1.0 if instruction_set == "portable" else ROW_COST
-        self._reads_previous_tokens = weights.architecture.smear_gate_inputs > 0
+        self._reads_previous_tokens = (
+            isinstance(network, Weights) and network.architecture.smear_gate_inputs > 0
+        )
         self._layout = KVLayout(kv_layers)
         self._program = _native.Program(instruction_set, threads, self.max_rows)
-        decoder = Decoder(NativeOps(self._program, self._layout), weights)
-        logits = decoder()  # this records the network, and computes nothing
+        ops = NativeOps(self._program, self._layout)
+        # Calling the network records it, and computes nothing.
+        if isinstance(network, Graph):
+            logits = TracedNetwork(ops, NativePrimitives(ops), network)()
+        else:
+            logits = Decoder(ops, network)()
         self._logits = torch.from_numpy(self._program.view(logits.buffer))
         self.cache_costs = cache_costs(self._program, self._layout)
 

@@ -1,5 +1,6 @@
 """Runs a user's own `nn.Module`. It has no KV cache, so every token costs a pass over the whole sequence."""
 
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,8 @@ from engine.errors import LoadError
 from engine.sequence import Sequence, Span
 
 MAX_PREFILL_TOKENS = 256
+# While torch exports a class, it patches every module in the process. So no other may be called meanwhile.
+MODULE_CALLS = threading.Lock()
 
 
 class ModuleRunner(Runner):
@@ -49,7 +52,8 @@ class ModuleRunner(Runner):
     @torch.inference_mode()
     def _call(self, ids: Tensor) -> Any:
         try:
-            return self._module(ids[None].to(self._device))
+            with MODULE_CALLS:
+                return self._module(ids[None].to(self._device))
         except SystemExit as error:  # it would end the engine's thread
             raise RuntimeError(f"the class called exit({error.code!r})") from error
 

@@ -1,6 +1,6 @@
-"""Runs the decoder in eager torch, with one forward pass a step for all sequences."""
+"""Runs a network in eager torch, with one forward pass a step for all sequences."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -9,9 +9,12 @@ from engine.backends.kv_layout import KVLayout
 from engine.backends.runner import Runner, SampleParams
 from engine.backends.torch.cache import PagedCache
 from engine.backends.torch.operations import TorchOps
+from engine.backends.torch.primitives import TorchPrimitives
 from engine.backends.torch.sampling import sample
 from engine.cache.stores import CacheStores, Kind
 from engine.models.decoder import Decoder
+from engine.models.traced.graph import Graph
+from engine.models.traced.network import TracedNetwork
 from engine.models.weights import Weights
 from engine.sequence import Span
 
@@ -20,12 +23,19 @@ MAX_PREFILL_TOKENS_ON_GPU = 2048
 
 
 class TorchRunner(Runner):
-    def __init__(self, weights: Weights, device: torch.device, dtype: torch.dtype, max_batch: int) -> None:
+    def __init__(
+        self, network: Weights | Graph, device: torch.device, dtype: torch.dtype, max_batch: int
+    ) -> None:
         max_prefill = MAX_PREFILL_TOKENS_ON_CPU if device.type == "cpu" else MAX_PREFILL_TOKENS_ON_GPU
         self.max_rows = max_prefill + max_batch
-        self._cache = PagedCache(KVLayout(weights.architecture.kv_layers), device, dtype)
+        kv_layers = network.kv_layers if isinstance(network, Graph) else network.architecture.kv_layers
+        self._cache = PagedCache(KVLayout(kv_layers), device, dtype)
         self._ops = TorchOps(self._cache)
-        self._decoder = Decoder(self._ops, weights)
+        self._network: Callable[[], Tensor]
+        if isinstance(network, Graph):
+            self._network = TracedNetwork(self._ops, TorchPrimitives(self._ops), network)
+        else:
+            self._network = Decoder(self._ops, network)
         self.cache_costs = self._cache.costs()
 
     def allocate_cache(self, sizes: Mapping[Kind, int]) -> CacheStores:
@@ -34,7 +44,7 @@ class TorchRunner(Runner):
     @torch.inference_mode()
     def forward(self, spans: list[Span]) -> Tensor:
         self._ops.begin(spans)
-        return self._decoder().float()
+        return self._network().float()
 
     def sample(self, logits: Tensor, rows: list[int], params: list[SampleParams]) -> list[int]:
         return sample(logits, rows, params)
