@@ -11,7 +11,7 @@ from engine.core.executor import Executor
 from engine.core.loop import Loop
 from engine.core.scheduler import Scheduler
 from engine.core.serial_scheduler import SerialScheduler
-from engine.loading.backend import load_backend
+from engine.loading.backend_choice import load_backend
 from engine.loading.cache import CacheMemory, allocate_cache, build_manager
 from engine.loading.end_tokens import find_endings
 from engine.loading.formats.detect import open_checkpoint

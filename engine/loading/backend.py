@@ -1,21 +1,19 @@
-"""Picks the back end for a network, and loads the weights onto it."""
+"""Loads a network's weights onto a back end."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from engine.audio import Codes
 from engine.backends.cpu.runner import NativeRunner, choose_instruction_set
-from engine.backends.fallback.framed import FramedRunner
-from engine.backends.fallback.module import ModuleRunner
 from engine.backends.fallback.transformers import TransformersRunner
 from engine.backends.runner import Runner
 from engine.backends.torch.runner import TorchRunner
-from engine.errors import LoadError
-from engine.loading.checkpoint import DecoderNetwork, Network, TransformersNetwork, UserNetwork
-from engine.loading.placement import check_fits, place
+from engine.loading.checkpoint import DecoderNetwork, TransformersNetwork
+from engine.loading.placement import Placement, check_fits, place
 from engine.loading.transformers_model import load_pretrained
-from engine.loading.user.module import build_module, user_code_errors
+from engine.models.traced.graph import Graph
+from engine.models.weights import Weights
 from engine.options import EngineOptions
 
 # For a transformers model that declares no window, as recurrent ones do not.
@@ -37,38 +35,31 @@ class Backend:
     notices: tuple[str, ...] = ()
 
 
-def load_backend(network: Network, options: EngineOptions) -> Backend:
-    try:
-        match network:
-            case DecoderNetwork():
-                return decoder_backend(network, options)
-            case UserNetwork():
-                return user_backend(network, options)
-            case TransformersNetwork():
-                return transformers_backend(network, options)
-    except (MemoryError, torch.OutOfMemoryError):
-        raise LoadError(
-            "Memory ran out while the model was loading. Free some, or serve a smaller model."
-        ) from None
+class PagedRunner(NamedTuple):
+    runner: Runner
+    kernels: str  # what its bits depend on, beside the weights and the precision
+    runs_on: str
+
+
+def paged_runner(network: Weights | Graph, placement: Placement, options: EngineOptions) -> PagedRunner:
+    device, precision, threads = placement
+    if precision == "int8":
+        kernels = choose_instruction_set(options.instruction_set)
+        runs_on = f"native, {kernels}, {threads} {'thread' if threads == 1 else 'threads'}"
+        return PagedRunner(NativeRunner(network, kernels, threads, options.max_batch), kernels, runs_on)
+    runner = TorchRunner(network, device, getattr(torch, precision), options.max_batch)
+    return PagedRunner(runner, f"{torch.__version__} {device.type}", f"torch, {device.type}")
 
 
 def decoder_backend(network: DecoderNetwork, options: EngineOptions) -> Backend:
     weights = network.weights
     shape = weights.architecture
     placement = place(options, network.model_type, has_int8_kernels=True)
-    device, precision, threads = placement
+    precision = placement.precision
     check_fits(shape.matrix_parameters, placement)
     fingerprint = weights.start_fingerprint() if options.cache_dir else None
 
-    runner: Runner
-    if precision == "int8":
-        kernels = choose_instruction_set(options.instruction_set)
-        runner = NativeRunner(weights, kernels, threads, options.max_batch)
-        runs_on = f"native, {kernels}, {threads} {'thread' if threads == 1 else 'threads'}"
-    else:
-        kernels = f"{torch.__version__} {device.type}"
-        runner = TorchRunner(weights, device, getattr(torch, precision), options.max_batch)
-        runs_on = f"torch, {device.type}"
+    runner, kernels, runs_on = paged_runner(weights, placement, options)
 
     notices = list(network.notices)
     if network.low_bit_format:
@@ -85,31 +76,6 @@ def decoder_backend(network: DecoderNetwork, options: EngineOptions) -> Backend:
         runs_on=runs_on,
         identity=f"{fingerprint.hexdigest()} {precision} {kernels}" if fingerprint else None,
         notices=tuple(notices),
-    )
-
-
-def user_backend(network: UserNetwork, options: EngineOptions) -> Backend:
-    placement = place(options, model_type="", has_int8_kernels=False)
-    module, declared_window = build_module(network, options.model_class or "", placement)
-    window = declared_window or options.context
-    if not window:
-        raise LoadError("The checkpoint does not say how long a context the model takes. Set --context.")
-
-    class_name = type(module).__name__
-    codes = Codes.of(options)
-    with user_code_errors(f"Calling {class_name} with token ids"):
-        if codes and codes.codebooks:
-            runner: ModuleRunner = FramedRunner(module, placement.device, options.max_batch, codes)
-        else:
-            runner = ModuleRunner(module, placement.device, options.max_batch)
-    return Backend(
-        runner=runner,
-        parameters=sum(parameter.numel() for parameter in module.parameters()),
-        vocab_size=runner.vocab_size,
-        window=window,
-        precision=placement.precision,
-        runs_on=f"{class_name}, {placement.device.type}",
-        notices=("This is the slower path: the class reads the whole context again for every token.",),
     )
 
 

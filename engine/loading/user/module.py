@@ -7,37 +7,31 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from engine.errors import LoadError
 from engine.loading.checkpoint import UserNetwork
-from engine.loading.placement import Placement, check_fits
 from engine.loading.user.arguments import arguments_for
 from engine.loading.user.importer import import_user_file
 from engine.models.families.layouts import BUFFERS
-from engine.models.weights import check_parameters, count_values, name_some
+from engine.models.weights import check_parameters, name_some
 
+CONFIG_NAMES = ("config", "cfg", "args", "params")  # under which a module keeps its config
 WINDOW_NAMES = (
     "block_size", "max_seq_len", "context_length", "context_size", "context_len", "max_position_embeddings",
     "n_positions", "n_ctx", "seq_len", "sequence_len", "max_seq_length", "max_len", "context",
 )  # fmt: skip
 
 
-def build_module(
-    network: UserNetwork, model_class: str, placement: Placement
-) -> tuple[nn.Module, int | None]:
-    """Returns the module, ready to run, and its context window if it declares one."""
-    check_fits(count_values(network.tensors), placement)
+def build_module(network: UserNetwork, model_class: str) -> tuple[nn.Module, int | None]:
+    """Returns the module, in eval mode, and its context window if it declares one."""
     kind = find_class(model_class)
     with user_code_errors(f"Building {kind.__name__} from the checkpoint's config"):
         positional, named = arguments_for(kind, network.config)
         module = kind(*positional, **named)
     load_weights(module, {name: tensor.read() for name, tensor in network.tensors.items()})
     check_parameters(module)
-    module.to(placement.device).eval()
-    if placement.precision != "float32":
-        module.to(getattr(torch, placement.precision))
+    module.eval()
     return module, window_of([network.config, *positional, *named.values(), module])
 
 
@@ -92,8 +86,17 @@ def load_weights(module: nn.Module, state: Mapping[str, Tensor]) -> None:
     module.load_state_dict(state, strict=False)
 
 
+def settings_on(module: nn.Module) -> dict[str, Any]:
+    """The numbers and texts that a module and its config hold, which include the class's own defaults."""
+    holders = [module, *(getattr(module, name, None) for name in CONFIG_NAMES)]
+    tables = [each if isinstance(each, Mapping) else getattr(each, "__dict__", {}) for each in holders]
+    return {
+        key: value for table in tables for key, value in table.items() if isinstance(value, int | float | str)
+    }
+
+
 def window_of(holders: list[Any]) -> int | None:
-    holders += [getattr(holders[-1], name, None) for name in ("config", "cfg", "args", "params")]
+    holders += [getattr(holders[-1], name, None) for name in CONFIG_NAMES]
     for name in WINDOW_NAMES:
         for holder in holders:
             value = holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)

@@ -82,7 +82,7 @@ def test_a_class_is_built_and_called_as_it_expects_beside_files_named_like_ours(
     engine, tokens = engine_for(**project(tmp_path, **changes)), random_tokens(20)
     assert torch.equal(all_logits(engine, tokens, chunk=7), TABLE[tokens] * 2 + 1)
     assert engine.model.context == 32
-    assert "slower path" in engine.model.notices[0]
+    assert "Bigram is traced" in engine.model.notices[0]
     assert (sys.modules["app"], sys.modules["engine"]) == ours
 
 
@@ -118,7 +118,8 @@ def test_a_wrong_class_is_named(tmp_path, model_class, cause):
 
 @pytest.mark.parametrize("result", ["logits", "logits[:, -1]"])
 def test_a_step_is_one_pass_of_the_class_and_requests_take_turns(tmp_path, result):
-    engine, events = engine_for(**project(tmp_path, result=result)), queue.Queue()
+    untraceable = f"{result} if ids.min() >= 0 else None"
+    engine, events = engine_for(**project(tmp_path, result=untraceable)), queue.Queue()
     steps, passes, tokens = record_steps(engine), [], random_tokens(30)
     scoring = Request(prompts=[tokens], sampling=Sampling(max_tokens=0), top_logprobs=0, scores_prompt=True)
     engine.submit(scoring, events.put)
@@ -144,7 +145,9 @@ def test_a_class_that_exits_fails_only_its_request(tmp_path):
 
 def test_batched_replies_are_the_classs_own_greedy_ones_up_to_its_window(tmp_path):
     model = LastOnly(Config()).eval()
-    engine = engine_for(save_checkpoint(tmp_path, model), model_class=own_class("LastOnly"))
+    engine = engine_for(
+        save_checkpoint(tmp_path, model), model_class=own_class("LastOnly"), precision="float32"
+    )
     prompts = [random_tokens(length) for length in (3, 40, 40)]
     replies = [Reply(engine, prompt, temperature=0, ignore_eos=True) for prompt in prompts]
     with engine:

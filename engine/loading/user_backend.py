@@ -1,0 +1,208 @@
+"""Gives a user's class the fastest path that is proved to compute the same.
+
+That is a built-in family, or else the class's own traced graph, or else the class itself with no cache.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import torch
+from msgspec import structs
+from torch import Tensor, nn
+
+from engine.audio import Codes
+from engine.backends.fallback.framed import FramedRunner
+from engine.backends.fallback.module import MODULE_CALLS, ModuleRunner, logits_in
+from engine.errors import LoadError
+from engine.loading.backend import Backend, decoder_backend, paged_runner
+from engine.loading.checkpoint import DecoderNetwork, UserNetwork
+from engine.loading.machine import free_memory
+from engine.loading.placement import Placement, check_fits, place
+from engine.loading.proof import Proof
+from engine.loading.tracing.lowering import trace
+from engine.loading.tracing.reads import BRANCHES_ON_VALUES
+from engine.loading.tracing.screening import check_has_no_recurrence, watch
+from engine.loading.tracing.values import SHORT, Untraceable
+from engine.loading.user.module import build_module, settings_on, user_code_errors
+from engine.models.traced.fingerprint import graph_fingerprint
+from engine.models.weights import count_values
+from engine.options import EngineOptions
+
+
+class Logits(nn.Module):
+    """A user's class, with its result cut down to the logits."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return logits_in(self.module(ids), ids.shape[1])
+
+
+@dataclass(frozen=True)
+class UserClass:
+    module: nn.Module
+    window: int
+
+    @property
+    def name(self) -> str:
+        return type(self.module).__name__
+
+    @property
+    def parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.module.parameters())
+
+
+def user_backend(network: UserNetwork, options: EngineOptions) -> Backend:
+    uncached = structs.replace(options, precision="auto") if options.precision == "int8" else options
+    check_fits(count_values(network.tensors), place(uncached, model_type="", has_int8_kernels=False))
+    module, declared_window = build_module(network, options.model_class or "")
+    window = declared_window or options.context
+    if not window:
+        raise LoadError("The checkpoint does not say how long a context the model takes. Set --context.")
+    user_class = UserClass(module, window)
+    try:
+        return cached_backend(user_class, network, options)
+    except Untraceable as reason:
+        if options.precision == "int8":
+            raise LoadError(
+                f"{user_class.name} cannot run at int8: {reason}. Leave out --precision."
+            ) from None
+        notice = (
+            f"This is the slower path: {user_class.name} reads the whole context again for every token, "
+            f"because {reason}."
+        )
+    return uncached_backend(user_class, options, notice)
+
+
+def cached_backend(user_class: UserClass, network: UserNetwork, options: EngineOptions) -> Backend:
+    codes = Codes.of(options)
+    if codes and codes.codebooks:
+        raise Untraceable("it takes frames of audio codes")
+    exact = place(structs.replace(options, precision="float32"), model_type="", has_int8_kernels=False)
+    # The proof holds the class and the runner at once.
+    if 2 * user_class.parameters * torch.float32.itemsize > free_memory(exact.device):
+        raise Untraceable("there is too little free memory to prove a faster one")
+    context = min(options.context or user_class.window, user_class.window)
+    module = Logits(user_class.module.to(exact.device))
+
+    @torch.no_grad()
+    def predict(tokens: list[int]) -> Tensor:
+        logits: Tensor = module(torch.tensor([tokens], device=exact.device))
+        return logits[-1].clone().float()
+
+    with user_code_errors(f"Calling {user_class.name} with token ids"):
+        vocab_size = len(predict([0, 0]))
+    try:
+        check_has_no_recurrence(module, context, exact.device)
+        seen = watch(module, min(SHORT, context), exact.device)
+        proof = Proof(predict, vocab_size, context, seen.rounds)
+        # A family is known by its logits alone. They must be exact, and cover every position and any token.
+        is_conclusive = proof.longest == context and not seen.rounds and not seen.tests_ids
+        if is_conclusive and (backend := as_family(user_class, network, proof, exact, options)):
+            return backend
+        return as_traced(user_class, module, context, proof, exact, options)
+    except (Untraceable, MemoryError):
+        raise
+    except (Exception, SystemExit) as error:
+        # Whatever goes wrong on the way to a faster path, the class itself still works.
+        raise Untraceable(cause_of(error)) from None
+
+
+def as_family(
+    user_class: UserClass, network: UserNetwork, proof: Proof, exact: Placement, options: EngineOptions
+) -> Backend | None:
+    settings = settings_on(user_class.module)
+    with suppress(LoadError):
+        if not network.as_built_in:
+            return None
+        weights = network.as_built_in(settings)
+        if weights.architecture.window < proof.longest or weights.architecture.vocab_size != proof.vocab_size:
+            return None
+        runner = paged_runner(weights, exact, options).runner
+        if "state" in runner.cache_costs.block_bytes or proof.mismatch(runner):
+            return None
+        del runner
+        backend = decoder_backend(DecoderNetwork(network.as_built_in(settings)), options)
+        notice = (
+            f"{user_class.name} computes the same as a built-in family, and runs as that. {proved(proof)}"
+        )
+        return replace(backend, window=user_class.window, notices=(notice,))
+    return None
+
+
+def as_traced(
+    user_class: UserClass,
+    module: Logits,
+    context: int,
+    proof: Proof,
+    exact: Placement,
+    options: EngineOptions,
+) -> Backend:
+    with MODULE_CALLS:
+        graph = trace(module, context, exact.device)
+    paged = paged_runner(graph, exact, options)
+    if mismatch := proof.mismatch(paged.runner):
+        raise Untraceable(f"with a KV cache {mismatch}")
+
+    notices = [f"{user_class.name} is traced, and runs with a KV cache. {proved(proof)}"]
+    placement = place(options, model_type="", has_int8_kernels=True)
+    if placement.precision != "float32":
+        rounded = None
+        with suppress(LoadError):
+            rounded = paged_runner(graph, placement, options)
+        is_close = rounded is not None and proof.is_close(rounded.runner)
+        if rounded and (is_close or options.precision != "auto"):
+            paged = rounded
+        if not is_close:
+            outcome = "" if paged is rounded else ", so it runs in float32"
+            notices.append(f"At {placement.precision} it strays far from the class{outcome}.")
+        if paged is not rounded:
+            placement = place(structs.replace(options, precision="float32"), "", has_int8_kernels=False)
+    identity = (
+        f"{graph_fingerprint(graph)} {placement.precision} {paged.kernels}" if options.cache_dir else None
+    )
+    return Backend(
+        runner=paged.runner,
+        parameters=user_class.parameters,
+        vocab_size=len(graph.logits),
+        window=user_class.window,
+        precision=placement.precision,
+        runs_on=paged.runs_on,
+        identity=identity,
+        notices=tuple(notices),
+    )
+
+
+def uncached_backend(user_class: UserClass, options: EngineOptions, notice: str) -> Backend:
+    device, precision, _ = place(options, model_type="", has_int8_kernels=False)
+    module = user_class.module.to(device)
+    if precision != "float32":
+        module.to(getattr(torch, precision))
+    codes = Codes.of(options)
+    with user_code_errors(f"Calling {user_class.name} with token ids"):
+        if codes and codes.codebooks:
+            runner: ModuleRunner = FramedRunner(module, device, options.max_batch, codes)
+        else:
+            runner = ModuleRunner(module, device, options.max_batch)
+    return Backend(
+        runner=runner,
+        parameters=user_class.parameters,
+        vocab_size=runner.vocab_size,
+        window=user_class.window,
+        precision=precision,
+        runs_on=f"{user_class.name}, {device.type}",
+        notices=(notice,),
+    )
+
+
+def proved(proof: Proof) -> str:
+    return f"The logits were compared at lengths from 1 to {proof.longest}."
+
+
+def cause_of(error: BaseException) -> str:
+    if "DataDependent" in type(error).__name__:
+        return BRANCHES_ON_VALUES
+    first_line = next(iter(str(error).strip().splitlines()), "").rstrip(".")
+    return f"tracing it failed with {type(error).__name__}: {first_line[:200]}"
