@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-# It also keeps the deepest expression within Python's recursion limit.
+# It also keeps the deepest tree within the recursion limit of `value_of`.
 MAX_CHARACTERS = 500
 ARITHMETIC = re.compile(r"[0-9*+\-/.() ]+")
 COUNTING = re.compile(r"[A-Za-z0-9'\"()._ ]+")
@@ -52,6 +52,8 @@ def calculate(expression: str) -> str | None:
     try:
         value = value_of(ast.parse(text, mode="eval").body)
     except (SyntaxError, ValueError, TypeError, ArithmeticError, AttributeError):
+        return None
+    except (MemoryError, RecursionError):  # how Python's parser refuses deep nesting
         return None
     return str(value) if isinstance(value, int | float) else None
 

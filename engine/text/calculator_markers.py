@@ -1,11 +1,18 @@
-"""The tokens with which nanochat calls its calculator, and how a chat's reply shows them."""
+"""The tokens with which nanochat calls its calculator, and how a chat shows them.
 
+A call is shown as `<<48/2=24.0>>`, or as `<<1/0=>>` if it has no result. That is how GSM8K, from which
+nanochat learns its calls, writes them.
+"""
+
+import re
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from engine.text.tokenizer import Tokenizer
 
 MARKERS = ("<|python_start|>", "<|python_end|>", "<|output_start|>", "<|output_end|>")
+# A result is a number, and an expression is no statement, so that the shifts in a line of code stay text.
+SHOWN_CALL = re.compile(r"<<([^<>=;\n]*)=(-?(?:\.?[0-9][-+0-9.,e]*|inf|nan))?>>")
 
 
 class CalculatorMarkers(NamedTuple):
@@ -20,17 +27,25 @@ class CalculatorMarkers(NamedTuple):
             return None
         return CalculatorMarkers(*(tokenizer.added[marker] for marker in MARKERS))
 
+    @staticmethod
+    def restored_in(reply: str) -> str:
+        """An earlier reply, with its calls between their markers again, as the model wrote them."""
+        expression_start, expression_end, result_start, result_end = MARKERS
+
+        def marked(call: re.Match[str]) -> str:
+            expression, result = call.groups()
+            text = expression_start + expression + expression_end
+            return text + result_start + result + result_end if result else text
+
+        return SHOWN_CALL.sub(marked, reply)
+
 
 class CalculatorNotation:
-    """Shows a call as `<<48/2=24>>`, or with no result as `<<1/0=>>`.
-
-    That is how GSM8K, from which nanochat learns its calls, writes them. The chat template reads it back.
-    """
+    """Follows one reply. A marker that is out of place shows nothing, like any other special token."""
 
     def __init__(self, markers: CalculatorMarkers) -> None:
         self._markers = markers
-        self._texts = {markers.expression_start: "<<", markers.expression_end: "=", markers.result_end: ">>"}
-        self._awaits_result = False
+        self._place: Literal["text", "expression", "after_expression", "result"] = "text"
 
     @staticmethod
     def of(tokenizer: Tokenizer, spoken: Collection[int]) -> "CalculatorNotation | None":
@@ -40,12 +55,22 @@ class CalculatorNotation:
             return None
         return CalculatorNotation(markers)
 
-    def text_at(self, token: int) -> str:
-        """What the reply gains at this token, before the token's own text."""
-        has_no_result = self._awaits_result and token != self._markers.result_start
-        self._awaits_result = token == self._markers.expression_end
-        closing = ">>" if has_no_result else ""
-        return closing + self._texts.get(token, "")
+    def end_expression(self, next_token: int | None) -> str:
+        """The text of an expression's end marker, which is known only at the token after it."""
+        if self._place != "after_expression":
+            return ""
+        has_result = next_token == self._markers.result_start
+        self._place = "result" if has_result else "text"
+        return "=" if has_result else "=>>"
 
-    def text_at_end(self) -> str:
-        return ">>" if self._awaits_result else ""
+    def text_of(self, token: int) -> str:
+        """Call `end_expression` first."""
+        if token == self._markers.expression_start:
+            self._place = "expression"
+            return "<<"
+        if token == self._markers.expression_end and self._place == "expression":
+            self._place = "after_expression"
+        elif token == self._markers.result_end and self._place == "result":
+            self._place = "text"
+            return ">>"
+        return ""

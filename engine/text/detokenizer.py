@@ -43,6 +43,7 @@ class Detokenizer:
         self._notation = CalculatorNotation.of(tokenizer, request.spoken)
         self._stops = StopMatcher(request.sampling.stop)
         self._held_logprobs: deque[HeldLogprob] = deque()
+        self._previous_logprob: Logprob | None = None
         self._tokens = 0
         self._decoded = 0  # characters of the answer, as is `_released`
         self._released = 0
@@ -57,10 +58,22 @@ class Detokenizer:
 
     def push(self, token: int, logprob: Logprob | None = None) -> Released:
         self._tokens += 1
-        if self._notation and (text := self._notation.text_at(token)):
-            released = self._add_text(self._utf8.decode(text.encode()))
-            return released if self.stopped else released.then(self._push_own_text(token, logprob))
-        return self._push_own_text(token, logprob)
+        if not self._notation:
+            return self._push_own_text(token, logprob)
+        released = self._push_marker(self._notation.end_expression(token), self._previous_logprob)
+        self._previous_logprob = logprob
+        if self.stopped:
+            return released
+        if shown := self._notation.text_of(token):
+            return released.then(self._push_marker(shown, logprob))
+        return released.then(self._push_own_text(token, logprob))
+
+    def _push_marker(self, shown: str, logprob: Logprob | None) -> Released:
+        if not shown:
+            return Released()
+        if logprob:
+            self._held_logprobs.append(HeldLogprob(self._decoded, logprob))
+        return self._add_text(self._utf8.decode(shown.encode()))
 
     def _push_own_text(self, token: int, logprob: Logprob | None) -> Released:
         if token in self._tokenizer.special and token not in self._spoken:
@@ -81,12 +94,13 @@ class Detokenizer:
 
     def finish(self) -> Released:
         """Release what was held back. An unfinished character becomes U+FFFD."""
+        released = Released()
+        if self._notation and not self.stopped:
+            released = self._push_marker(self._notation.end_expression(None), self._previous_logprob)
         if self.stopped:
-            return Released()
-        text = self._utf8.decode(b"", final=True)
-        if self._notation:
-            text += self._notation.text_at_end()
-        return self._add_text(text, last=True).then(self.interrupt())
+            return released
+        rest = self._add_text(self._utf8.decode(b"", final=True), last=True)
+        return released.then(rest).then(self.interrupt())
 
     def _add_text(self, text: str, last: bool = False) -> Released:
         reasoning = ""

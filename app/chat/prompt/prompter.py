@@ -42,6 +42,7 @@ class Prompter:
         self._markers = Markers(model.tokenizer, " ".join(sources))
         self._bos = model.named_tokens.get("bos_token", "")
         self._tokenizer = model.tokenizer
+        self._calculator = model.calculator
         self._context = model.context
         self._system_prompt = system_prompt
 
@@ -71,6 +72,7 @@ class Prompter:
         client_text = " ".join(texts_in(from_client))
         self._refuse_if_huge(client_text)
         messages, guarded_variables, tools = self._markers.guard(from_client)
+        messages = list(map(self._with_calculator_markers, messages))
         try:
             forms = forms_for(dialect, messages, tools, toolbox.required)
             text = render_fitted(Renderer(dialect, tools, guarded_variables), forms, continues)
@@ -83,6 +85,12 @@ class Prompter:
         if not ids:
             raise InvalidInput("The messages make an empty prompt. Add some text.", Subject.PROMPT)
         return ids
+
+    def _with_calculator_markers(self, message: Message) -> Message:
+        """Only the assistant's calls are restored. What a user types stays text."""
+        if not self._calculator or message["role"] != "assistant":
+            return message
+        return message | {"content": self._calculator.restored_in(message["content"])}
 
     def raw(self, text: str) -> list[int]:
         """Tokenise a prompt that its sender has framed, so its markers count. A missing BOS is added."""
