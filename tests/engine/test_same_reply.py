@@ -6,6 +6,7 @@ import torch
 from engine.backends.cpu import _native
 from tests.support.families import HYBRIDS, model_of
 from tests.support.models import Reply, all_logits, engine_for, random_tokens, save_model
+from tests.support.nanochat import save_run
 
 PROMPTS = [random_tokens(length, seed=length) for length in (1, 16, 47, 250, 257, 530)]
 
@@ -14,8 +15,10 @@ def ask(engine, prompt, **fields):
     return Reply(engine, prompt, top_logprobs=3, seed=5, max_tokens=60, ignore_eos=True, **fields)
 
 
-@pytest.fixture(scope="module", params=["llama", *HYBRIDS])
+@pytest.fixture(scope="module", params=["llama", *HYBRIDS, "nanochat"])
 def tiny(request, tmp_path_factory):
+    if request.param == "nanochat":
+        return save_run(tmp_path_factory.mktemp("nanochat"))
     return save_model(tmp_path_factory.mktemp("model"), model_of(request.param))
 
 

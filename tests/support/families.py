@@ -102,6 +102,8 @@ CASES = {
         {"hidden_size": 144, "head_dim": 24, "partial_rotary_factor": 0.75, "tie_word_embeddings": True}
         | {"rope_scaling": PHI4_LONGROPE, "original_max_position_embeddings": 768, "sliding_window": 262144},
     ),
+    "nanochat": ("nanochat", {"hidden_size": 132, "intermediate_size": 528, "rms_norm_eps": 2**-23}),
+    "nanochat, changed": ("nanochat", {"final_logit_softcapping": 3.0, "attention_bias": True}),
     "gpt-2": ("gpt2", {}),
     "gpt-2, rescaled": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 99}),
 }

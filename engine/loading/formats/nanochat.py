@@ -9,12 +9,18 @@ from typing import Any
 from engine.errors import LoadError
 from engine.loading.checkpoint import Checkpoint, DecoderNetwork, Network, UserNetwork, Vocabulary
 from engine.loading.files import read_json
-from engine.loading.formats.nanochat_runs import SavedStep, find_step
+from engine.loading.formats.nanochat_runs import (
+    TOKENIZER,
+    SavedStep,
+    find_step,
+    has_nanochat_names,
+    tokenizer_places,
+)
 from engine.loading.formats.training import WRAPPERS, weights_in
 from engine.loading.model_config import given_config
 from engine.loading.pickles import TorchFile
 from engine.loading.tokenizers.files import read_vocabulary
-from engine.models.families.nanochat_releases import FIRST_QUERIES, recognise_nanochat
+from engine.models.families.nanochat_releases import EMBEDDING, FIRST_QUERIES, recognise_nanochat
 from engine.models.weights import Tensors
 from engine.options import EngineOptions
 from engine.request import Sampling
@@ -24,27 +30,31 @@ SAMPLING = Sampling(temperature=0.6, top_k=50)
 BASE_MODEL = (
     "A base checkpoint has not been trained to chat. Use /v1/completions, or --chat-template transcript."
 )
+LFS_POINTER = b"version https://git-lfs"
 
 
 def open_nanochat(path: Path, options: EngineOptions) -> Checkpoint | None:
-    """None if the path is not nanochat's."""
+    """None if the path is not nanochat's. A fork's is, as long as it keeps the meta file."""
     saved = find_step(path)
     if not saved:
         return None
+    has_names = has_nanochat_names(saved.weights)
+    config = saved_config(saved, must_be_readable=has_names)
+    has_meta = "sequence_len" in config
+    # With its own class and no meta file, a checkpoint needs nothing that is known about nanochat.
+    if not has_meta and (options.model_class or not has_names):
+        return None
+
+    refuse_lfs_pointer(saved.weights)
     file = TorchFile(saved.weights)
-    names = file.content if isinstance(file.content, dict) else {}
-    if not any(WRAPPERS.sub("", str(name)) == FIRST_QUERIES for name in names):
+    if not has_meta and not is_bare_state_dict(file.content):
         return None
     state = {name: file.stored(tensor) for name, tensor in weights_in(file.content, saved.weights).items()}
-    config, given = saved_config(saved), given_config(options)
-    if not config and not given:
-        raise LoadError(
-            f"{saved.weights} is nanochat's, and its shape should be under model_config in {saved.meta.name} "
-            "beside it. Copy that file too, or give its keys with --model-config."
-        )
+    given = given_config(options)
+    embedding_rows = state[EMBEDDING].shape[0] if EMBEDDING in state else None
     return Checkpoint(
         network=partial(describe_network, saved, config, given, state, options),
-        vocabulary=partial(vocabulary_of, saved, (config | given).get("vocab_size")),
+        vocabulary=partial(vocabulary_of, saved, (config | given).get("vocab_size", embedding_rows)),
         sampling=SAMPLING,
         bos_ends_reply=True,
         step=saved.step,
@@ -52,9 +62,30 @@ def open_nanochat(path: Path, options: EngineOptions) -> Checkpoint | None:
     )
 
 
-def saved_config(saved: SavedStep) -> dict[str, Any]:
-    config = read_json(saved.meta).get("model_config")
+def saved_config(saved: SavedStep, must_be_readable: bool) -> dict[str, Any]:
+    try:
+        config = read_json(saved.meta).get("model_config")
+    except LoadError:
+        if must_be_readable:
+            raise
+        return {}
     return config if isinstance(config, dict) else {}
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(LFS_POINTER))
+    except OSError as error:
+        raise LoadError(f"Cannot read {path}: {error.strerror}.") from None
+    if start == LFS_POINTER:
+        raise LoadError(f"{path} is only a Git LFS pointer. Fetch the file itself with `git lfs pull`.")
+
+
+def is_bare_state_dict(content: object) -> bool:
+    """modded-nanogpt has the same names for another network, but keeps them under `model`."""
+    names = content if isinstance(content, dict) else {}
+    return any(WRAPPERS.sub("", str(name)) == FIRST_QUERIES for name in names)
 
 
 def describe_network(
@@ -66,27 +97,26 @@ def describe_network(
 ) -> Network:
     if options.model_class:
         return UserNetwork({**config, **given}, state)
-    weights, assumptions = recognise_nanochat(config, given, state)
+    weights, assumptions = recognise_nanochat(config, given, state, saved.meta.name)
     notices = [f"The checkpoint is {saved.weights}.", *assumptions]
-    if saved.folder.resolve().parent.name == "base_checkpoints":
+    if saved.weights.parent.resolve().parent.name == "base_checkpoints":
         notices.append(BASE_MODEL)
     return DecoderNetwork(weights, "nanochat", notices=tuple(notices))
 
 
 def vocabulary_of(saved: SavedStep, vocab_size: object) -> Vocabulary:
-    """A shared checkpoint has its tokenizer beside it. A link to a run may have it above either end."""
-    bases = [folder.parent.parent for folder in (saved.folder.resolve(), saved.folder.absolute())]
-    candidates = [saved.folder / "tokenizer.pkl", *(base / "tokenizer" / "tokenizer.pkl" for base in bases)]
-    found = next((path for path in candidates if path.is_file()), None)
+    found = next((path for path in tokenizer_places(saved) if path.is_file()), None)
     if not found:
         raise LoadError(
-            f"There is no {candidates[0]} or {candidates[1]}. Name the tokenizer with --tokenizer."
+            f"There is no {TOKENIZER} beside {saved.weights}, or in a tokenizer folder up to two folders "
+            "above. Name it with --tokenizer."
         )
+    refuse_lfs_pointer(found)
     vocabulary = read_vocabulary(found)
     # Every run shares one tokenizer folder, so a later run may have overwritten it.
-    if vocabulary.tokenizer.size != vocab_size:
+    if isinstance(vocab_size, int) and vocabulary.tokenizer.size != vocab_size:
         raise LoadError(
-            f"{found} has {vocabulary.tokenizer.size} tokens, but the model's vocab_size is {vocab_size}. "
-            "Name the tokenizer that it was trained with in --tokenizer."
+            f"{found} has {vocabulary.tokenizer.size} tokens, but the model has {vocab_size}. Name the "
+            "tokenizer that it was trained with in --tokenizer, or correct vocab_size with --model-config."
         )
     return replace(vocabulary, notices=(f"The tokenizer is {found}; --tokenizer names another.",))

@@ -19,6 +19,7 @@ from engine.models.families.trainers import shape_of
 from engine.models.rotary import Positive
 from engine.models.weights import StoredTensor, Tensors, Weights
 
+EMBEDDING = "transformer.wte.weight"
 FIRST_QUERIES = "transformer.h.0.attn.c_q.weight"
 GPT = gpt_with({"qkv": "attn.c_q attn.c_k attn.c_v", "value_gate": "attn.ve_gate"})
 LAYOUT = replace(
@@ -41,6 +42,10 @@ SHORT_LIVED = {
 }
 # nanochat pads its tables to a multiple of this many rows, and crops the logits.
 TABLE_PADDING = 64
+NO_WINDOW_PATTERN = (
+    "Its meta file has no window_pattern, so every layer sees the whole context, as in nanochat. Chat "
+    "training left that key out until 2026-02-01: if the base run had one, give it with --model-config."
+)
 
 
 class Release(NamedTuple):
@@ -77,7 +82,7 @@ class Arguments(Struct, kw_only=True):
     vocab_size: Size
     n_layer: Size
     n_head: Size
-    n_kv_head: Size
+    n_kv_head: Size | None = None  # None leaves it to the tensors
     n_embd: Size
     window_pattern: Annotated[str, Meta(pattern=r"^[SLsl]+\Z")] = "L"
 
@@ -89,35 +94,64 @@ class Arguments(Struct, kw_only=True):
 
 
 def recognise_nanochat(
-    saved: Mapping[str, Any], given: Mapping[str, Any], state: Tensors
+    saved: Mapping[str, Any], given: Mapping[str, Any], state: Tensors, meta_name: str
 ) -> tuple[Weights, list[str]]:
     """The weights, and what start-up should say was assumed. `given` is from --model-config."""
     known = Arguments.__struct_fields__
     if unknown := sorted(given.keys() - known):
         raise LoadError(f"nanochat has no {unknown[0]}. --model-config takes {', '.join(known)}.")
-    try:
-        arguments = msgspec.convert({**saved, **given}, Arguments)
-    except msgspec.ValidationError as error:
-        raise LoadError(
-            f"The checkpoint's config is not nanochat's: {error}. Give the key with --model-config."
-        ) from None
-    # The tensors' shapes would show a wrong count too, but only after that many layers had been described.
-    layers = sum(name.endswith(".attn.c_q.weight") for name in state)
-    if arguments.n_layer != layers:
-        raise LoadError(
-            f"The weights have {layers} layers, but n_layer is {arguments.n_layer}. {LAYOUT.way_out}"
-        )
-
     release = release_of(state)
+    config = {**saved, **given}
+    needed = ["n_head", "sequence_len"]
+    if not saved and release is not FIRST:
+        needed.append("window_pattern")
+    if missing := [key for key in needed if key not in config]:
+        raise LoadError(
+            f"The weights are nanochat's, but do not show {', '.join(missing)}. Copy the run's {meta_name} "
+            f"beside them, or give each with --model-config, as in {missing[0]}=VALUE."
+        )
+    arguments = arguments_of(config, state)
+
     notices = [
-        f"Its tensors are those of nanochat from {release.dates}, so that code's constants are assumed."
+        f"Its tensors are those of nanochat from {release.dates}, so that code's constants are assumed. "
+        "If you changed its gpt.py, name your class with --model-class."
     ]
+    if release is not FIRST and "window_pattern" not in config:
+        notices.append(NO_WINDOW_PATTERN)
     if release.doubt and "logit_cap" not in given:
         notices.append(release.doubt)
     if added := sorted(saved.keys() - known):
         notices.append(f"That code has no {', '.join(added)}: if your model differs, use --model-class.")
     tensors = {name: without_padding(name, tensor, arguments.vocab_size) for name, tensor in state.items()}
     return Weights(architecture(arguments, release, state), LAYOUT, tensors), notices
+
+
+def arguments_of(config: Mapping[str, Any], state: Tensors) -> Arguments:
+    """The tensors' shapes supply what the config leaves out."""
+    rows, _ = shape_of(state, EMBEDDING)
+    _, width = shape_of(state, FIRST_QUERIES)
+    layers = sum(name.endswith(".attn.c_q.weight") for name in state)
+    from_shapes = {"vocab_size": rows, "n_embd": width, "n_layer": layers}
+    try:
+        arguments = msgspec.convert({**from_shapes, **config}, Arguments)
+    except msgspec.ValidationError as error:
+        raise LoadError(
+            f"The checkpoint's config is not nanochat's: {error}. Give the key with --model-config."
+        ) from None
+    for key in ("n_layer", "n_embd"):
+        if config.get(key, from_shapes[key]) != from_shapes[key]:
+            raise LoadError(
+                f"{key} is {config[key]}, but the weights give {from_shapes[key]}. {LAYOUT.way_out}"
+            )
+    # Rotary positions pair a head's channels.
+    if width % (2 * arguments.n_head):
+        raise LoadError(
+            f"n_head is {arguments.n_head}, which does not split {width} into heads of even width."
+        )
+    if arguments.n_kv_head is None:
+        kv_width, _ = shape_of(state, FIRST_QUERIES.replace("c_q", "c_k"))
+        arguments.n_kv_head = kv_width * arguments.n_head // width
+    return arguments
 
 
 def release_of(state: Tensors) -> Release:
