@@ -72,6 +72,7 @@ class Logprob(Struct, frozen=True):
     token: int
     value: float
     top: Sequence[tuple[int, float]]
+    shown: str | None = None  # the token's text in the reply, where that is not its own
 
 
 FinishReason = Literal["stop", "length"]

@@ -5,6 +5,7 @@ from collections import deque
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from engine.request import Logprob, Request
 from engine.text.calculator_markers import CalculatorNotation
@@ -72,7 +73,7 @@ class Detokenizer:
         if not shown:
             return Released()
         if logprob:
-            self._held_logprobs.append(HeldLogprob(self._decoded, logprob))
+            self._held_logprobs.append(HeldLogprob(self._decoded, replace(logprob, shown=shown)))
         return self._add_text(self._utf8.decode(shown.encode()))
 
     def _push_own_text(self, token: int, logprob: Logprob | None) -> Released:

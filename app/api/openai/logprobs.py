@@ -31,11 +31,16 @@ class TokenLogprob(TopLogprob):
 
 
 def token_logprobs(logprobs: Sequence[Logprob], tokenizer: Tokenizer) -> list[TokenLogprob]:
-    def spell(token: int, logprob: float) -> tuple[str, float, list[int]]:
-        spelt = tokenizer.token_bytes(token)
+    def spell(token: int, logprob: float, shown: str | None = None) -> tuple[str, float, list[int]]:
+        spelt = shown.encode() if shown else tokenizer.token_bytes(token)
         return spelt.decode(errors="backslashreplace"), logprob, list(spelt)
 
-    return [
-        encoded(TokenLogprob(*spell(each.token, each.value), [TopLogprob(*spell(*top)) for top in each.top]))
-        for each in logprobs
-    ]
+    def entry(sampled: Logprob) -> TokenLogprob:
+        shown = sampled.shown
+        top = [
+            TopLogprob(*spell(token, value, shown if token == sampled.token else None))
+            for token, value in sampled.top
+        ]
+        return TokenLogprob(*spell(sampled.token, sampled.value, shown), top)
+
+    return [encoded(entry(each)) for each in logprobs]

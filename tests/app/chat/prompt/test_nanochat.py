@@ -137,6 +137,19 @@ def test_each_streamed_choice_has_the_result(engine, sdk):
     assert [entry.token for entry in entries[1] if entry.logprob < -10] == ["4", "2"]
 
 
+@pytest.mark.parametrize(
+    "written", [INVENTED, "<|python_start|>1/0<|python_end|> so", "<|python_start|>1/0<|python_end|>"]
+)
+def test_the_logprobs_tokens_spell_the_reply(engine, sdk, written):
+    script(engine, written)
+    [choice] = sdk.chat.completions.create(
+        model="", messages=user("Q"), logprobs=True, top_logprobs=1
+    ).choices
+    entries = choice.logprobs.content
+    assert "".join(entry.token for entry in entries) == choice.message.content
+    assert all(entry.top_logprobs[0].token == entry.token for entry in entries if entry.logprob > -0.1)
+
+
 def test_a_completion_starts_with_bos_and_shows_the_markers(engine, client, sdk):
     script(engine, INVENTED)
     [choice] = sdk.completions.create(model="", prompt="Q", max_tokens=100, logprobs=1).choices
