@@ -92,7 +92,7 @@ def test_the_blocks_of_a_failed_sequence_poison_no_later_request(tmp_path):
         assert "not finite" in failure_of(Reply(engine, [*shared, 1, *random_tokens(200)]))
     with engine_for(folder, **options) as engine:
         assert "not finite" in failure_of(Reply(engine, [*shared, 1]))
-        reply = Reply(engine, shared, max_tokens=3, ignore_eos=True)
+        reply = Reply(engine, shared, max_tokens=3, ignore_eos=True, logit_bias={1: -100})
         assert len(reply.tokens()) == 3
     assert [event.cached_tokens for event in reply.events if isinstance(event, Started)] == [0]
 
