@@ -82,3 +82,4 @@ class Checkpoint:
     bos_ends_reply: bool = False  # its training documents were separated by BOS alone
     step: int | None = None  # the training step at which it was saved
     files: tuple[Path, ...] = ()  # the weight files that were chosen
+    notices: tuple[str, ...] = ()  # for the user, at start-up

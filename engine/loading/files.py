@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from engine.errors import LoadError
 
 WEIGHTS_NAMES = ("model.safetensors", "pytorch_model.bin")
@@ -31,6 +33,31 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise LoadError(f"{path} should hold a JSON object.")
     return content
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """The mapping in a YAML file; an empty one if there is no such file. No tag builds an object."""
+    try:
+        content = msgspec.yaml.decode(read_text(path)) if path.exists() else None
+    except msgspec.DecodeError as error:
+        cause = " ".join(str(error).split())
+        raise LoadError(f"{path} is cut off or not plain YAML ({cause}). Save it again.") from None
+    if not isinstance(content, dict | None):
+        raise LoadError(f"{path} should hold a YAML mapping.")
+    return content or {}
+
+
+def start_of(path: Path) -> bytes:
+    """Enough of a file to tell its format."""
+    try:
+        with path.open("rb") as file:
+            return file.read(32)
+    except OSError as error:
+        raise LoadError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def is_safetensors(path: Path) -> bool:
+    return start_of(path)[8:10] == b'{"'  # a length, then JSON
 
 
 def weight_files(folder: Path) -> list[Path]:

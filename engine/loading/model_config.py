@@ -15,12 +15,26 @@ def given_config(options: EngineOptions) -> dict[str, Any]:
     """The keys and values that the user gave. Of two entries with the same key, the later wins."""
     config: dict[str, Any] = {}
     for entry in options.model_config:
-        key, equals, text = entry.partition("=")
-        if equals and key.strip().isidentifier():
-            config[key.strip()] = parse_value(text.strip())
-        else:
-            config.update(read_config_file(entry))
+        config.update(parse_entry(entry))
     return config
+
+
+def keys_to_read(options: EngineOptions) -> set[str]:
+    """Those that something has to read. A whole config.json of transformers' has many that nothing does."""
+    entries = [parse_entry(entry) for entry in options.model_config]
+    return {key for entry in entries if "model_type" not in entry or len(entry) == 1 for key in entry}
+
+
+def refuse_given_config(options: EngineOptions, reason: str) -> None:
+    if keys := given_config(options):
+        raise LoadError(f"--model-config sets {min(keys)}, which nothing reads: {reason}")
+
+
+def parse_entry(entry: str) -> dict[str, Any]:
+    key, equals, text = entry.partition("=")
+    if equals and key.strip().isidentifier():
+        return {key.strip(): parse_value(text.strip())}
+    return read_config_file(entry)
 
 
 def parse_value(text: str) -> Any:

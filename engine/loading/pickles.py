@@ -4,6 +4,7 @@ import errno
 import pickle
 import re
 import warnings
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, cast
@@ -30,6 +31,13 @@ class StandIn:
                 vars(self).update(fields)
             elif isinstance(fields, list):
                 self.unnamed_fields = fields
+
+
+def fields_of(config: object) -> Mapping[str, Any]:
+    """Of a config that was saved as a dict or as an object."""
+    if isinstance(config, StandIn):
+        return vars(config)
+    return config if isinstance(config, dict) else {}
 
 
 def stand_in(name: str) -> type[StandIn]:

@@ -1,48 +1,86 @@
 """Tells the formats of checkpoints apart, by their content."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from engine.errors import LoadError
 from engine.loading.checkpoint import Checkpoint
-from engine.loading.files import INDEX_SUFFIX, weight_files
+from engine.loading.files import INDEX_SUFFIX, is_safetensors, read_json, start_of, weight_files
 from engine.loading.formats.folder import open_folder
+from engine.loading.formats.from_scratch import with_alpaca
 from engine.loading.formats.gguf import open_gguf
+from engine.loading.formats.litgpt import litgpt_weights, open_litgpt
+from engine.loading.formats.minimind import open_minimind
 from engine.loading.formats.nanochat import open_nanochat
-from engine.loading.formats.training import open_training_checkpoint
-from engine.loading.gguf_names import gguf_models
+from engine.loading.formats.newest import newest_checkpoint, newest_file, progress_of
+from engine.loading.formats.step_folders import step_of_folder
+from engine.loading.formats.training import open_training_checkpoint, read_saved, state_dict_of
+from engine.models.families import from_scratch, hub_names
 from engine.options import EngineOptions
-
-TRAINING_SUFFIXES = (".pt", ".pth", ".ckpt")
 
 
 def open_checkpoint(path: Path, options: EngineOptions) -> Checkpoint:
     if nanochat := open_nanochat(path, options):
         return nanochat
-    if path.is_dir():
-        names = [file.name for file in path.iterdir()]
-        ggufs = gguf_models(names)
-        files = sorted([*ggufs, *(name for name in names if name.endswith(TRAINING_SUFFIXES))])
-        # A folder of GGUF files often has the original's config.json too.
-        only_gguf = bool(ggufs) and not weight_files(path)[0].exists()
-        if not files or ("config.json" in names and not only_gguf):
-            return open_folder(path, options)
-        if len(files) > 1:
-            raise LoadError(f"{path} holds several checkpoints. Name one, such as {path / files[-1]}.")
-        path /= files[0]
     try:
-        with path.open("rb") as file:
-            start = file.read(32)
+        chosen = model_in(newest_checkpoint(path))
     except OSError as error:
-        raise LoadError(f"Cannot read {path}: {error.strerror}.") from None
+        raise LoadError(f"Cannot read {error.filename}: {error.strerror}.") from None
+    checkpoint = open_folder(chosen, options) if chosen.is_dir() else open_file(chosen, options)
+    if checkpoint.step is None:
+        checkpoint = replace(checkpoint, step=step_of_folder(chosen if chosen.is_dir() else chosen.parent))
+    if chosen != path and (chosen.parent != path or chosen.is_dir() or has_rivals(chosen)):
+        checkpoint = replace(checkpoint, notices=(f"The checkpoint is {chosen}.", *checkpoint.notices))
+    return checkpoint
+
+
+def has_rivals(file: Path) -> bool:
+    return any(other != file for other in file.parent.glob(f"*{file.suffix}"))
+
+
+def model_in(path: Path) -> Path:
+    """The file that a folder stands for, unless it is one that `save_pretrained` wrote."""
+    if not path.is_dir():
+        return path
+    # litgpt keeps the original's files beside those that it has converted, and both are the same model.
+    weights = weight_files(path)[0]
+    if weights.exists() and (path / "config.json").exists():
+        return path
+    return litgpt_weights(path) or newest_file(path) or (weights if weights.exists() else path)
+
+
+def open_file(path: Path, options: EngineOptions) -> Checkpoint:
+    start = start_of(path)
     if start.startswith(b"GGUF"):
         return open_gguf(path, options)
-    is_safetensors = start[8:10] == b'{"'  # a length, then JSON
-    if is_safetensors or path.name.endswith(INDEX_SUFFIX):
-        return open_folder(path.parent, options, path)
-    if start.startswith((b"PK", b"\x80")):
-        if path.match("pytorch_model*.bin") and path.with_name("config.json").exists():
-            return open_folder(path.parent, options, path)
-        return open_training_checkpoint(path, options)
     if start.startswith(b"version https://git-lfs"):
         raise LoadError(f"{path} is only a Git LFS pointer. Fetch the file itself with `git lfs pull`.")
-    raise LoadError(f"{path} is not a model. Give a torch checkpoint, a GGUF file or a transformers folder.")
+    is_transformers = is_safetensors(path) or path.name.endswith(INDEX_SUFFIX)
+    if not is_transformers and not start.startswith((b"PK", b"\x80")):
+        raise LoadError(
+            f"{path} is not a model. Give a torch checkpoint, a GGUF file or a transformers folder."
+        )
+    if (is_transformers or path.match("pytorch_model*.bin")) and names_family(path.parent):
+        return open_folder(path.parent, options, path)
+    checkpoint = open_state_dict(path, options)
+    return checkpoint if checkpoint.step is not None else replace(checkpoint, step=progress_of(path).step)
+
+
+def names_family(folder: Path) -> bool:
+    return "model_type" in read_json(folder / "config.json")
+
+
+def open_state_dict(path: Path, options: EngineOptions) -> Checkpoint:
+    saved = read_saved(path)
+    state = state_dict_of(saved, options)
+    if own := open_minimind(saved, state) or open_litgpt(saved, state):
+        return own
+    recognised = state.recognised()
+    trainer = recognised.trainer if recognised else None
+    has_hub_config = state.beside and state.beside.name == str(path.with_name("config.json"))
+    if trainer in (None, hub_names.FAMILY, hub_names.GPT2) and has_hub_config and names_family(path.parent):
+        return replace(open_folder(path.parent, options, path, saved.tensors), step=saved.step)
+    checkpoint = open_training_checkpoint(saved, state)
+    if trainer is from_scratch.GPT:
+        return with_alpaca(checkpoint, path)
+    return checkpoint

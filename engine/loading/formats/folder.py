@@ -10,15 +10,28 @@ from typing import Any
 import msgspec
 
 from engine.errors import LoadError
-from engine.loading.checkpoint import Checkpoint, DecoderNetwork, Network, TransformersNetwork, UserNetwork
+from engine.loading.checkpoint import (
+    Checkpoint,
+    DecoderNetwork,
+    Network,
+    TransformersNetwork,
+    UserNetwork,
+    Vocabulary,
+)
 from engine.loading.files import read_json, weight_files, weight_files_with
 from engine.loading.formats.float8 import is_float8, widened
+from engine.loading.formats.state_dict import StateDict
+from engine.loading.formats.step_folders import tokenizer_folder
+from engine.loading.formats.training import vocabulary_near
+from engine.loading.model_config import given_config, keys_to_read, refuse_given_config
 from engine.loading.tensors import open_weights
-from engine.loading.tokenizers.files import read_conventions, read_vocabulary
-from engine.models.families.hub import FAMILIES, describe
+from engine.loading.tokenizers.files import find_tokenizer, read_conventions, read_vocabulary
+from engine.loading.user.config import ClassConfig
+from engine.models.families.hub import FAMILIES, describe, keys_of, overridden
 from engine.models.families.hub_config import UnsupportedOption
+from engine.models.families.hyperparameters import Source, unread_key
 from engine.models.families.multimodal import text_config, text_tensors
-from engine.models.weights import Weights
+from engine.models.weights import Tensors, Weights
 from engine.options import EngineOptions
 from engine.request import Sampling
 
@@ -30,7 +43,10 @@ class DeclaredEnds(msgspec.Struct):
     eos_token_id: int | list[int] | None = None
 
 
-def open_folder(folder: Path, options: EngineOptions, weights_file: Path | None = None) -> Checkpoint:
+def open_folder(
+    folder: Path, options: EngineOptions, weights_file: Path | None = None, tensors: Tensors | None = None
+) -> Checkpoint:
+    """`tensors` are those of the weights file, if it is not one that transformers would write."""
     if not (folder / "config.json").is_file():
         raise LoadError(
             f"{folder} has no config.json. Give a folder that `save_pretrained` wrote, or a checkpoint."
@@ -38,46 +54,74 @@ def open_folder(folder: Path, options: EngineOptions, weights_file: Path | None 
     config, generation = read_json(folder / "config.json"), read_json(folder / "generation_config.json")
     ends = end_tokens(config, config.get("text_config") or {}, generation)
     files = weight_files_with(weights_file) if weights_file else weight_files(folder)
+    tokenizer_home = tokenizer_folder(folder)
     return Checkpoint(
-        network=partial(describe_network, config, files, options),
-        vocabulary=partial(read_vocabulary, folder),
-        conventions=replace(read_conventions(folder), end_tokens=ends),
+        network=lambda: describe_network(folder, config, tensors or open_uncompiled(files), options),
+        vocabulary=partial(vocabulary_of, tokenizer_home, config, files),
+        conventions=replace(read_conventions(tokenizer_home), end_tokens=ends),
         sampling=sampling_defaults(generation),
+        files=tuple(files),
     )
 
 
-def describe_network(config: dict[str, Any], files: list[Path], options: EngineOptions) -> Network:
+def open_uncompiled(files: list[Path]) -> Tensors:
+    """A model that is saved through `torch.compile` has that wrapper in its names."""
+    return {name.removeprefix("_orig_mod."): tensor for name, tensor in open_weights(files).items()}
+
+
+def vocabulary_of(folder: Path, config: Mapping[str, Any], files: list[Path]) -> Vocabulary:
+    if "model_type" in config or find_tokenizer(folder):
+        return read_vocabulary(folder)
+    return vocabulary_near(files[0], open_weights(files))
+
+
+def describe_network(
+    folder: Path, config: dict[str, Any], tensors: Tensors, options: EngineOptions
+) -> Network:
+    given = given_config(options)
+    model_type = (config | given).get("model_type")
+    if model_type in (None, "minimind"):  # the config is a training script's own
+        return StateDict(tensors, options, beside=Source(str(folder / "config.json"), config)).network()
+    text = overridden(text_config(config), given)
     if options.model_class:
-        return UserNetwork(config, open_weights(files), partial(as_built_in, config, files, options.context))
-    model_type = str(config.get("model_type"))
-    text = text_config(config)
-    if text.get("model_type") in FAMILIES:
+        merged = ClassConfig(
+            config, beside={}, given=given, must_be_read=keys_to_read(options), tensors={}, measured={}
+        )
+        return UserNetwork(merged, tensors, partial(as_built_in, text, tensors, options.context))
+    reason = ""
+    if str(text.get("model_type")) in FAMILIES:
+        known = keys_of(text["model_type"])
+        for key in sorted(keys_to_read(options) - known):
+            raise unread_key(key, text["model_type"], known)
         try:
-            return describe_decoder(text, files, options.context)
+            return describe_decoder(text, tensors, options.context)
         except UnsupportedOption as error:
+            if given:
+                raise
             if not find_spec("transformers"):
                 raise LoadError(
                     f"{error} Install the transformers extra, which runs it more slowly."
                 ) from None
-            return TransformersNetwork(model_type, files[0].parent, open_weights(files), reason=str(error))
-    return TransformersNetwork(model_type, files[0].parent, open_weights(files))
+            reason = str(error)
+    refuse_given_config(options, "this model runs through transformers. Edit its config.json instead.")
+    return TransformersNetwork(str(model_type), folder, tensors, reason)
 
 
 def as_built_in(
-    config: dict[str, Any], files: list[Path], context: int | None, settings: Mapping[str, Any]
+    config: Mapping[str, Any], tensors: Tensors, context: int | None, settings: Mapping[str, Any]
 ) -> Weights:
-    text = {**settings, **text_config(config)}
-    if text.get("model_type") not in FAMILIES:
-        raise LoadError(f"The model_type {text.get('model_type')!r} is not a built-in family.")
-    return describe_decoder(text, files, context).weights
+    if str(config.get("model_type")) not in FAMILIES:
+        raise LoadError(f"The model_type {config.get('model_type')!r} is not a built-in family.")
+    return describe_decoder({**settings, **config}, tensors, context).weights
 
 
-def describe_decoder(config: dict[str, Any], files: list[Path], context: int | None) -> DecoderNetwork:
-    float8 = config.pop("quantization_config") if is_float8(config.get("quantization_config")) else None
-    architecture, layout = describe(config, context)
-    tensors = text_tensors(open_weights(files))
+def describe_decoder(config: dict[str, Any], tensors: Tensors, context: int | None) -> DecoderNetwork:
+    float8 = config.get("quantization_config") if is_float8(config.get("quantization_config")) else None
+    tensors = text_tensors(tensors)
     if float8:
+        config = config | {"quantization_config": None}
         tensors = widened(tensors, float8)
+    architecture, layout = describe(config, context)
     notices = []
     if describe(config)[0].window < architecture.window:
         notices.append(

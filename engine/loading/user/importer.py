@@ -1,5 +1,6 @@
 """Imports a user's Python files apart from the server's own, so that theirs may have any name."""
 
+import ast
 import builtins
 import importlib
 import sys
@@ -20,6 +21,27 @@ def import_user_file(path: Path) -> ModuleType:
     finder = UserFinder([path.absolute().parent, Path.cwd()])
     sys.meta_path.insert(0, finder)
     return importlib.import_module(f"{finder.package}.{path.stem}")
+
+
+def user_modules(model: type) -> list[ModuleType]:
+    """All of the user's own that were imported along with this class."""
+    package = model.__module__.partition(".")[0]
+    return [module for name, module in list(sys.modules.items()) if name.startswith(f"{package}.")]
+
+
+def names_in_source(model: type) -> set[str]:
+    """Every name by which the user's code could read a setting: as an attribute, a key or an argument."""
+    names: set[str] = set()
+    for module in user_modules(model):
+        if not str(getattr(module, "__file__", None)).endswith(".py"):
+            continue
+        for node in ast.walk(ast.parse(Path(str(module.__file__)).read_bytes())):
+            match node:
+                case ast.Attribute(attr=name) | ast.arg(arg=name) | ast.Constant(value=str(name)):
+                    names.add(name)
+                case ast.AnnAssign(target=ast.Name(id=name)):
+                    names.add(name)
+    return names
 
 
 class UserFinder(MetaPathFinder):

@@ -31,6 +31,32 @@ NEVER_SERVED: dict[str, tuple[object, ...]] = {
 RARE_OPTIONS = ("rope_interleaved", "per_layer_config", "attn_logit_softcapping", "final_logit_softcapping")
 
 
+def keys_of(model_type: str) -> set[str]:
+    """The keys of a config that the family reads."""
+    return {"model_type", *FAMILIES[model_type].config.__struct_fields__} - {"wanted_context"}
+
+
+def overridden(raw: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A config with the user's keys. transformers 5 keeps some in `rope_parameters`, which would win."""
+    config = {**raw, **given}
+    rope = raw.get("rope_parameters")
+    if not isinstance(rope, dict) or "rope_parameters" in given:
+        return config
+
+    def changed(parameters: Any, names: Mapping[str, str]) -> Any:
+        if not isinstance(parameters, dict):
+            return parameters
+        return parameters | {inner: given[outer] for outer, inner in names.items() if outer in given}
+
+    usual = {"rope_theta": "rope_theta", "partial_rotary_factor": "partial_rotary_factor"}
+    by_layer_type = {"full_attention": usual, "sliding_attention": {"rope_local_base_freq": "rope_theta"}}
+    if rope.keys() & by_layer_type.keys():
+        rope = {kind: changed(each, by_layer_type.get(kind, {})) for kind, each in rope.items()}
+    else:
+        rope = changed(rope, usual)
+    return config | {"rope_parameters": rope}
+
+
 def describe(raw: Mapping[str, Any], wanted_context: int | None = None) -> tuple[Architecture, Layout]:
     """Raises `UnsupportedOption` if only transformers could run the model."""
     family = FAMILIES[raw["model_type"]]

@@ -1,115 +1,162 @@
-"""The models of well-known training scripts, each a short description over the one decoder."""
+"""What the models of training scripts share: their sizes are read off their tensors."""
 
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
-
-import msgspec
-import torch
-from msgspec import Struct
+from collections.abc import Callable
+from itertools import count
+from typing import NamedTuple
 
 from engine.errors import LoadError
-from engine.models.architecture import Architecture, Part
-from engine.models.families import layouts
-from engine.models.families.family import llama
-from engine.models.families.gpt2 import Gpt2Config, gpt2
-from engine.models.families.hub_config import HubConfig, Size
+from engine.models.architecture import Part
+from engine.models.families.hub_config import ACTIVATIONS, HubConfig, Size
+from engine.models.families.hyperparameters import FLAG, Hyperparameters, spellings
+from engine.models.families.layouts import OWN_CLASS
+from engine.models.layout import Layout, TensorNames
 from engine.models.rotary import Positive
 from engine.models.weights import Tensors, Weights
 
 
-class GptArguments(Struct, kw_only=True):
-    n_layer: Size
-    n_head: Size
-    block_size: Size
-    bias: bool | None = None
+class Trainer(NamedTuple):
+    name: str
+    marker: str  # a tensor that tells its models from the others'
+    describe: Callable[[Hyperparameters, Tensors], Weights]
+    # Keys of its own config that the tensors make needless, or that matter only in training.
+    idle_keys: tuple[str, ...] = ()
 
 
-class LlamaArguments(Struct, kw_only=True):
-    n_layers: Size
-    n_heads: Size
-    n_kv_heads: Size | None = None
-    max_seq_len: Size
-    norm_eps: float = 1e-5
-    rope_theta: Positive = 10_000.0
+class Keys(NamedTuple):
+    """What a trainer calls the settings that most models have. The defaults are transformers' names."""
+
+    layers: str = "num_hidden_layers"
+    width: str = "hidden_size"
+    mlp_width: str = "intermediate_size"
+    heads: str = "num_attention_heads"
+    kv_heads: str = "num_key_value_heads"
+    head_width: str = "head_dim"
+    context: str = "max_position_embeddings"
+    epsilon: str = "rms_norm_eps"
+    rope_theta: str = "rope_theta"
+    activation: str = "hidden_act"
+    vocab_size: str = "vocab_size"
+
+
+class Heads(NamedTuple):
+    queries: int
+    keys: int
+    width: int
 
 
 def shape_of(state: Tensors, name: str) -> tuple[int, int]:
-    """Some sizes are not among the saved arguments, so they are read off the weights."""
-    if name not in state or len(state[name].shape) != 2:
-        raise LoadError(f"The weights lack the tensor {name}. {layouts.OWN_CLASS}")
+    if name not in state or len(state[name].shape) != 2 or 0 in state[name].shape:
+        raise LoadError(f"The weights lack the tensor {name}. {OWN_CLASS}")
     return state[name].shape[0], state[name].shape[1]
 
 
-def gpt_shape(arguments: GptArguments, state: Tensors, mlp: str) -> Architecture:
-    vocab_size, width = shape_of(state, "transformer.wte.weight")
-    config = Gpt2Config(
-        vocab_size=vocab_size, n_embd=width, n_inner=shape_of(state, f"transformer.h.0.{mlp}.weight")[0],
-        n_positions=arguments.block_size, n_layer=arguments.n_layer, n_head=arguments.n_head,
-    )  # fmt: skip
-    return gpt2(config)
+class Sizes:
+    """A network's sizes. Each is checked against the config, where that has it."""
 
+    def __init__(self, settings: Hyperparameters, state: Tensors, layout: Layout, keys: Keys) -> None:
+        self._settings, self._state, self._layout, self._keys = settings, state, layout, keys
+        self._names = TensorNames(layout, state)
+        # Of two tied tensors, safetensors keeps either.
+        only_head = self.has("head") and not self.has("embedding")
+        self.vocab_size, self.width = self.matrix("head" if only_head else "embedding")
+        self.tied_head = not (self.has("head") and self.has("embedding"))
+        self.layers = next(layer for layer in count(1) if not self.has("attention_out", layer))
+        self.experts = self.matrix("router", 0)[0] if self.has("router", 0) else 0
+        self.mlp_width = self.matrix("experts_out" if self.experts else "mlp_out", 0)[1]
 
-def nanogpt(config: Mapping[str, Any], state: Tensors) -> Architecture:
-    arguments = msgspec.convert(config, GptArguments)
-    shape = replace(gpt_shape(arguments, state, "mlp.c_fc"), activation="gelu")
-    has_bias = "transformer.ln_f.bias" in state if arguments.bias is None else arguments.bias
-    return shape if has_bias else replace(shape, biased=frozenset())
+        settings.measure(keys.width, self.width)
+        settings.measure(keys.layers, self.layers)
+        # A script may pad or round these two after it has saved its config.
+        settings.measure(keys.vocab_size, self.vocab_size, checks_saved=False)
+        settings.measure(keys.mlp_width, self.mlp_width, checks_saved=False)
 
+    def has(self, part: Part, layer: int | None = None) -> bool:
+        return part in self._layout.names and self._names.weights(part, layer)[0] in self._state
 
-def smolgpt(config: Mapping[str, Any], state: Tensors) -> Architecture:
-    """Its `use_rotary` rotates queries and keys by head, not by position, so it has no effect."""
-    shape = gpt_shape(msgspec.convert(config, GptArguments), state, "ffd.w1")
-    linears: dict[Part, str] = {
-        "qkv": "attn.c_attn",
-        "attention_out": "attn.c_proj",
-        "mlp_in": "ffd.w1",
-        "mlp_out": "ffd.w2",
-    }
-    return replace(
-        shape,
-        activation="silu",
-        gated=True,
-        layer_norm=False,
-        norm_epsilon=torch.finfo(torch.float32).eps,
-        biased=frozenset(part for part, name in linears.items() if f"transformer.h.0.{name}.bias" in state),
-        learned_positions=shape.context if "transformer.wpe.weight" in state else 0,
-    )
+    def matrix(self, part: Part, layer: int | None = None) -> tuple[int, int]:
+        """Its outputs, over all its pieces, and its inputs."""
+        shapes = [shape_of(self._state, name) for name in self._names.weights(part, layer)]
+        if self._layout.transposed and layer is not None:
+            shapes = [(outputs, inputs) for inputs, outputs in shapes]
+        return sum(outputs for outputs, _ in shapes), shapes[0][1]
 
+    def biased(self) -> frozenset[Part]:
+        parts: set[Part] = self._layout.names.keys() - {"embedding", "positions", "head"}
+        return frozenset(part for part in parts if self._names.biases(part, 0)[0] in self._state)
 
-def llama2c(config: Mapping[str, Any], state: Tensors) -> Architecture:
-    arguments = msgspec.convert(config, LlamaArguments)
-    vocab_size, width = shape_of(state, "tok_embeddings.weight")
-    described = HubConfig(
-        vocab_size=vocab_size, hidden_size=width, num_hidden_layers=arguments.n_layers,
-        intermediate_size=shape_of(state, "layers.0.feed_forward.w1.weight")[0],
-        num_attention_heads=arguments.n_heads, num_key_value_heads=arguments.n_kv_heads,
-        max_position_embeddings=arguments.max_seq_len, rms_norm_eps=arguments.norm_eps,
-        rope_theta=arguments.rope_theta, tie_word_embeddings=True,
-    )  # fmt: skip
-    return llama(described)
+    def positions(self) -> int:
+        """The rows of the position table, which are the model's window."""
+        rows, _ = self.matrix("positions")
+        self._settings.measure(self._keys.context, rows, checks_saved=False)
+        return rows
 
+    def context(self, usual: int) -> int:
+        """The window of a model with no position table. It changes no logit, so --context may set it."""
+        context: int = self._settings.assume(self._keys.context, Size, self._settings.wanted_context or usual)
+        return context
 
-# Each script has its own name for the model's width.
-TRAINERS = {
-    "n_embd": ("nanoGPT", nanogpt, layouts.NANOGPT),
-    "n_embed": ("smolGPT", smolgpt, layouts.SMOLGPT),
-    "dim": ("llama2.c", llama2c, layouts.LLAMA2C),
-}
+    def attention_widths(self) -> tuple[int, int]:
+        """Of all the query heads together, and of all the key heads."""
+        _, query_width = self.matrix("attention_out", 0)
+        return query_width, (self.matrix("qkv", 0)[0] - query_width) // 2
 
+    def heads(self, usual: int | None = None) -> Heads:
+        """No shape shows the count, unless each head is normed. `usual` needs other evidence behind it."""
+        settings, keys = self._settings, self._keys
+        query_width, kv_width = self.attention_widths()
+        norm = self._state[self._names.weights("query_norm", 0)[0]] if self.has("query_norm", 0) else None
+        if norm and norm.shape and 0 < norm.shape[-1] < query_width:
+            heads = query_width // norm.shape[-1]
+            settings.measure(keys.heads, heads)
+        elif declared := settings.find(keys.heads, Size):
+            heads = declared
+        elif declared_width := settings.find(keys.head_width, Size):
+            heads = max(query_width // declared_width, 1)
+        elif usual:
+            heads = settings.assume(keys.heads, Size, usual)
+        else:
+            heads = settings.require(keys.heads, Size, "the number of attention heads")
 
-def recognise(config: Mapping[str, Any], state: Tensors) -> tuple[str, Weights]:
-    """The script that wrote a checkpoint, and its weights."""
-    for key, (name, architecture, layout) in TRAINERS.items():
-        if key in config:
-            try:
-                shape = architecture(config, state)
-            except msgspec.ValidationError as error:
-                raise LoadError(
-                    f"The checkpoint's config is not {name}'s: {error}. {layouts.OWN_CLASS}"
-                ) from None
-            return name, Weights(shape, layout, state)
-    raise LoadError(
-        "The checkpoint's architecture is unknown: it is not from nanoGPT, smolGPT or llama2.c. "
-        "Name its class with --model-class, as in model.py:GPT."
-    )
+        width, rest = divmod(query_width, heads)
+        if rest or kv_width < width or kv_width % width:
+            raise LoadError(
+                f"{keys.heads}={heads} does not fit the attention's shape, with {query_width} query and "
+                f"{kv_width} key channels. Give the right count with {FLAG}."
+            )
+        settings.measure(keys.head_width, width, checks_saved=False)
+        settings.measure(keys.kv_heads, kv_width // width)
+        return Heads(heads, kv_width // width, width)
+
+    def epsilon(self, usual: float) -> float:
+        epsilon: float = self._settings.assume(self._keys.epsilon, Positive, usual)
+        return epsilon
+
+    def activation(self, usual: str) -> str:
+        """One of transformers' names."""
+        settings, key = self._settings, self._keys.activation
+        is_given = any(name in settings.given for name in spellings(key))
+        name = str(settings.find(key, object)).lower()
+        if name in ACTIVATIONS:
+            return name
+        if is_given:
+            raise LoadError(f"In {FLAG}, {key} should be one of {', '.join(ACTIVATIONS)}. {OWN_CLASS}")
+        # A saved name such as "swiglu" may well mean the usual one.
+        settings.assumed[key] = usual
+        return usual
+
+    def llama(self, heads: Heads, *, context: int, epsilon: float, rope_theta: float) -> HubConfig:
+        """The config of a network like Llama, given the trainer's usual constants."""
+        return HubConfig(
+            vocab_size=self.vocab_size,
+            hidden_size=self.width,
+            intermediate_size=self.mlp_width,
+            num_hidden_layers=self.layers,
+            num_attention_heads=heads.queries,
+            num_key_value_heads=heads.keys,
+            head_dim=heads.width,
+            tie_word_embeddings=True,  # a stored head that differs is used all the same
+            hidden_act=self.activation("silu"),
+            rms_norm_eps=self.epsilon(epsilon),
+            rope_theta=self._settings.assume(self._keys.rope_theta, Positive, rope_theta),
+            max_position_embeddings=self.context(context),
+        )

@@ -11,6 +11,7 @@ from engine.errors import LoadError
 from engine.loading.checkpoint import Checkpoint, Conventions
 from engine.loading.formats.gguf.file import read_gguf
 from engine.loading.formats.gguf.network import ARCHITECTURES, describe_network
+from engine.loading.model_config import refuse_given_config
 from engine.loading.tokenizers.gguf import gguf_vocabulary
 from engine.options import EngineOptions
 from engine.request import Sampling
@@ -29,6 +30,7 @@ SAMPLING_KEYS = {
 def open_gguf(path: Path, options: EngineOptions) -> Checkpoint:
     if options.model_class:
         raise LoadError("--model-class cannot load a GGUF file. Leave it out.")
+    refuse_given_config(options, "a GGUF file describes itself. Leave it out.")
     content = read_gguf(path)
     fields = content.fields
     if (family := str(fields.get("general.architecture"))) not in ARCHITECTURES:
@@ -44,6 +46,7 @@ def open_gguf(path: Path, options: EngineOptions) -> Checkpoint:
             tool_template=fields.get("tokenizer.chat_template.tool_use"),
         ),
         sampling=sampling_defaults(fields),
+        files=content.files,
     )
 
 

@@ -23,6 +23,7 @@ class GgufContent(NamedTuple):
     fields: dict[str, Any]
     tensors: Tensors
     low_bit_format: str | None
+    files: tuple[Path, ...]
 
 
 def read_gguf(path: Path) -> GgufContent:
@@ -30,7 +31,8 @@ def read_gguf(path: Path) -> GgufContent:
     header = read_header(path)
     fields, entries = join_parts(path, header) if header.fields.get("split.count", 1) > 1 else header
     tensors = {entry.name: StoredTensor(entry.shape, partial(read_tensor, entry)) for entry in entries}
-    return GgufContent(fields, tensors, low_bit_format(entries))
+    files = tuple(dict.fromkeys(entry.file.path for entry in entries))
+    return GgufContent(fields, tensors, low_bit_format(entries), files)
 
 
 def join_parts(named: Path, named_header: Header) -> Header:

@@ -124,12 +124,12 @@ def test_a_file_cut_off_anywhere_is_named(tmp_path):
     [
         (
             {"model_args": vars(Config(n_layer=3))},
-            "lack the tensor transformer.h.2.ln_1.weight.*--model-class",
+            "n_layer is 3, but the tensors' shapes give 2.*--model-class",
         ),
-        ({"model_args": vars(Config(bias=False))}, "unexpected tensor"),
+        ({"model_args": vars(Config(bias=False))}, "bias is False"),
         ({"model_args": vars(Config(n_head=4))}, "shape"),
-        ({"model_args": {"n_embd": 42}}, "n_layer"),
-        ({"model_args": {"width": 42}}, "architecture is unknown.*--model-class"),
+        ({"model_args": {"n_embd": 42}}, "--model-config n_head="),
+        ({"model": {"table.weight": torch.ones(403, 4)}}, "architecture is unknown.*--model-class"),
         ({"model": "best"}, "holds no weights"),
     ],
 )

@@ -1,0 +1,207 @@
+"""Chooses among the checkpoints that a run has left in a folder."""
+
+import re
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from engine.errors import LoadError
+from engine.loading.files import is_safetensors, read_json, start_of, weight_files
+from engine.loading.formats.litgpt import has_config, litgpt_weights
+from engine.loading.formats.minimind import last_stages
+from engine.loading.formats.step_folders import STEP_FOLDER, TRAINER_STATE, step_folders, step_of_folder
+from engine.loading.formats.training import read_saved
+from engine.loading.gguf_names import gguf_models
+from engine.loading.tensors import open_weights
+from engine.loading.user.config import TOKEN_TABLE
+
+TRAINING_SUFFIXES = (".pt", ".pth", ".ckpt")
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+# What a trainer saves beside the weights. `model_and_optimizer.pth` has the weights too.
+NOT_WEIGHTS = re.compile(
+    r"(?<!and[-_])(?<!with[-_])optim(?!i[sz]ed)|sched|rng|random_state|scaler|training_args|^adapter_model|-of-|^\."
+)
+TORCH_STARTS = (b"PK", b"\x80\x02\x8a")  # an archive, and the magic number of the format before it
+NAMED_STEP = re.compile(r"(?<![a-z])(?:step|iter|iteration)s?[-_=]?([0-9]+)")
+NAMED_EPOCH = re.compile(r"(?<![a-z])(?:epoch|ep)[-_=]?([0-9]+)")
+LAST_NUMBER = re.compile(r"(?:^|[-_]|ckpt|checkpoint)([0-9]+)(?:_interrupted)?$")
+# These parts of a name say when a file was saved, and not what it is.
+WHEN = re.compile(
+    r"[0-9]+|best|last|latest|final|interrupted|step|iteration|iter|epoch|ckpt|checkpoint|[-_=.]"
+)
+
+
+class Progress(NamedTuple):
+    epoch: int | None
+    step: int | None
+
+
+def newest_checkpoint(path: Path) -> Path:
+    """The newest complete `checkpoint-N` or `step-N` in a run's folder. It may be a PEFT adapter.
+
+    Any other path is returned as it is, and so is a run's folder that has the finished model itself.
+    """
+    try:
+        if not path.is_dir() or not (folders := step_folders(path)):
+            return path
+        # A Trainer writes its state last. Another script may write none.
+        needs_state = any((folder / TRAINER_STATE).exists() for folder in folders)
+        newest = next((folder for folder in folders if is_complete(folder, needs_state)), None)
+        if not (has_weights(path) or model_files(path)):
+            return newest or folders[0]  # which then says what it lacks
+        # A run that was resumed has gone beyond the model that it saved at its first end.
+        own_step = step_of_folder(path)
+        is_behind = newest and own_step is not None and own_step < (step_of_folder(newest) or 0)
+        return newest if newest and is_behind else path
+    except OSError as error:
+        raise LoadError(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+
+def has_weights(folder: Path) -> bool:
+    """Under a name that stands for the whole folder."""
+    files = [*weight_files(folder), *(folder / name for name in ADAPTER_WEIGHTS)]
+    return any(path.exists() for path in files) or litgpt_weights(folder) is not None
+
+
+def is_complete(folder: Path, needs_state: bool) -> bool:
+    try:
+        if needs_state and STEP_FOLDER.fullmatch(folder.name) and not read_json(folder / TRAINER_STATE):
+            return False
+        if weights := litgpt_weights(folder):
+            return has_config(folder) and inspect(weights) is not None
+        adapters = [folder / name for name in ADAPTER_WEIGHTS if (folder / name).exists()]
+        if adapters:
+            return bool(read_json(folder / "adapter_config.json") and open_weights(adapters[:1]))
+        if has_weights(folder):
+            return bool(open_weights(weight_files(folder)))
+        return any(map(inspect, model_files(folder)))
+    except (LoadError, FileNotFoundError):  # a Trainer also deletes its older folders
+        return False
+
+
+def model_files(folder: Path) -> list[Path]:
+    """The files that may each be a whole model, going by their names and their first bytes."""
+    files = sorted(path for path in folder.iterdir() if path.is_file())
+    ggufs = [folder / name for name in gguf_models(path.name for path in files)]
+    files = [path for path in files if not NOT_WEIGHTS.search(path.name.lower())]
+    if found := ggufs + [path for path in files if path.suffix in TRAINING_SUFFIXES]:
+        return found
+    # These are more often exports of a checkpoint, or data.
+    return [
+        path
+        for path in files
+        if path.suffix == ".safetensors"
+        or (path.suffix == ".bin" and start_of(path).startswith(TORCH_STARTS))
+    ]
+
+
+def newest_file(folder: Path) -> Path | None:
+    """None if the folder has no model's file. Raises LoadError if it is not clear which is the newest."""
+    files = last_stages(model_files(folder))
+    if len(files) <= 1:
+        return next(iter(files), None)
+    if not any(path.suffix == ".gguf" for path in files):
+        if newest := newest_by_name(files):
+            return newest
+        files = [path for path in files if inspect(path)] or files[-1:]  # which then says what is wrong
+        if newest := files[0] if len(files) == 1 else newest_by_content(files):
+            return newest
+    else:
+        files = [path for path in files if path.suffix == ".gguf" or inspect(path)]
+        if len(files) == 1:
+            return files[0]
+    latest = max(files, key=lambda path: (path.stat().st_mtime_ns, path))
+    raise LoadError(
+        f"{folder} holds several checkpoints, and no step tells which is the newest. "
+        f"Name one, such as {latest}."
+    )
+
+
+def newest_by_name(files: list[Path]) -> Path | None:
+    """If all are numbered alike, only the newest has to be opened."""
+    patterns = {re.sub(r"[0-9]+", "#", path.name) for path in files}
+    order = {path: sort_key(progress_in_name(path)) for path in files}
+    if len(patterns) > 1 or len(set(order.values())) < len(files) or not of_one_run(files):
+        return None
+    newest = next(filter(inspect, sorted(files, key=order.__getitem__, reverse=True)), None)
+    return newest if newest and progress_of(newest) != (None, None) else None
+
+
+def newest_by_content(files: list[Path]) -> Path | None:
+    if not of_one_run(files):
+        return None
+    progress = {path: progress_of(path) for path in files}
+    unnumbered = [path for path in files if progress[path] == (None, None)]
+    ends = [path for path in unnumbered if re.search("final|last|latest", path.stem)]
+    if len(ends) == 1:
+        return ends[0]
+    # The best so far is a copy of some step, and so is not newer than the last.
+    files = [path for path in files if not (path in unnumbered and "best" in path.stem)]
+    kinds = {tuple(count is None for count in progress[path]) for path in files}
+    if len(kinds) != 1 or kinds == {(True, True)}:
+        return None
+    return max(files, key=lambda path: (sort_key(progress[path]), path.stat().st_mtime_ns))
+
+
+def of_one_run(files: list[Path]) -> bool:
+    """The steps of `pretrain_9000.pt` and `sft_200.pt` cannot be compared."""
+
+    def subject(path: Path) -> str:
+        name = path.stem.lower()
+        marks = [
+            found.start() for each in (NAMED_STEP, NAMED_EPOCH, LAST_NUMBER) if (found := each.search(name))
+        ]
+        before = name[: min(marks, default=len(name))]
+        return "".join(word for word in re.split(r"[-_=.]", before) if WHEN.sub("", word) or word.isdigit())
+
+    return len({subject(path) for path in files} - {""}) <= 1
+
+
+def sort_key(progress: Progress) -> tuple[int, ...]:
+    """Some scripts count their steps from 0 again in each epoch."""
+    return tuple(-1 if count is None else count for count in progress)
+
+
+def progress_in_name(path: Path) -> Progress:
+    name = path.stem.lower()
+    epoch = NAMED_EPOCH.search(name)
+    step = NAMED_STEP.search(name) or (None if epoch else LAST_NUMBER.search(name))
+    return Progress(int(epoch[1]) if epoch else None, int(step[1]) if step else None)
+
+
+class Contents(NamedTuple):
+    progress: Progress
+    widths: frozenset[int]  # of its embedding
+
+
+def progress_of(path: Path) -> Progress:
+    """What the file records, or else what its name says. A number that is the model's width is no step."""
+    contents = inspect(path)
+    named = progress_in_name(path)
+    if not contents:
+        return named
+    if named.step in contents.widths and not NAMED_STEP.search(path.stem.lower()):
+        named = named._replace(step=None)
+    return named if contents.progress == (None, None) else contents.progress
+
+
+def inspect(path: Path) -> Contents | None:
+    """None if the file holds no model, or is still being written."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return inspect_version(path, (status.st_ino, status.st_size, status.st_mtime_ns))
+
+
+@lru_cache(maxsize=1024)
+def inspect_version(path: Path, _version: tuple[int, int, int]) -> Contents | None:
+    try:
+        if not (is_safetensors(path) or start_of(path).startswith(TORCH_STARTS)):
+            return None
+        saved = read_saved(path)
+    except LoadError:
+        return None
+    matrices = {name: tensor.shape for name, tensor in saved.tensors.items() if len(tensor.shape) == 2}
+    widths = frozenset(shape[1] for name, shape in matrices.items() if TOKEN_TABLE.search(name))
+    return Contents(Progress(saved.epoch, saved.step), widths) if matrices else None
