@@ -98,6 +98,9 @@ def model_files(folder: Path) -> list[Path]:
 def newest_file(folder: Path) -> Path | None:
     """None if the folder has no model's file. Raises LoadError if it is not clear which is the newest."""
     files = last_stages(model_files(folder))
+    # Of the same weights with and without the optimiser's state, the smaller file will do.
+    with_optimizer = {path.with_stem(f"{path.stem}_and_optimizer") for path in files}
+    files = [path for path in files if path not in with_optimizer]
     if len(files) <= 1:
         return next(iter(files), None)
     if not any(path.suffix == ".gguf" for path in files):
@@ -171,7 +174,7 @@ def progress_in_name(path: Path) -> Progress:
 
 class Contents(NamedTuple):
     progress: Progress
-    widths: frozenset[int]  # of its embedding
+    widths: frozenset[int]  # of its embedding, or else of all its matrices' inputs
 
 
 def progress_of(path: Path) -> Progress:
@@ -203,5 +206,6 @@ def inspect_version(path: Path, _version: tuple[int, int, int]) -> Contents | No
     except LoadError:
         return None
     matrices = {name: tensor.shape for name, tensor in saved.tensors.items() if len(tensor.shape) == 2}
-    widths = frozenset(shape[1] for name, shape in matrices.items() if TOKEN_TABLE.search(name))
+    tables = [shape for name, shape in matrices.items() if TOKEN_TABLE.search(name)]
+    widths = frozenset(inputs for _, inputs in tables or matrices.values())
     return Contents(Progress(saved.epoch, saved.step), widths) if matrices else None

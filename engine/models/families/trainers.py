@@ -62,13 +62,18 @@ class Sizes:
         self.tied_head = not (self.has("head") and self.has("embedding"))
         self.layers = next(layer for layer in count(1) if not self.has("attention_out", layer))
         self.experts = self.matrix("router", 0)[0] if self.has("router", 0) else 0
-        self.mlp_width = self.matrix("experts_out" if self.experts else "mlp_out", 0)[1]
+        self.mlp_width = self._expert_width() if self.experts else self.matrix("mlp_out", 0)[1]
 
         settings.measure(keys.width, self.width)
         settings.measure(keys.layers, self.layers)
         # A script may pad or round these two after it has saved its config.
         settings.measure(keys.vocab_size, self.vocab_size, checks_saved=False)
         settings.measure(keys.mlp_width, self.mlp_width, checks_saved=False)
+
+    def _expert_width(self) -> int:
+        stored = self._state.get(self._names.weights("experts_out", 0)[0])
+        is_stacked = stored and len(stored.shape) == 3
+        return stored.shape[2] if stored and is_stacked else self.matrix("experts_out", 0)[1]
 
     def has(self, part: Part, layer: int | None = None) -> bool:
         return part in self._layout.names and self._names.weights(part, layer)[0] in self._state
