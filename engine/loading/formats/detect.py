@@ -60,7 +60,10 @@ def open_file(path: Path, options: EngineOptions) -> Checkpoint:
         raise LoadError(
             f"{path} is not a model. Give a torch checkpoint, a GGUF file or a transformers folder."
         )
-    if (is_transformers or path.match("pytorch_model*.bin")) and names_family(path.parent):
+    has_usual_name = path in weight_files(path.parent) and path.with_name("config.json").exists()
+    if has_usual_name or (
+        (is_transformers or path.match("pytorch_model*.bin")) and names_family(path.parent)
+    ):
         return open_folder(path.parent, options, path)
     checkpoint = open_state_dict(path, options)
     return checkpoint if checkpoint.step is not None else replace(checkpoint, step=progress_of(path).step)

@@ -27,7 +27,7 @@ from engine.loading.model_config import given_config, keys_to_read, refuse_given
 from engine.loading.tensors import open_weights
 from engine.loading.tokenizers.files import find_tokenizer, read_conventions, read_vocabulary
 from engine.loading.user.config import ClassConfig
-from engine.models.families.hub import FAMILIES, describe, keys_of, overridden
+from engine.models.families.hub import FAMILIES, check_window_read, describe, keys_of, overridden
 from engine.models.families.hub_config import UnsupportedOption
 from engine.models.families.hyperparameters import Source, unread_key
 from engine.models.families.multimodal import text_config, text_tensors
@@ -94,7 +94,9 @@ def describe_network(
         for key in sorted(keys_to_read(options) - known):
             raise unread_key(key, text["model_type"], known)
         try:
-            return describe_decoder(text, tensors, options.context)
+            network = describe_decoder(text, tensors, options.context)
+            check_window_read(given, network.model_type, network.weights.architecture)
+            return network
         except UnsupportedOption as error:
             if given:
                 raise

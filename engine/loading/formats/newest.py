@@ -17,10 +17,10 @@ from engine.loading.user.config import TOKEN_TABLE
 
 TRAINING_SUFFIXES = (".pt", ".pth", ".ckpt")
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-# What a trainer saves beside the weights. `model_and_optimizer.pth` has the weights too.
-NOT_WEIGHTS = re.compile(
-    r"(?<!and[-_])(?<!with[-_])optim(?!i[sz]ed)|sched|rng|random_state|scaler|training_args|^adapter_model|-of-|^\."
-)
+TRAINING_STATE = re.compile(r"(?<![a-z])(optim|optimi[sz]er|scheduler|scaler|rng|random_states)(?![a-z])")
+# `model_and_optimizer.pth` has the weights too. Its content has to tell.
+MAY_HAVE_WEIGHTS = re.compile(r"model|ckpt_|checkpoint")
+NEVER_WHOLE = re.compile(r"^training_args|^adapter_model|-of-[0-9]|^\.")
 TORCH_STARTS = (b"PK", b"\x80\x02\x8a")  # an archive, and the magic number of the format before it
 NAMED_STEP = re.compile(r"(?<![a-z])(?:step|iter|iteration)s?[-_=]?([0-9]+)")
 NAMED_EPOCH = re.compile(r"(?<![a-z])(?:epoch|ep)[-_=]?([0-9]+)")
@@ -47,7 +47,7 @@ def newest_checkpoint(path: Path) -> Path:
         # A Trainer writes its state last. Another script may write none.
         needs_state = any((folder / TRAINER_STATE).exists() for folder in folders)
         newest = next((folder for folder in folders if is_complete(folder, needs_state)), None)
-        if not (has_weights(path) or model_files(path)):
+        if not (has_weights(path) or any(map(is_model, model_files(path)))):
             return newest or folders[0]  # which then says what it lacks
         # A run that was resumed has gone beyond the model that it saved at its first end.
         own_step = step_of_folder(path)
@@ -74,7 +74,7 @@ def is_complete(folder: Path, needs_state: bool) -> bool:
             return bool(read_json(folder / "adapter_config.json") and open_weights(adapters[:1]))
         if has_weights(folder):
             return bool(open_weights(weight_files(folder)))
-        return any(map(inspect, model_files(folder)))
+        return any(map(is_model, model_files(folder)))
     except (LoadError, FileNotFoundError):  # a Trainer also deletes its older folders
         return False
 
@@ -83,16 +83,23 @@ def model_files(folder: Path) -> list[Path]:
     """The files that may each be a whole model, going by their names and their first bytes."""
     files = sorted(path for path in folder.iterdir() if path.is_file())
     ggufs = [folder / name for name in gguf_models(path.name for path in files)]
-    files = [path for path in files if not NOT_WEIGHTS.search(path.name.lower())]
-    if found := ggufs + [path for path in files if path.suffix in TRAINING_SUFFIXES]:
-        return found
+    files = [path for path in files if may_be_model(path.stem.lower())]
+    usual = [path for path in files if path.suffix in TRAINING_SUFFIXES]
+    if ggufs or any(map(inspect, usual)):
+        return ggufs + usual
     # These are more often exports of a checkpoint, or data.
-    return [
-        path
-        for path in files
-        if path.suffix == ".safetensors"
-        or (path.suffix == ".bin" and start_of(path).startswith(TORCH_STARTS))
-    ]
+    archives = [path for path in files if path.suffix == ".bin" and start_of(path).startswith(TORCH_STARTS)]
+    return archives + [path for path in files if path.suffix == ".safetensors"] or usual
+
+
+def may_be_model(name: str) -> bool:
+    if NEVER_WHOLE.search(name):
+        return False
+    return bool(MAY_HAVE_WEIGHTS.search(name)) or not TRAINING_STATE.search(name)
+
+
+def is_model(path: Path) -> bool:
+    return path.suffix == ".gguf" or inspect(path) is not None
 
 
 def newest_file(folder: Path) -> Path | None:
@@ -103,16 +110,11 @@ def newest_file(folder: Path) -> Path | None:
     files = [path for path in files if path not in with_optimizer]
     if len(files) <= 1:
         return next(iter(files), None)
-    if not any(path.suffix == ".gguf" for path in files):
-        if newest := newest_by_name(files):
-            return newest
-        files = [path for path in files if inspect(path)] or files[-1:]  # which then says what is wrong
-        if newest := files[0] if len(files) == 1 else newest_by_content(files):
-            return newest
-    else:
-        files = [path for path in files if path.suffix == ".gguf" or inspect(path)]
-        if len(files) == 1:
-            return files[0]
+    if newest := newest_by_name(files):
+        return newest
+    files = list(filter(is_model, files)) or files[-1:]  # which then says what is wrong with it
+    if newest := files[0] if len(files) == 1 else newest_by_content(files):
+        return newest
     latest = max(files, key=lambda path: (path.stat().st_mtime_ns, path))
     raise LoadError(
         f"{folder} holds several checkpoints, and no step tells which is the newest. "
@@ -131,7 +133,7 @@ def newest_by_name(files: list[Path]) -> Path | None:
 
 
 def newest_by_content(files: list[Path]) -> Path | None:
-    if not of_one_run(files):
+    if not of_one_run(files) or not all(map(inspect, files)):  # a GGUF file records no step
         return None
     progress = {path: progress_of(path) for path in files}
     unnumbered = [path for path in files if progress[path] == (None, None)]

@@ -21,6 +21,9 @@ def config_in(saved: Mapping[Any, Any]) -> Mapping[str, Any] | StandIn:
     for key in CONFIG_KEYS:
         if isinstance(config := saved.get(key), dict | StandIn):
             return config
+    for config in saved.values():
+        if has_head_count(fields_of(config)):
+            return config if isinstance(config, StandIn) else fields_of(config)
     loose = {key: value for key, value in saved.items() if isinstance(value, bool | int | float | str)}
     return {key: value for key, value in loose.items() if isinstance(key, str)}
 

@@ -1,5 +1,6 @@
 """Makes a network of a state dict and of whatever config came with it."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from engine.models.families.recognise import Recognised, assumptions, recognise,
 from engine.models.weights import Tensors, Weights
 from engine.options import EngineOptions
 
+ATTENTION = re.compile(r"att|qkv|query|q_proj|in_proj|\.wq\.")
 DEFAULT_HEADS = (
     f"No config gives a head count, so the class's own default holds, if it has one. {FLAG} sets another."
 )
@@ -55,9 +57,8 @@ class StateDict:
         if not self.options.model_class:
             return ()
         config = self._class_config()
-        has_config = self.config or self.beside
-        is_known = has_config or has_head_count(config) or has_head_count(config.inferred)
-        return () if is_known else (DEFAULT_HEADS,)
+        is_known = has_head_count(flattened(config)) or has_head_count(config.inferred)
+        return (DEFAULT_HEADS,) if not is_known and any(map(ATTENTION.search, self.tensors)) else ()
 
     def _known(self) -> Recognised:
         if recognised := self.recognised():

@@ -17,6 +17,7 @@ from engine.loading.user.importer import names_in_source, user_modules
 from engine.models.families.hyperparameters import CONTEXT, FLAG, SYNONYMS, unread_key
 
 CONFIG_NAMES = ("config", "cfg", "args", "params", "hparams", "conf")
+PROGRESS = {"epoch", "step", "global_step", "iter_num", "loss", "val_loss", "best_val_loss"}
 SCALARS = (bool, int, float, str)
 Arguments = tuple[list[Any], dict[str, Any]]
 
@@ -57,8 +58,9 @@ class Binder:
         self._classes = {kind.__name__: kind for kind in user_classes(model)}
         self._saved = rebuilt(config.saved, self._classes)
         self._declared = {**config.beside, **as_mapping(self._saved), **config.given}
-        self._has_config = bool(self._saved or config.beside)
         self._mentioned = names_in_source(model)
+        # A checkpoint may record only its step and its loss.
+        self._has_config = bool(self._mentioned & ({*config.beside, *as_mapping(self._saved)} - PROGRESS))
         self._inferred = {key: value for key, value in config.inferred.items() if key in self._mentioned}
         self._read = set(CONTEXT)  # the server reads the window, even if the class does not
 

@@ -36,6 +36,14 @@ def keys_of(model_type: str) -> set[str]:
     return {"model_type", *FAMILIES[model_type].config.__struct_fields__} - {"wanted_context"}
 
 
+def check_window_read(given: Mapping[str, Any], model_type: str, shape: Architecture) -> None:
+    """Every family's config has the key, but some ignore it, or need another key to turn it on."""
+    is_whole_config = "transformers_version" in given
+    has_window = any(getattr(layer.mixer, "window", None) for layer in shape.layers)
+    if given.get("sliding_window") and not has_window and not is_whole_config:
+        raise LoadError(f"--model-config sets sliding_window, but no layer of this {model_type} slides.")
+
+
 def overridden(raw: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """A config with the user's keys. transformers 5 keeps some in `rope_parameters`, which would win."""
     config = {**raw, **given}

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from engine.errors import LoadError
-from engine.models.families.hub import FAMILIES, describe, keys_of, overridden
+from engine.models.families.hub import FAMILIES, check_window_read, describe, keys_of, overridden
 from engine.models.families.hub_config import Size
 from engine.models.families.hyperparameters import FLAG, Hyperparameters
 from engine.models.families.layouts import OWN_CLASS
@@ -59,6 +59,8 @@ def model_type_of(settings: Hyperparameters, state: Tensors) -> str:
         usual = "qwen3_moe" if has("mlp.gate.weight") else "qwen3"
     elif has("self_attn.qkv_proj.weight"):
         usual = "phi3"
+    elif settings.find("sliding_window", Size) and not has("self_attn.q_proj.bias"):
+        usual = "mistral"
     else:
         usual = "qwen2" if has("self_attn.q_proj.bias") and not has("self_attn.o_proj.bias") else "llama"
     return str(settings.assume("model_type", str, usual))
@@ -102,9 +104,10 @@ def family(settings: Hyperparameters, state: Tensors) -> Weights:
         config |= measured_config(settings, state, model_type)
     settings.asked.update(keys_of(model_type))
     architecture, layout = describe(config, settings.wanted_context)
+    check_window_read(settings.given, model_type, architecture)
     way_out = f"If it is not a {model_type}, name its family with {FLAG} model_type=NAME. {OWN_CLASS}"
     return Weights(architecture, replace(layout, way_out=way_out), state)
 
 
-GPT2 = Trainer("transformers", "transformer.h.0.attn.c_attn.weight", gpt2)
-FAMILY = Trainer("transformers", "model.layers.0.self_attn.o_proj.weight", family)
+GPT2 = Trainer("transformers", "transformer.h.0.attn.c_attn.weight", gpt2, has_activation_key=True)
+FAMILY = Trainer("transformers", "model.layers.0.self_attn.o_proj.weight", family, has_activation_key=True)

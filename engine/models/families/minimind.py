@@ -83,6 +83,8 @@ MINIMIND = Trainer(
     minimind,
     (
         "model_type", "dropout", "flash_attn", "tie_word_embeddings", "moe_intermediate_size", "num_experts",
-        "num_experts_per_tok", "norm_topk_prob", "rope_scaling", "rope_parameters",
+        "num_experts_per_tok", "norm_topk_prob",
     ),
+    derived_keys=("rope_scaling", "rope_parameters"),
+    has_activation_key=True,
 )  # fmt: skip

@@ -87,9 +87,9 @@ def assumptions(trainer: Trainer, shape: Architecture, settings: Hyperparameters
     """What start-up says, once the trainer has described the network."""
     owner = f"{trainer.name}'" if trainer.name.endswith("s") else f"{trainer.name}'s"
     reading = f"The checkpoint is read as {owner}: {', '.join(features(shape))}."
-    read = {name for key in settings.asked for name in spellings(key)} | set(trainer.idle_keys)
-    if trainer.name in ("nanoGPT", "smolGPT", "llama2.c", "LLMs-from-scratch"):
-        # Their own configs choose no activation, so one that does belongs to changed code.
+    read = {name for key in settings.asked for name in spellings(key)}
+    read.update(trainer.idle_keys, trainer.derived_keys)
+    if not trainer.has_activation_key:
         read -= set(spellings("activation"))
     saved = {str(key) for key, value in settings.saved.items() if value is not None and value is not False}
     if suspects := sorted(filter(CHANGES_MATHEMATICS.search, saved - read)):

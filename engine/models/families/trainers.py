@@ -20,6 +20,8 @@ class Trainer(NamedTuple):
     describe: Callable[[Hyperparameters, Tensors], Weights]
     # Keys of its own config that the tensors make needless, or that matter only in training.
     idle_keys: tuple[str, ...] = ()
+    derived_keys: tuple[str, ...] = ()  # its config saves them, but works them out from others
+    has_activation_key: bool = False  # if not, a config that has one belongs to changed code
 
 
 class Keys(NamedTuple):

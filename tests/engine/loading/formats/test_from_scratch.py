@@ -20,8 +20,10 @@ LLAMA_NAMES = {
     "self_attn": "att", "q_proj": "W_query", "k_proj": "W_key", "v_proj": "W_value", "o_proj": "out_proj",
     "mlp.gate_proj": "ff.fc1", "mlp.up_proj": "ff.fc2", "mlp.down_proj": "ff.fc3",
 }  # fmt: skip
-PREAMBLE = "Below is an instruction that describes a task. "
+PREAMBLE = (
+    "Below is an instruction that describes a task. "
     "Write a response that appropriately completes the request."
+)
 
 
 def book_gpt(qkv_bias=True, **changes):

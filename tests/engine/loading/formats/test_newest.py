@@ -109,7 +109,7 @@ def write(folder, files):
         ({"best_model.pt": {}, "model_5.pt": {}, "model_7.pt": {}}, "model_7.pt", 7),
         ({"model_pg_5.pth": {}, "model_pg_7_interrupted.pth": {}}, "model_pg_7_interrupted.pth", 7),
         ({"model_pg_5.pth": {}, "model_pg_final.pth": {}}, "model_pg_final.pth", None),
-        ({"mine.pt": {"step": 3}}, "mine.pt", 3),
+        ({"optimal.pt": {"step": 3}}, "optimal.pt", 3),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -34,6 +34,7 @@ CASES = {
         ["num_experts_per_tok=2", "norm_topk_prob=false"],
         "num_experts_per_tok",
     ),
+    "mistral": (lambda: random_model("mistral", sliding_window=9), [HEADS, "sliding_window=9"], None),
     "phi3": (lambda: random_model("phi3"), [HEADS], "num_attention_heads"),
     "gemma2": (lambda: random_model("gemma2"), [HEADS, "model_type=gemma2"], "model_type"),
 }
@@ -70,6 +71,7 @@ def test_shapes_give_all_but_the_key_that_is_asked_for(tmp_path, case, name):
 def test_a_folder_stands_for_its_only_state_dict(tmp_path, nanogpt, name):
     save(tmp_path / name, nanogpt)
     (tmp_path / "train.bin").write_bytes(b"\x80\x00" * 50)
+    torch.save(torch.arange(9), tmp_path / "tokens.pt")
     assert_serves(tmp_path, nanogpt, "n_head=3")
     assert opened(tmp_path).files == (tmp_path / name,)
 
@@ -95,6 +97,7 @@ def test_the_flag_outranks_the_checkpoint_which_outranks_json(tmp_path, nanogpt)
     assert_serves(save_checkpoint(tmp_path, nanogpt), nanogpt)
     assert_serves(save_checkpoint(tmp_path, nanogpt, model_args={"n_head": 7}), nanogpt, "n_heads=3")
     assert_serves(save_checkpoint(tmp_path, nanogpt, n_head=3), nanogpt)
+    assert_serves(save_checkpoint(tmp_path, nanogpt, gpt_conf=Config()), nanogpt)
 
 
 def test_json_of_other_weights_is_not_taken_for_these(tmp_path, nanogpt):
@@ -187,6 +190,8 @@ def test_the_flag_overrides_a_folders_config(tmp_path, tiny):
     assert_serves(folder, model, "rope_theta=300")
     with pytest.raises(LoadError, match=r"rope_thta, which llama does not read\. Did you mean rope_theta"):
         engine_for(folder, model_config=("rope_thta=300",))
+    with pytest.raises(LoadError, match="no layer of this llama slides"):
+        engine_for(folder, model_config=("sliding_window=9",))
 
 
 def test_the_flag_is_refused_where_nothing_reads_it(tmp_path, pytestconfig):

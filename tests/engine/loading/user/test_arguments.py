@@ -127,6 +127,11 @@ def test_the_flag_reaches_a_config_that_was_saved_as_an_argument(tmp_path, confi
     assert build(tmp_path, STYLES["beside a size"], "n_head=2", saved=saved) == (403, 1, 2)
 
 
+def test_a_step_and_a_loss_are_no_config(tmp_path):
+    saved = {"model_state_dict": STATE, "epoch": 3, "loss": 0.5}
+    assert build(tmp_path, STYLES["dict"], "n_head=2", saved=saved) == (403, 3, 2)
+
+
 def test_json_beside_the_weights_reaches_the_class(tmp_path):
     (tmp_path / "net.json").write_text('{"n_head": 4, "learning_rate": 0.1}')
     assert build(tmp_path, STYLES["dataclass"]) == (403, 3, 4)
