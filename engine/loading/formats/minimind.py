@@ -30,6 +30,8 @@ SAMPLING = Sampling(temperature=0.85, top_p=0.95, top_k=50)
 DOWN = ".lora.A.weight"
 UP = ".lora.B.weight"
 BASE_KEY = "from_weight"  # as its trainer calls the stage that a LoRA starts from
+# Its template has its own name for the switch that a request's reasoning effort sets.
+THINKING_SWITCH = "{%- set open_thinking = open_thinking | default(enable_thinking | default(false)) -%}"
 BASE_MODEL = "A pretrain checkpoint has not been trained to chat. Use /v1/completions."
 
 
@@ -125,4 +127,8 @@ def vocabulary_of(weights: Path, starts_with_bos: bool) -> Vocabulary:
     vocabulary = read_vocabulary(found)
     if starts_with_bos:
         start_with_bos(vocabulary)
+    conventions = vocabulary.conventions
+    if conventions.chat_template and "open_thinking" in conventions.chat_template:
+        conventions = replace(conventions, chat_template=THINKING_SWITCH + conventions.chat_template)
+        vocabulary = replace(vocabulary, conventions=conventions)
     return with_source(vocabulary, found)

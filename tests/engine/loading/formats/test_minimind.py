@@ -2,6 +2,7 @@
 
 import copy
 
+import jinja2
 import pytest
 import torch
 from torch import nn
@@ -76,6 +77,17 @@ def test_each_release_needs_no_flag(out, kind):
     save(out / f"{name}_resume.pth", {"model": model.state_dict(), "optimizer": {}, "epoch": 0, "step": 9})
     assert_serves(out, model)
     assert opened(out).step == 9
+
+
+def test_the_usual_switch_opens_its_thinking(out):
+    (out.parent / "model/chat_template.jinja").write_text(
+        "{{ 'think' if open_thinking is true else 'answer' }}"
+    )
+    source = (
+        opened(save(out / "full_sft_64.pth", minimind().state_dict())).vocabulary().conventions.chat_template
+    )
+    switches = [{}, {"enable_thinking": True}, {"enable_thinking": False}, {"open_thinking": True}]
+    assert [jinja2.Template(source).render(each) for each in switches] == ["answer", "think"] * 2
 
 
 def test_a_renamed_file_is_told_by_its_vocabulary(out):
