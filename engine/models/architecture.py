@@ -168,6 +168,8 @@ class Architecture:
     blends_embedding: bool = field(default=False, repr=False)
     # A learnt share of this layer's output is subtracted before the final norm.
     backout_layer: int | None = field(default=None, repr=False)
+    # The MLP reads the layer's input, as the mixer does, and not the mixer's result.
+    parallel_residual: bool = field(default=False, repr=False)
 
     @property
     def window(self) -> int:

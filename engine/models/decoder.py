@@ -43,11 +43,15 @@ class DecoderLayer(Generic[Rows]):
         self._ops = ops
         self.mixer = build_mixer(build, layer, index)
         self._feed_forward = feed_forward(build, layer)
+        self._is_parallel = build.shape.parallel_residual
         self._layer_input = LayerInput(build, index) if build.shape.layer_embedding_width else None
         self._scale = build.values("layer_scale", 1).item() if build.shape.layer_scales else 1.0
 
     def after_mixer(self, x: Rows, mixed: Rows, layer_embeddings: Rows | None) -> Rows:
-        x = self._feed_forward(self.mixer.output(mixed, residual=x))
+        if self._is_parallel:
+            x = self.mixer.output(mixed, residual=self._feed_forward(x))
+        else:
+            x = self._feed_forward(self.mixer.output(mixed, residual=x))
         if self._layer_input and layer_embeddings is not None:
             x = self._layer_input(x, layer_embeddings)
         return x if self._scale == 1 else self._ops.scale(x, self._scale)
@@ -69,8 +73,10 @@ class Decoder(Generic[Rows]):
         self._layers = [DecoderLayer(ops, weights, index) for index in range(len(shape.layers))]
         self._last_storing_layer = self._layers[shape.last_storing_layer]
         self._final_norm = build.norm("final_norm", shape.width, shape.logit_scale)
-        self._head = self._embedding
-        if not weights.head_is_tied():
+        self._head: Callable[[Rows], Rows] = self._embedding
+        if "head" in shape.biased:  # a table has no bias
+            self._head = build.matrix("head", (shape.vocab_size,), shape.width)
+        elif not weights.head_is_tied():
             self._head = build.table("head", shape.vocab_size, shape.width)
         weights.check_all_taken()
 

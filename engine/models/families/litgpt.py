@@ -40,8 +40,6 @@ LAYER: dict[Part, str] = {
 LAYOUT = replace(gpt_with(LAYER), way_out=OWN_CLASS)
 # Options that the decoder lacks, each with the value that leaves it off.
 LACKING = {
-    "parallel_residual": False,
-    "lm_head_bias": False,
     "latent_attention": None,
     "rope_interleave": False,
     "n_expert_groups": None,
@@ -66,11 +64,15 @@ def litgpt(settings: Hyperparameters, state: Tensors) -> Weights:
             raise lacking(key, value)
     sizes = Sizes(settings, state, LAYOUT, KEYS)
     heads = sizes.heads()
-    settings.require("parallel_residual", bool, "whether attention and the MLP run side by side")
+    is_parallel = settings.require(
+        "parallel_residual", bool, "whether attention and the MLP run side by side"
+    )
     if not sizes.has("final_norm"):
         raise lacking("norm_class_name", "LayerNorm without weights")
 
     biased = sizes.biased()
+    if "lm_head.bias" in state:
+        biased |= {"head"}
     is_plain = "transformer.h.0.mlp.fc.weight" in state
     mlp_class = settings.assume("mlp_class_name", MlpClass, "GptNeoxMLP" if is_plain else "LLaMAMLP")
     experts = None
@@ -93,10 +95,14 @@ def litgpt(settings: Hyperparameters, state: Tensors) -> Weights:
         post_norms=sizes.has("post_attention_norm", 0),
         embedding_scale=sizes.width**0.5 if settings.get("scale_embeddings", bool, False) else 1.0,
         logit_cap=settings.find("final_logit_softcapping", Positive),
+        parallel_residual=is_parallel,
     )
     # litgpt itself goes by the model's name.
     has_unit_offset = "Gemma" in settings.get("name", str, "") and not shape.layer_norm
     layout = replace(LAYOUT, norm_offset=1.0 if has_unit_offset else 0.0)
+    if is_parallel and not sizes.has("mlp_norm", 0):  # the two branches share a norm
+        layout = replace(layout, names={**layout.names, "mlp_norm": layout.names["attention_norm"]})
+        shape = replace(shape, biased=biased | {"mlp_norm"} if "attention_norm" in biased else biased)
     return Weights(shape, layout, {name: ungrouped(name, each, heads) for name, each in state.items()})
 
 
@@ -183,6 +189,6 @@ LITGPT = Trainer(
     (
         "hf_config", "vocab_size", "padding_multiple", "norm_class_name", "norm_qk", "norm_1", "norm_2",
         "post_attention_norm", "post_mlp_norm", "shared_attention_norm", "bias", "attn_bias", "n_expert",
-        "n_expert_per_token", "moe_intermediate_size", "norm_topk_prob",
+        "n_expert_per_token", "moe_intermediate_size", "norm_topk_prob", "lm_head_bias",
     ),
 )  # fmt: skip

@@ -8,8 +8,8 @@ import torch
 import yaml
 
 from engine import LoadError
-from tests.support.models import CHATML, byte_level_json, engine_for, random_model
-from tests.support.state_dicts import assert_serves, chat_prompt, opened, renamed
+from tests.support.models import CHATML, all_logits, byte_level_json, engine_for, mean_kl, random_model
+from tests.support.state_dicts import TOKENS, assert_serves, chat_prompt, opened, renamed
 
 NAMES = {
     "model.embed_tokens": "transformer.wte", "model.norm": "transformer.ln_f",
@@ -85,6 +85,15 @@ def test_its_config_gives_each_family(tmp_path, case):
     family, options, config = CASES[case]
     model = random_model(family, **options)
     assert assert_serves(save(tmp_path, lit_state(model), **config), model).model.context == 128
+
+
+def test_phi_2_has_a_parallel_residual_one_norm_and_a_bias_in_its_head(tmp_path):
+    model = random_model("phi", head_dim=20, partial_rotary_factor=0.5, layer_norm_eps=1e-6)
+    names = {"model.final_layernorm": "transformer.ln_f", "dense": "proj", "fc1": "fc", "fc2": "proj"}
+    config = {"parallel_residual": True, "mlp_class_name": "GptNeoxMLP", "gelu_approximate": "tanh"}
+    save(tmp_path, renamed(lit_state(model), names), head_size=20, rotary_percentage=0.5, **config)
+    exact = all_logits(assert_serves(tmp_path, model), TOKENS)
+    assert mean_kl(exact, all_logits(engine_for(tmp_path), TOKENS)) < 1e-3
 
 
 def test_the_earlier_layout_of_the_projection(tmp_path):
