@@ -13,14 +13,11 @@ from engine.errors import LoadError
 from engine.loading.checkpoint import UserNetwork
 from engine.loading.user.arguments import arguments_for
 from engine.loading.user.importer import import_user_file
+from engine.models.families.hyperparameters import CONTEXT
 from engine.models.families.layouts import BUFFERS
 from engine.models.weights import check_parameters, name_some
 
 CONFIG_NAMES = ("config", "cfg", "args", "params")  # under which a module keeps its config
-WINDOW_NAMES = (
-    "block_size", "max_seq_len", "context_length", "context_size", "context_len", "max_position_embeddings",
-    "n_positions", "n_ctx", "seq_len", "sequence_len", "max_seq_length", "max_len", "context",
-)  # fmt: skip
 
 
 def build_module(network: UserNetwork, model_class: str) -> tuple[nn.Module, int | None]:
@@ -97,7 +94,7 @@ def settings_on(module: nn.Module) -> dict[str, Any]:
 
 def window_of(holders: list[Any]) -> int | None:
     holders += [getattr(holders[-1], name, None) for name in CONFIG_NAMES]
-    for name in WINDOW_NAMES:
+    for name in CONTEXT:
         for holder in holders:
             value = holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)
             if isinstance(value, int) and value > 1:

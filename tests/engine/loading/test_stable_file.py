@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from engine import LoadError
-from engine.loading import backend
+from engine.loading import backend, user_backend
 from engine.loading.pickles import TorchFile
 from tests.engine.loading.formats.test_gguf import SHAPE, write_gguf
 from tests.support.checkpoints import own_class, save_checkpoint
@@ -61,7 +61,7 @@ def test_a_file_that_changes_between_its_header_and_its_tensors_is_named(tmp_pat
         CHANGES[change](path)
         return place(*arguments, **named)
 
-    monkeypatch.setattr(backend, "place", change_and_place)
+    monkeypatch.setattr(user_backend if kind == "own class" else backend, "place", change_and_place)
     with pytest.raises(LoadError, match=f"{path.name} changed while it was loading"):
         engine_for(**options)
 
