@@ -22,8 +22,17 @@ class Sequence:
     Prefix-cache hits, chunked prefill and decode are all the same to it: `computed` catches up with `tokens`.
     """
 
-    def __init__(self, tokens: Iterable[int], cache_salt: str = "", owner: str = "") -> None:
+    def __init__(
+        self,
+        tokens: Iterable[int],
+        cache_salt: str = "",
+        owner: str = "",
+        adapter: int = 0,
+        adapter_digest: str = "",
+    ) -> None:
+        """`adapter_digest` names the adapter's weights, which keys and values depend on. A base has none."""
         self.owner = owner
+        self.adapter = adapter
         self.tokens = list(tokens)  # those in the context window
         self.computed = 0  # tokens whose keys and values are stored, or will be by the end of this step
         self.score_from: int | None = None  # while prompt logprobs are wanted, the first position without one
@@ -31,7 +40,7 @@ class Sequence:
         self.window_blocks: list[int] = []  # the block table of the sliding-window layers
         self.published = 0  # leading blocks that have been offered to the prefix cache
         self.saved = 0  # leading blocks that have been offered to the disk
-        self._root_digest = sha256(f"salt:{cache_salt}".encode()).digest()
+        self._root_digest = sha256(f"{adapter_digest}salt:{cache_salt}".encode()).digest()
         self._digests: list[bytes] = []
         self._shift_start = 0
         self._shifted_out = 0
@@ -61,7 +70,7 @@ class Sequence:
         return position if position < self._shift_start else position + self._shifted_out
 
     def digest(self, block: int) -> bytes:
-        """A full block's key in the prefix cache. It covers the salt and all tokens to the block's end."""
+        """A full block's key in the prefix cache. It covers the adapter, the salt and all tokens so far."""
         while len(self._digests) <= block:
             start = len(self._digests) * BLOCK_TOKENS
             parent = self._digests[-1] if self._digests else self._root_digest

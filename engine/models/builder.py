@@ -1,14 +1,18 @@
 """Hands a layer's weights to a back end."""
 
-from collections.abc import Callable
-from typing import Generic
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
+from engine.models.adapters import AdapterWeights, SplitMatrix, SplitTable
 from engine.models.architecture import Activation, Part
-from engine.models.operations import Matrix, Operations, Rows, Table
+from engine.models.operations import Delta, Matrix, Operations, Rows, Table
 from engine.models.weights import Weights
+
+T = TypeVar("T")
 
 
 class LayerBuilder(Generic[Rows]):
@@ -27,24 +31,71 @@ class LayerBuilder(Generic[Rows]):
         inputs: int,
         activation: Activation | None = None,
         scale: float = 1.0,
+        reorder: Callable[[Tensor], Tensor] = lambda stored: stored,
     ) -> Matrix[Rows]:
-        """`outputs` has the width of each fused projection. Two with an activation make a gated unit."""
+        """`outputs` has the width of each fused projection. Two with an activation make a gated unit.
+
+        `reorder` permutes a tensor's first dimension, from the stored order of the outputs to the wanted one.
+        """
+        gated = activation is not None and len(outputs) == 2
+
+        def arranged(stored: Tensor) -> Tensor:
+            return reorder(stored if scale == 1 else stored.float() * scale)
+
+        def arranged_delta(delta: Delta) -> Delta:
+            scales = None if delta.scale is None else reorder(delta.scale)
+            shift = None if delta.shift is None else arranged(delta.shift)
+            return Delta(delta.down, arranged(delta.up), scales, shift)
+
+        def build(weight: Tensor, bias: Tensor | None, deltas: Sequence[Delta | None] = ()) -> Matrix[Rows]:
+            bias = None if bias is None else arranged(bias)
+            return self.ops.matrix(arranged(weight), bias, activation, gated, deltas)
+
         weight, bias = self.weights.take(part, self.layer, outputs, inputs)
-        if scale != 1:
-            weight = weight.float() * scale
-            bias = None if bias is None else bias.float() * scale
-        return self.ops.matrix(weight, bias, activation, gated=activation is not None and len(outputs) == 2)
+        deltas: list[Delta | None] = [None] * len(self.weights.adapters)
+        own = {}
+        for index, adapter in self._adapters_of(part).items():
+            if delta := adapter.delta(part, self.layer, outputs, inputs, bias):
+                deltas[index] = arranged_delta(delta)
+            else:
+                own[index] = build(*adapter.merged.take(part, self.layer, outputs, inputs))
+        shared = build(weight, bias, deltas if any(deltas) else ())
+        return SplitMatrix(self.ops, self._branches(shared, own)) if own else shared
 
     def table(self, part: Part, rows: int, width: int) -> Table[Rows]:
-        weight, _ = self.weights.take(part, self.layer, (rows,), width)
-        return self.ops.table(weight)
+        """An adapter that changes a table gets a copy of its own, which may have more or fewer tokens."""
+
+        def own_table(adapter: AdapterWeights, own_part: Part) -> Table[Rows]:
+            own_rows = adapter.merged.architecture.vocab_size if part in ("embedding", "head") else rows
+            return self.ops.table(adapter.merged.take(own_part, self.layer, (own_rows,), width)[0])
+
+        shared = self.ops.table(self.weights.take(part, self.layer, (rows,), width)[0])
+        own = {index: own_table(adapter, part) for index, adapter in self._adapters_of(part).items()}
+        own_products = own
+        if part == "embedding" and self.weights.adapters and self.weights.head_is_tied():
+            # The base's embedding is its head too, but an adapter may change either one alone.
+            own_products = {
+                index: own[index]
+                if index in own and adapter.merged.head_is_tied()
+                else own_table(adapter, "head")
+                for index, adapter in self._adapters_of("head").items()
+            }
+        if not own and not own_products:
+            return shared
+        return SplitTable(self.ops, self._branches(shared, own), self._branches(shared, own_products))
 
     def norm(self, part: Part, width: int, scale: float = 1.0) -> Callable[[Rows], Rows]:
         if not self.shape.norm_weights:
             return self.rms_norm(torch.full((width,), scale))
-        weight, bias = self.weights.take(part, self.layer, (width,))
-        bias = None if bias is None else bias * scale
-        return self.ops.norm(weight * scale, bias, self.shape.norm_epsilon, center=self.shape.layer_norm)
+
+        def build(weights: Weights) -> Callable[[Rows], Rows]:
+            weight, bias = weights.take(part, self.layer, (width,))
+            bias = None if bias is None else bias * scale
+            return self.ops.norm(weight * scale, bias, self.shape.norm_epsilon, center=self.shape.layer_norm)
+
+        shared = build(self.weights)
+        own = {index: build(adapter.merged) for index, adapter in self._adapters_of(part).items()}
+        return partial(self.ops.by_adapter, self._branches(shared, own)) if own else shared
 
     def input_norm(self, part: Part) -> Callable[[Rows], Rows]:
         """What a sublayer applies to the residual stream, which is nothing in a post-norm model."""
@@ -56,6 +107,16 @@ class LayerBuilder(Generic[Rows]):
     def values(self, part: Part, *shape: int) -> Tensor:
         """A small tensor that is neither a matrix nor a norm."""
         return self.weights.take_values(part, self.layer, shape).to(torch.float32)
+
+    def _adapters_of(self, part: Part) -> dict[int, AdapterWeights]:
+        """Those that change this part, by index. The caller must apply their changes."""
+        adapters = enumerate(self.weights.adapters)
+        return {index: each for index, each in adapters if each and each.claim(part, self.layer)}
+
+    def _branches(self, shared: T, own: dict[int, T]) -> dict[tuple[int, ...], T]:
+        others = tuple(index for index in range(len(self.weights.adapters)) if index not in own)
+        branches: dict[tuple[int, ...], T] = {(index,): each for index, each in own.items()}
+        return {others: shared, **branches} if others else branches
 
 
 class OutputProjection(Generic[Rows]):

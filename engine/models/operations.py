@@ -3,8 +3,8 @@
 `Rows` is a back end's own handle on a table with a row for each token of the step.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Literal, Protocol, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -12,6 +12,18 @@ from engine.models.architecture import Activation, DeltaNetShape, ExpertsShape, 
 
 Rows = TypeVar("Rows")
 Index = Literal["token", "position"]
+
+
+class Delta(NamedTuple):
+    """What an adapter does to a matrix's outputs y, before any activation.
+
+    y ← y × scale + shift + x @ down.T @ up.T
+    """
+
+    down: Tensor  # [rank, inputs]
+    up: Tensor  # [outputs, rank]
+    scale: Tensor | None  # [outputs], as is `shift`
+    shift: Tensor | None
 
 
 class Matrix(Protocol[Rows]):
@@ -48,8 +60,12 @@ class Operations(Protocol[Rows]):
         bias: Tensor | None = None,
         activation: Activation | None = None,
         gated: bool = False,
+        deltas: Sequence[Delta | None] = (),
     ) -> Matrix[Rows]:
-        """If `gated`, the first half of the outputs is activated and multiplies the second."""
+        """If `gated`, the first half of the outputs is activated and multiplies the second.
+
+        `deltas` is indexed by adapter. Each row gets that of its own sequence's adapter.
+        """
 
     def table(self, weight: Tensor) -> Table[Rows]:
         """A matrix with a row for each token, or for each position."""
@@ -73,6 +89,12 @@ class Operations(Protocol[Rows]):
         """
 
     def delta_rule(self, shape: DeltaNetShape, rates: Tensor, decay_biases: Tensor) -> DeltaRule[Rows]: ...
+
+    def by_adapter(self, branches: Mapping[tuple[int, ...], Callable[..., Rows]], *inputs: Rows) -> Rows:
+        """Each row gets the result of the branch that lists its adapter. A branch treats each row alone.
+
+        If the results differ in width, the columns beyond a row's own may hold anything.
+        """
 
     def add(self, a: Rows, b: Rows) -> Rows: ...
 

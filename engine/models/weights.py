@@ -1,8 +1,8 @@
 """Finds the decoder's parts among a checkpoint's tensors. Each is read only when a back end takes it."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,9 @@ from engine.errors import LoadError
 from engine.models.architecture import Architecture, AttentionShape, Part
 from engine.models.fingerprint import Fingerprint
 from engine.models.layout import Layout, TensorNames
+
+if TYPE_CHECKING:
+    from engine.models.adapters import AdapterWeights
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -48,55 +51,58 @@ class Weights:
     def __init__(self, architecture: Architecture, layout: Layout, tensors: Tensors) -> None:
         self.architecture = architecture
         self.parameters = 0  # in the tensors taken so far
-        self._layout = layout
-        self._tensors = dict(tensors)
+        self.layout = layout
+        self.tensors = dict(tensors)
+        # If adapters are served side by side, an entry for each model. The base's own is None.
+        self.adapters: Sequence[AdapterWeights | None] = ()
+        self._taken: set[str] = set()
         self._fingerprint: Fingerprint | None = None
-        self._names = TensorNames(layout, self._tensors)
+        self.names = TensorNames(layout, self.tensors)
         [self._embedding], [self._head] = (
-            self._names.weights("embedding", None),
-            self._names.weights("head", None),
+            self.names.weights("embedding", None),
+            self.names.weights("head", None),
         )
         # Of two tied tensors, safetensors keeps either.
         if architecture.tied_head and self._embedding not in tensors and self._head in tensors:
-            self._tensors[self._embedding] = self._tensors.pop(self._head)
-        self._untaken = self._names.of_weights()
+            self.tensors[self._embedding] = self.tensors.pop(self._head)
+        self._untaken = self.names.of_weights()
 
     def start_fingerprint(self) -> Fingerprint:
         """Hash every tensor that is taken from now on."""
-        self._fingerprint = Fingerprint(self.architecture, self._layout)
+        self._fingerprint = Fingerprint(self.architecture, self.layout)
         return self._fingerprint
 
     def take(
         self, part: Part, layer: int | None, outputs: tuple[int, ...], inputs: int | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """A part's weight, [sum(outputs), inputs], and its bias if it has one. A norm has no `inputs`."""
-        weight = self._concatenated(part, layer, self._names.weights(part, layer), outputs, inputs)
+        weight = self._concatenated(part, layer, self.names.weights(part, layer), outputs, inputs)
         if inputs is None:
-            weight = weight.float() + self._layout.norm_offset
+            weight = weight.float() + self.layout.norm_offset
         return weight, self.take_bias(part, layer, outputs)
 
     def take_bias(self, part: Part, layer: int | None, outputs: tuple[int, ...]) -> Tensor | None:
         if part not in self.architecture.biased:
             return None
-        names = self._names.biases(part, layer)
+        names = self.names.biases(part, layer)
         # Of fused projections, attention's gate has no bias even where the others do.
         if part == "qkv" and len(outputs) == 4:
             return pad(self._concatenated(part, layer, names, outputs[:3], inputs=None), (0, outputs[3]))
         return self._concatenated(part, layer, names, outputs, inputs=None)
 
     def take_values(self, part: Part, layer: int | None, shape: tuple[int, ...]) -> Tensor:
-        [name] = self._names.weights(part, layer)
+        [name] = self.names.weights(part, layer)
         return self._read(part, layer, name, shape)
 
     def take_experts(
         self, part: Part, layer: int | None, count: int, outputs: tuple[int, ...], inputs: int
     ) -> Iterator[Tensor]:
         """Each expert's [sum(outputs), inputs]. They may be stored one by one, or stacked."""
-        names = self._names.weights(part, layer)
-        if names != self._names.weights(part, layer, expert=1):
+        names = self.names.weights(part, layer)
+        if names != self.names.weights(part, layer, expert=1):
             for expert in range(count):
                 yield self._concatenated(
-                    part, layer, self._names.weights(part, layer, expert), outputs, inputs
+                    part, layer, self.names.weights(part, layer, expert), outputs, inputs
                 )
             return
         stacks = [
@@ -108,13 +114,13 @@ class Weights:
     def skip(self, layer: int, *parts: Part) -> None:
         """Allow what is left of these parts to stay untaken."""
         for part in parts:
-            self._untaken -= {*self._names.weights(part, layer), *self._names.biases(part, layer)}
+            self._untaken -= {*self.names.weights(part, layer), *self.names.biases(part, layer)}
 
     def head_is_tied(self) -> bool:
         """A stored head that differs from the embedding is used, whatever the config says."""
-        if self._head not in self._tensors:
+        if self._head not in self.tensors:
             return self.architecture.tied_head
-        if not torch.equal(self._tensors[self._head].read(), self._tensors[self._embedding].read()):
+        if not torch.equal(self.tensors[self._head].read(), self.tensors[self._embedding].read()):
             return False
         self._untaken.discard(self._head)
         return True
@@ -122,25 +128,31 @@ class Weights:
     def check_all_taken(self) -> None:
         if self._untaken:
             raise self._error(f"The weights hold an unexpected tensor, {name_some(self._untaken)}.")
+        for adapter in filter(None, self.adapters):
+            adapter.check_applied(self._taken)
+
+    def fuse(self, part: Part, layer: int | None, pieces: list[Tensor]) -> Tensor:
+        """Join a part's projections along their outputs, in the order that the decoder uses."""
+        mixer = None if layer is None else self.architecture.layers[layer].mixer
+        if part == "qkv" and self.layout.adjacent_pairs and isinstance(mixer, AttentionShape):
+            pieces = [*(deinterleaved(piece, mixer.head_width) for piece in pieces[:2]), *pieces[2:]]
+        return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
     def _concatenated(
         self, part: Part, layer: int | None, names: list[str], outputs: tuple[int, ...], inputs: int | None
     ) -> Tensor:
-        is_transposed = self._layout.transposed and layer is not None and inputs is not None
+        is_transposed = self.layout.transposed and layer is not None and inputs is not None
         pieces = []
         for name, width in widths_by_name(names, outputs):
             shape = (width,) if inputs is None else (width, inputs)
             tensor = self._read(part, layer, name, shape[::-1] if is_transposed else shape)
             pieces.append(tensor.T if is_transposed else tensor)
-        mixer = None if layer is None else self.architecture.layers[layer].mixer
-        if part == "qkv" and self._layout.adjacent_pairs and isinstance(mixer, AttentionShape):
-            pieces[:2] = [deinterleaved(piece, mixer.head_width) for piece in pieces[:2]]
-        return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+        return self.fuse(part, layer, pieces)
 
     def _read(self, part: Part, layer: int | None, name: str, shape: tuple[int, ...]) -> Tensor:
-        if name not in self._tensors:
+        if name not in self.tensors:
             raise self._error(f"The weights lack the tensor {name}.")
-        tensor = self._tensors[name].read()
+        tensor = self.tensors[name].read()
         if without_ones(tensor.shape) != without_ones(shape):
             raise self._error(
                 f"The tensor {name} has the shape {list(tensor.shape)}, but the config gives {list(shape)}."
@@ -151,13 +163,14 @@ class Weights:
             raise not_finite(name)
         tensor = tensor.reshape(shape)
         self._untaken.discard(name)
+        self._taken.add(name)
         self.parameters += tensor.numel()
         if self._fingerprint:
             self._fingerprint.add(part, layer, tensor)
         return tensor
 
     def _error(self, fault: str) -> LoadError:
-        return LoadError(f"{fault} {self._layout.way_out}")
+        return LoadError(f"{fault} {self.layout.way_out}")
 
 
 def widths_by_name(names: list[str], outputs: tuple[int, ...]) -> list[tuple[str, int]]:

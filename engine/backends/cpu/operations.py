@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,10 +11,10 @@ from torch.nn.functional import pad
 
 from engine.backends.cpu import _native
 from engine.backends.cpu.cache import TABLES
-from engine.backends.cpu.packing import as_floats, column_statistics, pack, pair_gates
+from engine.backends.cpu.packing import as_floats, column_statistics, pack, pack_delta, pair_gates
 from engine.backends.kv_layout import KVLayout
 from engine.models.architecture import Activation, DeltaNetShape, ExpertsShape, QueryGrowth, Rotary
-from engine.models.operations import DeltaRule, Index
+from engine.models.operations import Delta, DeltaRule, Index
 
 
 @dataclass(frozen=True)
@@ -44,14 +44,15 @@ class NativeOps:
         bias: Tensor | None = None,
         activation: Activation | None = None,
         gated: bool = False,
+        deltas: Sequence[Delta | None] = (),
     ) -> "NativeMatrix":
         width = len(weight) // 2 if gated else len(weight)
         if gated:
             weight = pair_gates(weight, self.program.lanes)
             bias = None if bias is None else pair_gates(bias[:, None], self.program.lanes)[:, 0]
-        return NativeMatrix(
-            self, pack(self.program, weight, bias), width, native_activation(activation), gated
-        )
+        packed = pack(self.program, weight, bias)
+        packed_deltas = [pack_delta(self.program, packed, each, gated) if each else None for each in deltas]
+        return NativeMatrix(self, packed, width, native_activation(activation), gated, packed_deltas)
 
     def table(self, weight: Tensor) -> "NativeTable":
         """The columns are standardised before they are quantised.
@@ -116,6 +117,20 @@ class NativeOps:
             return out
 
         return record
+
+    def by_adapter(
+        self, branches: Mapping[tuple[int, ...], Callable[..., Recorded]], *inputs: Recorded
+    ) -> Recorded:
+        results = {}
+        for adapters, branch in branches.items():
+            self.program.record_only_for(adapters)
+            results[adapters] = branch(*inputs)
+        out = self.rows(max(result.buffer.width for result in results.values()))
+        for adapters, result in results.items():
+            self.program.record_only_for(adapters)
+            self.program.copy(result.buffer, out.buffer.columns(0, result.buffer.width))
+        self.program.record_only_for(())
+        return out
 
     def scale(self, x: Recorded, factor: float) -> Recorded:
         out = self.rows(x.buffer.width)
@@ -182,11 +197,14 @@ class NativeMatrix:
     outputs: int
     activation: _native.Activation
     gated: bool
+    deltas: Sequence[_native.Delta | None] = ()
 
     def __call__(self, x: Recorded, /, residual: Recorded | None = None) -> Recorded:
         out = self.ops.rows(self.outputs)
         added = residual.buffer if residual else None
-        self.ops.program.linear(x.buffer, self.packed, self.activation, self.gated, added, out.buffer, None)
+        self.ops.program.linear(
+            x.buffer, self.packed, self.activation, self.gated, added, out.buffer, None, self.deltas
+        )
         return out
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from engine.backends.cpu import _native
+from engine.models.operations import Delta
 
 # Weights are widened to float32 this many outputs at a time, never a whole table at once.
 PACKED_AT_ONCE = 1024
@@ -46,3 +47,15 @@ def pack(
     for first in range(0, len(weight), PACKED_AT_ONCE):
         program.pack(packed, first, widen(weight[first : first + PACKED_AT_ONCE]))
     return packed
+
+
+def pack_delta(program: _native.Program, matrix: _native.Matrix, delta: Delta, gated: bool) -> _native.Delta:
+    """A delta stays in float32. It is small, and a gated one is laid out like its matrix."""
+
+    def by_output(values: Tensor) -> Tensor:
+        return as_floats(pair_gates(values, program.lanes) if gated else values)
+
+    scale, shift = (
+        None if each is None else by_output(each[:, None])[:, 0] for each in (delta.scale, delta.shift)
+    )
+    return program.delta(matrix, as_floats(delta.down), by_output(delta.up), scale, shift)

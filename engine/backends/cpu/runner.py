@@ -44,6 +44,7 @@ class NativeRunner(Runner):
         self._reads_previous_tokens = (
             isinstance(network, Weights) and network.architecture.smear_gate_inputs > 0
         )
+        self._has_adapters = isinstance(network, Weights) and bool(network.adapters)
         self._layout = KVLayout(kv_layers)
         self._program = _native.Program(instruction_set, threads, self.max_rows)
         ops = NativeOps(self._program, self._layout)
@@ -61,7 +62,7 @@ class NativeRunner(Runner):
     def forward(self, spans: list[Span]) -> Tensor:
         if self._reads_previous_tokens:
             self._program.set_previous_tokens([span.previous_token for span in spans])
-        self._program.run(spans)
+        self._program.run(spans, [span.sequence.adapter for span in spans] if self._has_adapters else ())
         return self._logits[: sum(span.sampled for span in spans)]
 
     def sample(self, logits: Tensor, rows: list[int], params: list[SampleParams]) -> list[int]:

@@ -1,7 +1,7 @@
 """The operations in plain torch, on any device. The tests hold the native path to these."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -14,7 +14,7 @@ from engine.backends.torch.attention import Group, attend, plan_groups
 from engine.backends.torch.cache import PagedCache
 from engine.backends.torch.step import StepLayout
 from engine.models.architecture import Activation, DeltaNetShape, ExpertsShape, QueryGrowth, Rotary
-from engine.models.operations import DeltaRule, Index
+from engine.models.operations import Delta, DeltaRule, Index
 from engine.sequence import NO_TOKEN, Span
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -55,10 +55,20 @@ class TorchOps:
         bias: Tensor | None = None,
         activation: Activation | None = None,
         gated: bool = False,
+        deltas: Sequence[Delta | None] = (),
     ) -> "TorchMatrix":
+        placed = {adapter: self._place_delta(delta) for adapter, delta in enumerate(deltas) if delta}
         return TorchMatrix(
-            self, self.place(weight), None if bias is None else self.place(bias), activation, gated
+            self, self.place(weight), None if bias is None else self.place(bias), activation, gated, placed
         )
+
+    def _place_delta(self, delta: Delta) -> Delta:
+        """It stays in float32 at any precision, as in PEFT."""
+        down, up = self.place(delta.down, torch.float32), self.place(delta.up, torch.float32)
+        scale, shift = (
+            None if each is None else self.place(each, torch.float32) for each in (delta.scale, delta.shift)
+        )
+        return Delta(down, up, scale, shift)
 
     def table(self, weight: Tensor) -> "TorchMatrix":
         return self.matrix(weight)
@@ -135,6 +145,23 @@ class TorchOps:
 
         return recall
 
+    def by_adapter(
+        self, branches: Mapping[tuple[int, ...], Callable[..., Tensor]], *inputs: Tensor
+    ) -> Tensor:
+        whole = self.step
+        results = []
+        for adapters, branch in branches.items():
+            if part := whole.part_of(adapters):
+                self.step = part.step
+                results.append((part.rows, branch(*(each[part.rows] for each in inputs))))
+        self.step = whole
+        if not results:  # the step has no rows left
+            return next(iter(branches.values()))(*inputs)
+        out = results[0][1].new_zeros(len(whole.tokens), max(result.shape[1] for _, result in results))
+        for rows, result in results:
+            out[rows, : result.shape[1]] = result
+        return out
+
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return a + b
 
@@ -199,6 +226,13 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return y if bias is None else y + bias
 
 
+def adapted(x: Tensor, y: Tensor, delta: Delta) -> Tensor:
+    result = y.float() if delta.scale is None else y * delta.scale
+    if delta.shift is not None:
+        result = result + delta.shift
+    return torch.addmm(result, x.float() @ delta.down.T, delta.up.T).to(y.dtype)
+
+
 @dataclass(frozen=True)
 class TorchMatrix:
     ops: TorchOps
@@ -206,9 +240,13 @@ class TorchMatrix:
     bias: Tensor | None
     activation: Activation | None
     gated: bool
+    deltas: Mapping[int, Delta]  # by adapter
 
     def __call__(self, x: Tensor, /, residual: Tensor | None = None) -> Tensor:
         y = product(x, self.weight, self.bias)
+        for adapter, delta in self.deltas.items():
+            if part := self.ops.step.part_of((adapter,)):
+                y[part.rows] = adapted(x[part.rows], y[part.rows], delta)
         if self.activation and self.gated:
             gates, y = y.chunk(2, dim=1)
             y = ACTIVATIONS[self.activation](gates) * y

@@ -1,11 +1,17 @@
 """A step's indices, built on the host once and shared by all layers."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from engine.sequence import BLOCK_TOKENS, Span
+
+
+class StepPart(NamedTuple):
+    rows: Tensor  # their places in the whole step
+    step: "StepLayout"
 
 
 class StepLayout:
@@ -22,6 +28,7 @@ class StepLayout:
         self.tokens, self.positions = self.indices([tokens, positions]).unbind()
         self.sampled = self.indices(sampled)
         self._slots: dict[bool, Tensor] = {}
+        self._parts: dict[tuple[int, ...], StepPart | None] = {}
 
     def indices(self, values: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
         return self.to_device(torch.tensor(values, dtype=torch.long))
@@ -45,6 +52,17 @@ class StepLayout:
         """The token before each row's, or `NO_TOKEN`."""
         shifted = [[span.previous_token, *span.tokens[:-1]] for _, span in self.spans]
         return self.indices([token for tokens in shifted for token in tokens])
+
+    def part_of(self, adapters: tuple[int, ...]) -> StepPart | None:
+        """The rows of these adapters' sequences, if the step has any."""
+        if adapters not in self._parts:
+            own = [(first, span) for first, span in self.spans if span.sequence.adapter in adapters]
+            self._parts[adapters] = None
+            if own:
+                rows = [first + offset for first, span in own for offset in range(len(span.tokens))]
+                step = StepLayout([span for _, span in own], self.device, self.dtype)
+                self._parts[adapters] = StepPart(self.indices(rows), step)
+        return self._parts[adapters]
 
     def sampled_only(self) -> "StepLayout":
         spans = [

@@ -21,6 +21,7 @@ struct Span {
   std::array<std::vector<int>, TABLES> blocks;  // the sequence's KV blocks, up to the last
   int sampled;                                  // how many of the last tokens need logits
   std::vector<int> states;  // the slot of the recurrent state before the first token, and after each
+  int adapter = 0;          // which of the models that share the weights
 };
 
 // A token of a span, and so a row of every buffer.
@@ -30,6 +31,7 @@ struct Row {
   int state_before, state_after;
   bool sampled;
   int previous_token = NO_TOKEN;  // set only if the network embeds it
+  int adapter = 0;
 };
 
 // Near the end of the network, it is cut down to the sampled rows.

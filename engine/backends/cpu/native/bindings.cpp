@@ -53,7 +53,7 @@ void construct(Program* program, const std::string& instruction_set, int threads
   throw std::invalid_argument("this CPU cannot run " + instruction_set);
 }
 
-void run(Program& program, std::vector<SpanFields> fields) {
+void run(Program& program, std::vector<SpanFields> fields, const Ints& adapters) {
   std::vector<Span> spans;
   for (auto& [tokens, start, blocks, sampled, sequence, window_blocks, states] : fields) {
     spans.push_back({std::move(tokens),
@@ -62,7 +62,19 @@ void run(Program& program, std::vector<SpanFields> fields) {
                      sampled,
                      std::move(states)});
   }
+  for (size_t i = 0; i < adapters.size(); i++) spans.at(i).adapter = adapters[i];
   program.run(std::move(spans));
+}
+
+const Delta* add_delta(Program& program, const Matrix& matrix, const Table& down, const Table& up,
+                       const std::optional<Vector>& scale, const std::optional<Vector>& shift) {
+  const size_t outputs = up.shape(0), rank = up.shape(1);
+  const bool fits = down.shape(0) == rank && int(down.shape(1)) == matrix.inputs &&
+                    ceil_div(outputs, 2 * program.kernels().lanes) == matrix.panels &&
+                    (!scale || scale->size() == outputs) && (!shift || shift->size() == outputs);
+  if (!fits) throw std::invalid_argument("the delta does not fit the matrix");
+  return program.adapters().add(matrix, outputs, rank, down.data(), up.data(),
+                                scale ? scale->data() : nullptr, shift ? shift->data() : nullptr);
 }
 
 std::vector<int> sample(Program& program, const StridedTable& logits, const std::vector<size_t>& rows,
@@ -132,6 +144,7 @@ NB_MODULE(_native, module) {
       .value("relu_squared", Activation::relu_squared);
 
   nb::class_<Matrix>(module, "Matrix");
+  nb::class_<Delta>(module, "Delta");
 
   nb::class_<LayerShape>(module, "LayerShape")
       .def(nb::init<int, int>())
@@ -210,7 +223,7 @@ NB_MODULE(_native, module) {
       .def("soft_cap", &Program::soft_cap)
       .def("rotate", &Program::rotate)
       .def("linear", &Program::linear, "x"_a, "matrix"_a, "activation"_a, "gated"_a, "residual"_a.none(),
-           "out"_a, "common"_a.none())
+           "out"_a, "common"_a.none(), "deltas"_a.none() = Deltas())
       .def("experts", &Program::experts)
       .def("store", &Program::store)
       .def("attention", &Program::attention)
@@ -223,7 +236,14 @@ NB_MODULE(_native, module) {
                  {queries, keys, values, strengths, decays, constants[0], constants[1], key_heads, out});
            })
       .def("keep_sampled", &Program::keep_sampled)
-      .def("run", run, nb::call_guard<nb::gil_scoped_release>())
+      .def("delta", add_delta, "matrix"_a, "down"_a, "up"_a, "scale"_a.none(), "shift"_a.none(),
+           nb::rv_policy::reference)
+      .def("record_only_for",
+           [](Program& program, const Ints& adapters) {
+             program.record_only_for({adapters.begin(), adapters.end()});
+           })
+      .def("copy", &Program::copy)
+      .def("run", run, "spans"_a, "adapters"_a = Ints(), nb::call_guard<nb::gil_scoped_release>())
       .def("finite_rows", finite_rows)
       .def("sample", sample);
 }

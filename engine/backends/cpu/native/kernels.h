@@ -22,6 +22,8 @@ constexpr int SEGMENT = 256;
 constexpr int MAX_TILE = 12;
 constexpr int MAX_PANEL = 32;
 constexpr int MAX_HEAD = 512;
+// An adapter's ranks that are summed side by side, which hides the latency of a multiply-add.
+constexpr int RANKS_AT_ONCE = 8;
 
 using Half = uint16_t;  // the bits of a float16
 
@@ -42,7 +44,26 @@ struct Quantized {
   int height;       // the rows in use of each tile
 };
 
-// out = activation(in × matrix + bias + offsets) + residual
+// One vector of outputs' share of an adapter's `up`. In a fused matrix, it uses only some of the ranks.
+struct UpSlice {
+  const float* weights;  // [ranks][lanes]
+  int first_rank, ranks;
+};
+
+// What one adapter does to a matrix's outputs: y ← y × scale + shift + in × down × up
+struct Delta {
+  const float* down;  // [rank, padded to RANKS_AT_ONCE][inputs, padded to MAX_PANEL]
+  const UpSlice* up;  // [panels][2]
+  const float *scale, *shift;  // laid out like a bias, or null
+  int rank;
+};
+
+struct RowDelta {
+  const Delta* delta;  // null if the row's adapter leaves this matrix alone
+  float* reduced;      // in × down
+};
+
+// out = activation(delta(in × matrix + bias) + offsets) + residual
 struct Linear {
   Matrix matrix;
   Quantized in;
@@ -52,6 +73,7 @@ struct Linear {
   Activation activation;
   bool gated;            // a panel's first vector is activated and multiplies its second
   const float* offsets;  // one for each row, or null
+  const RowDelta* deltas = nullptr;  // likewise
 };
 
 // One KV head of one layer. Each block holds keys [width][BLOCK], then values [BLOCK][padded].
@@ -150,6 +172,9 @@ struct Kernels {
   int (*sample)(const float* logits, int count, const SampleParams&, float* scratch);
   // Whether no logit is NaN or +inf, and not all are -inf.
   bool (*can_sample)(const float* logits, int count);
+
+  // Writes RANKS_AT_ONCE of `reduced`, from `first_rank` on.
+  void (*project_down)(const RowDelta&, int first_rank, const float* in, int width);
 };
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }

@@ -27,6 +27,7 @@ Program::Program(const Kernels& kernels, int threads, int max_rows)
       pool_(threads),
       states_(kernels, pool_),
       experts_(kernels, pool_, max_rows),
+      adapters_(kernels, pool_, max_rows),
       token_limit_(INT_MAX),
       position_limit_(INT_MAX),
       sample_scratch_(threads) {
@@ -74,23 +75,49 @@ void Program::reserve_cache(int table, std::vector<LayerShape> layers, int block
   caches_.at(table).emplace(kernels_, pool_, table, std::move(layers), blocks);
 }
 
-void Program::record_per_row(RowOp op) { stages_.back().per_row.push_back(std::move(op)); }
+void Program::record_per_row(RowOp op) {
+  if (!only_for_.empty()) {
+    op = [this, op, adapters = only_for_](int row) {
+      if (adapters.contains(batch_.rows[row].adapter)) op(row);
+    };
+  }
+  stages_.back().per_row.push_back(std::move(op));
+}
 
 void Program::record_across_rows(std::function<void()> op) {
+  if (!only_for_.empty()) {
+    op = [this, op, adapters = only_for_] {
+      if (std::ranges::any_of(batch_.rows, [&](const Row& row) { return adapters.contains(row.adapter); })) op();
+    };
+  }
   stages_.back().across_rows = std::move(op);
   stages_.emplace_back();
 }
 
+void Program::limit_tokens(const Matrix& table) {
+  const int rows = table.panels * 2 * kernels_.lanes;
+  if (only_for_.empty()) token_limit_ = std::min(token_limit_, rows);
+  for (int adapter : only_for_) own_token_limits_[adapter] = std::min(token_limit(adapter), rows);
+}
+
+int Program::token_limit(int adapter) const {
+  const auto own = own_token_limits_.find(adapter);
+  return own == own_token_limits_.end() ? token_limit_ : std::min(token_limit_, own->second);
+}
+
 void Program::embed(const Matrix& table, bool by_position, float scale, Buffer out) {
-  int& limit = by_position ? position_limit_ : token_limit_;
-  limit = std::min(limit, table.panels * 2 * kernels_.lanes);
+  if (by_position) {
+    position_limit_ = std::min(position_limit_, table.panels * 2 * kernels_.lanes);
+  } else {
+    limit_tokens(table);
+  }
   record_per_row([=, this](int row) {
     kernels_.unpack(table, by_position ? batch_.rows[row].position : batch_.rows[row].token, scale, out[row]);
   });
 }
 
 void Program::embed_previous(const Matrix& table, Buffer spread, Buffer mean, Buffer out) {
-  token_limit_ = std::min(token_limit_, table.panels * 2 * kernels_.lanes);
+  limit_tokens(table);
   embeds_previous_ = true;
   record_per_row([=, this](int row) {
     const int token = batch_.rows[row].previous_token;
@@ -160,7 +187,8 @@ void Program::rotate(Buffer heads, int head_width, Buffer angles) {
 }
 
 void Program::linear(Buffer in, const Matrix& matrix, Activation activation, bool gated,
-                     std::optional<Buffer> residual, Buffer out, std::optional<Buffer> common) {
+                     std::optional<Buffer> residual, Buffer out, std::optional<Buffer> common,
+                     Deltas deltas) {
   require(in.width == matrix.inputs, "the input is not as wide as the matrix");
   require(!residual || residual->stride == out.stride, "the residual is not laid out like the output");
   if (matrix.groups > quantized_groups_) {
@@ -176,8 +204,9 @@ void Program::linear(Buffer in, const Matrix& matrix, Activation activation, boo
     });
   }
   record_across_rows([=, this] {
-    multiply(
-        {matrix, quantized_, out.data, added, out.stride, activation, gated, common ? offsets_ : nullptr});
+    const RowDelta* row_deltas = deltas.empty() ? nullptr : adapters_.project_down(deltas, in, batch_);
+    multiply({matrix, quantized_, out.data, added, out.stride, activation, gated, common ? offsets_ : nullptr,
+              row_deltas});
   });
 }
 
@@ -242,12 +271,18 @@ void Program::keep_sampled(std::vector<Buffer> in, std::vector<Buffer> out) {
   });
 }
 
+void Program::copy(Buffer in, Buffer out) {
+  require(in.width == out.width, "the copy is not as wide as the original");
+  record_per_row([=](int row) { std::copy_n(in[row], in.width, out[row]); });
+}
+
 // Every index is checked here, so that the kernels can trust them.
 void Program::check(const Span& span) const {
   const int count = int(span.tokens.size());
   require(span.start >= 0 && span.start <= position_limit_ - count, "a position is out of range");
   require(span.sampled >= 0 && span.sampled <= count, "the sampled rows are out of range");
-  for (int token : span.tokens) require(token >= 0 && token < token_limit_, "a token is out of range");
+  const int limit = token_limit(span.adapter);
+  for (int token : span.tokens) require(token >= 0 && token < limit, "a token is out of range");
   for (int table = 0; table < TABLES; table++) {
     if (!caches_[table]) continue;
     require(span.blocks[table].size() * BLOCK >= size_t(span.start + count), "a span has too few blocks");
@@ -271,6 +306,7 @@ void Program::lay_out(std::vector<Span> spans) {
     const int count = int(span.tokens.size());
     for (int i = 0; i < count; i++) {
       Row row{.token = span.tokens[i], .position = span.start + i, .sampled = i >= count - span.sampled};
+      row.adapter = span.adapter;
       for (int table = 0; table < TABLES; table++) {
         if (caches_[table]) row.blocks[table] = span.blocks[table][row.position / BLOCK];
       }
@@ -291,7 +327,8 @@ void Program::lay_out_previous_tokens() {
   auto row = batch_.rows.begin();
   for (size_t span = 0; span < before_spans.size(); span++) {
     int previous = before_spans[span];
-    require(previous >= NO_TOKEN && previous < token_limit_, "a token is out of range");
+    const int limit = token_limit(batch_.spans[span].adapter);
+    require(previous >= NO_TOKEN && previous < limit, "a token is out of range");
     for (int token : batch_.spans[span].tokens) {
       (row++)->previous_token = previous;
       previous = token;

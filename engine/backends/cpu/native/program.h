@@ -3,9 +3,12 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
+#include <set>
 #include <vector>
 
+#include "adapters.h"
 #include "arena.h"
 #include "batch.h"
 #include "experts.h"
@@ -30,6 +33,7 @@ class Program {
   const Kernels& kernels() const { return kernels_; }
   PagedAttention& cache(int table) { return caches_.at(table).value(); }
   RecurrentState& states() { return states_; }
+  Adapters& adapters() { return adapters_; }
   int max_rows() const { return max_rows_; }
 
   // Memory, which lives as long as the program.
@@ -53,7 +57,8 @@ class Program {
   void rotate(Buffer heads, int head_width, Buffer angles);
   // `common` is a row of weights that every output has beside its own, kept in float32.
   void linear(Buffer in, const Matrix& matrix, Activation activation, bool gated,
-              std::optional<Buffer> residual, Buffer out, std::optional<Buffer> common = std::nullopt);
+              std::optional<Buffer> residual, Buffer out, std::optional<Buffer> common = std::nullopt,
+              Deltas deltas = {});
   void experts(Buffer in, Buffer router_logits, Mixture mixture, Buffer out);
   void store(Buffer keys, Buffer values, int table, int layer);
   void attention(Buffer queries, int table, int layer, int window, float scale, float soft_cap, Buffer out);
@@ -62,6 +67,10 @@ class Program {
   void delta_rule(DeltaRule op);
   // Copies the sampled rows from each of `in` to its `out`. Later operations see only those rows.
   void keep_sampled(std::vector<Buffer> in, std::vector<Buffer> out);
+  // What is recorded from now on is right only for these adapters' rows, and is skipped in a step with none.
+  // An empty set stands for all rows.
+  void record_only_for(std::set<int> adapters) { only_for_ = std::move(adapters); }
+  void copy(Buffer in, Buffer out);
 
   // Recording the primitives that a traced network is made of. They are in program_primitives.cpp.
   // `table` is a constant of [tokens or positions][out.width].
@@ -93,6 +102,8 @@ class Program {
 
   void record_per_row(RowOp op);
   void record_across_rows(std::function<void()> op);
+  void limit_tokens(const Matrix& table);
+  int token_limit(int adapter) const;
   void check(const Span& span) const;
   void lay_out(std::vector<Span> spans);
   void lay_out_previous_tokens();
@@ -105,12 +116,15 @@ class Program {
   std::array<std::optional<PagedAttention>, TABLES> caches_;
   RecurrentState states_;
   Experts experts_;
+  Adapters adapters_;
+  std::set<int> only_for_;
   std::vector<Stage> stages_{1};
 
   Quantized quantized_{};  // the input of the product in progress
   float* offsets_;         // and what its common weights give, for each row
   int quantized_groups_ = 0;
   int token_limit_, position_limit_;  // the sizes of the embedding tables
+  std::map<int, int> own_token_limits_;  // by adapter, for tables that only some adapters read
   bool embeds_previous_ = false;
   std::vector<int> previous_tokens_;
   std::vector<std::vector<float>> sample_scratch_;

@@ -49,7 +49,8 @@ class Network {
     const Buffer hidden = program_.buffer(HIDDEN), out = program_.buffer(WIDTH);
     const Matrix mlp_in = variant.gated ? gated_matrix(HIDDEN, WIDTH) : matrix(HIDDEN, WIDTH);
     program_.linear(sum, mlp_in, variant.activation, variant.gated, std::nullopt, hidden);
-    program_.linear(hidden, matrix(WIDTH, HIDDEN), Activation::none, false, sum, out);
+    const Matrix mlp_out = matrix(WIDTH, HIDDEN);
+    program_.linear(hidden, mlp_out, Activation::none, false, sum, out, std::nullopt, {delta(mlp_out, WIDTH)});
     logits_ = linear(out, VOCABULARY);
     if (variant.soft_cap) program_.soft_cap(logits_, 10 * variant.soft_cap);
   }
@@ -111,6 +112,13 @@ class Network {
       }
     }
     return packed(weights, inputs, nullptr);
+  }
+
+  const Delta* delta(const Matrix& matrix, int outputs) {
+    const int rank = RANKS_AT_ONCE + 3;
+    const std::vector<float> down = random(rank * matrix.inputs, 0.2f), up = random(outputs * rank, 0.2f);
+    const std::vector<float> scale = random(outputs, 1), shift = random(outputs, 0.2f);
+    return program_.adapters().add(matrix, outputs, rank, down.data(), up.data(), scale.data(), shift.data());
   }
 
   Buffer linear(Buffer in, int outputs) {

@@ -10,7 +10,8 @@ from engine.backends.kv_layout import KVLayout
 from engine.backends.torch.cache import PagedCache
 from engine.backends.torch.operations import TorchOps
 from engine.models.architecture import DeltaNetShape, ExpertsShape, KVLayer, QueryGrowth, Rotary
-from engine.sequence import BLOCK_TOKENS
+from engine.models.operations import Delta
+from engine.sequence import BLOCK_TOKENS, Sequence
 from tests.support.models import span_of
 
 BLOCKS = 128
@@ -45,7 +46,7 @@ def compare(request):
             inputs = [torch.randn(rows, width).half().float() for width in widths]
             for buffer, values in zip(buffers, inputs, strict=True):
                 torch.from_numpy(program.view(buffer.buffer))[:rows] = values
-            program.run(spans)
+            program.run(spans, [each.sequence.adapter for each in spans])
             reference.begin(spans)
             torch.manual_seed(0)
             expected = stateful(*inputs) if has_state else network(reference, *inputs)
@@ -77,6 +78,37 @@ def test_product_at_every_tile_size(compare, outputs, inputs):
         return ops.matrix(exact_weights(outputs, inputs), torch.randn(outputs))(x, residual)
 
     compare(network, [inputs, outputs], [[span(rows)] for rows in (*range(1, 15), 25, 333)], tolerance=1e-4)
+
+
+def adapter_span(adapter, rows):
+    return span(rows)._replace(sequence=Sequence([], adapter=adapter))
+
+
+MIXED_STEPS = [
+    [adapter_span(*each) for each in step]
+    for step in ([(2, 1)], [(0, 3)], [(3, 20), (0, 1), (1, 5), (2, 2), (1, 1)])
+]
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_each_row_gets_its_own_adapters_delta(compare, gated):
+    def delta(rank, scale=None, shift=None):
+        return Delta(torch.randn(rank, 90) / 9, torch.randn(74, rank), scale, shift)
+
+    def network(ops, x):
+        deltas = [None, delta(19, torch.rand(74), torch.randn(74)), delta(1), delta(0, shift=torch.randn(74))]
+        return ops.matrix(exact_weights(74, 90), torch.randn(74), "silu", gated, deltas)(x)
+
+    compare(network, [90], MIXED_STEPS, tolerance=1e-4)
+
+
+def test_each_row_takes_its_own_adapters_branch(compare):
+    def network(ops, x):
+        norm = ops.norm(torch.randn(37), None, 1e-5, center=False)
+        first, second = (ops.matrix(exact_weights(37, 37)) for _ in range(2))
+        return ops.by_adapter({(0, 3): first, (1,): norm, (2,): second}, x)
+
+    compare(network, [37], MIXED_STEPS, tolerance=1e-4)
 
 
 @pytest.mark.parametrize("gated", [False, True])

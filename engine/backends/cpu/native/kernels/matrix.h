@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arithmetic.h"
+#include "low_rank.h"
 
 namespace rushlight {
 namespace {
@@ -130,6 +131,7 @@ INLINE void finish_row(const Linear& op, int panel, int row, const Floats* total
   for (int half = 0; half < 2; half++) {
     y[half] = totals[half] * op.in.scales[row];
     if (op.matrix.bias) y[half] += load(op.matrix.bias + panel * PANEL + half * LANES);
+    if (op.deltas && op.deltas[row].delta) y[half] = adapted(y[half], op.deltas[row], 2 * panel + half);
     if (op.offsets) y[half] += op.offsets[row];
   }
   auto emit = [&](int column, Floats value) {

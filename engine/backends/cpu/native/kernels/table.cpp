@@ -11,6 +11,7 @@ static_assert(TILE <= MAX_TILE && PANEL <= MAX_PANEL);
 
 extern const Kernels TABLE;
 const Kernels TABLE{TABLE_NAME, LANES,  TILE,  pack,   unpack, quantize, multiply,   norm,   add,       gate,
-                    soft_cap,   rotate, store, attend, fold,   convolve, delta_rule, sample, can_sample};
+                    soft_cap,   rotate, store, attend, fold,   convolve, delta_rule, sample, can_sample,
+                    project_down};
 
 }  // namespace rushlight
