@@ -1,9 +1,11 @@
 """Generates tokens for many requests at once. It knows no HTTP, OpenAI or Prometheus."""
 
-from engine.core.engine import Engine
+from engine.core.engine import Engine, Load
 from engine.core.job import Job
+from engine.core.memory import release_memory
 from engine.errors import BadGrammar, LoadError, PromptTooLong, QueueFull, Unavailable, UnknownCharacter
-from engine.loading.hub import locate
+from engine.loading.adapters.saved import locate
+from engine.loading.watch import CheckpointWatch
 from engine.model import Model
 from engine.options import EngineOptions
 from engine.request import (
@@ -25,18 +27,23 @@ from engine.sampling.grammar_trial import first_that_compile
 from engine.text.tokenizer import Tokenizer, any_of
 
 
-def load_engine(options: EngineOptions) -> Engine:
-    """Load the model, or raise a `LoadError`. The engine runs inside a `with` block."""
+def load_engine(options: EngineOptions, replacing: Engine | None = None) -> Engine:
+    """Load the model, or raise a `LoadError`. The engine runs inside a `with` block.
+
+    If it is to replace a running one, its cache gets the same limits.
+    """
     # This import brings in torch, which takes seconds. `--help` and a mistyped setting should not wait.
     from engine.loading.assemble import build_loop, load_model
 
-    return Engine(build_loop(load_model(options), options), options)
+    loaded = load_model(options, replacing.cache_limits if replacing else None)
+    return Engine(build_loop(loaded, options), options, loaded.cache.limits)
 
 
 __all__ = [
     "THINK_CLOSE",
     "THINK_OPEN",
     "BadGrammar",
+    "CheckpointWatch",
     "Engine",
     "EngineOptions",
     "Event",
@@ -44,6 +51,7 @@ __all__ = [
     "Grammar",
     "GrammarCompiler",
     "Job",
+    "Load",
     "LoadError",
     "Logprob",
     "Model",
@@ -62,4 +70,5 @@ __all__ = [
     "first_that_compile",
     "load_engine",
     "locate",
+    "release_memory",
 ]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 from engine.audio import Codes
 from engine.request import Sampling
@@ -25,6 +26,10 @@ class Model:
     precision: str
     runs_on: str  # the back end, and its device or instruction set
     notices: tuple[str, ...] = ()  # what the user should be told at start-up
+    step: int | None = None  # the training step at which it was saved
+    files: tuple[Path, ...] = ()  # the weight files that were chosen, if its format says
+    base: str | None = None  # the name of the model that it adapts, if it is an adapter
+    adapter_digest: str = ""  # keeps its cached prefixes apart from those of the models that share its base
 
     @cached_property
     def size(self) -> int:

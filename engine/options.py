@@ -13,6 +13,10 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     model: Annotated[
         str, Meta(min_length=1, description="A hub id, owner/repo:Q4_K_M, ollama:NAME, a folder or a file.")
     ] = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    adapter: Annotated[
+        tuple[Annotated[str, Meta(min_length=1)], ...],
+        Meta(description="A LoRA adapter's folder or hub id, to serve beside the model under its own name."),
+    ] = ()
     revision: Annotated[
         Annotated[str, Meta(min_length=1)] | None,
         Meta(description="The hub model's branch, tag or commit; by default, main."),

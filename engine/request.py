@@ -52,6 +52,7 @@ class Grammar:
 
 class Request(Struct, frozen=True, kw_only=True):
     prompts: Sequence[Sequence[int]]
+    adapter: int = 0  # an index into `Engine.models`
     sampling: Sampling = Sampling()
     choices: int = 1  # for each prompt
     top_logprobs: int | None = None  # None asks for no logprobs at all

@@ -18,7 +18,9 @@ class Choice:
         prompt = request.prompts[index // request.choices]
         self.job = job
         self.index = index
-        self.sequence = Sequence(prompt, request.cache_salt, request.owner)
+        self.sequence = Sequence(
+            prompt, request.cache_salt, request.owner, request.adapter, model.adapter_digest
+        )
         self.sampler_state = SamplerState(plan, index)
         self.error: Exception | None = None  # raised while a step was scheduled; the step's end reports it
         self._context = model.context

@@ -6,6 +6,7 @@ from collections import Counter
 from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple, Self
 
+from engine.cache.limits import CacheLimits
 from engine.core.job import Job
 from engine.errors import PromptTooLong, QueueFull, Unavailable
 from engine.options import EngineOptions
@@ -35,8 +36,10 @@ class Load(NamedTuple):
 class Engine:
     """Runs between `with engine:` and its end. Its public members may be used from any thread."""
 
-    def __init__(self, loop: "Loop", options: EngineOptions) -> None:
-        self.model = loop.model
+    def __init__(self, loop: "Loop", options: EngineOptions, cache_limits: CacheLimits | None = None) -> None:
+        self.cache_limits = cache_limits
+        self.models = loop.models  # the one that was named, and then any adapters, which share its weights
+        self.model = loop.models[0]
         self._loop = loop
         self._stall_seconds = options.stall_seconds
         self._capacity = options.max_batch + options.max_queue
@@ -58,6 +61,13 @@ class Engine:
         self._thread.join(CLOSING_SECONDS)
         self._loop.scheduler.cache.close()
 
+    def close(self) -> None:
+        """Stop for good, and let go of the weights and the cache, whoever still refers to the engine."""
+        self.__exit__()
+        self._watchdog.join()
+        if not self.stuck:
+            del self._loop
+
     @property
     def healthy(self) -> bool:
         return self._thread.is_alive() and not self._is_stopped()
@@ -71,12 +81,14 @@ class Engine:
         """The engine has been stopped, but a step has not returned."""
         return self._thread.is_alive() and self._is_stopped()
 
-    def load(self) -> Load:
+    def load(self, adapter: int | None = None) -> Load:
+        """Of one of `models`, or of all. They have one cache."""
         scheduler = self._loop.scheduler
         with self._changed:
-            running = len(self._jobs & self._loop.tracker.running_jobs())
-            waiting = len(self._jobs) - running
-        return Load(running, waiting, scheduler.cache.usage, scheduler.preemptions)
+            jobs = {job for job in self._jobs if adapter in (None, job.request.adapter)}
+            running = len(jobs & self._loop.tracker.running_jobs())
+        preemptions = scheduler.preemptions if adapter is None else scheduler.preemptions_by_adapter[adapter]
+        return Load(running, len(jobs) - running, scheduler.cache.usage, preemptions)
 
     def check_room(self, owner: str = "") -> None:
         """Raise if any request of this owner would be refused now.
@@ -120,12 +132,15 @@ class Engine:
             job.emit(Failed(reason, "engine_stopped"))
 
     def _validate(self, request: Request) -> None:
-        context = self.model.context
+        if request.adapter not in range(len(self.models)):
+            raise ValueError("the engine has no such adapter")
+        model = self.models[request.adapter]
+        context = model.context
         longest_prompt = context if request.sampling.max_tokens == 0 else context - 1
         for prompt in request.prompts:
             if len(prompt) > longest_prompt:
                 raise PromptTooLong(len(prompt), context)
-            if not prompt or min(prompt) < 0 or max(prompt) >= self.model.size:
+            if not prompt or min(prompt) < 0 or max(prompt) >= model.size:
                 raise ValueError("a prompt needs at least one token, and only tokens of the vocabulary")
 
     def _is_stopped(self) -> bool:

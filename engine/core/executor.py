@@ -1,6 +1,7 @@
 """Runs one batch through the model and the sampler, and finds out whose fault a failure was."""
 
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple
 
 from torch import Tensor
@@ -17,9 +18,10 @@ class StepResult(NamedTuple):
 
 
 class Executor:
-    def __init__(self, model: Model, runner: Runner) -> None:
+    def __init__(self, models: tuple[Model, ...], runner: Runner) -> None:
         self.runner = runner
-        self.sampler = Sampler(model, runner)
+        self._models = models
+        self._samplers = [Sampler(model, runner) for model in models]
 
     def launch(self, batch: list[BatchEntry]) -> "LaunchedStep":
         """Start the forward pass. On a GPU, it may still be running when this returns."""
@@ -27,6 +29,20 @@ class Executor:
             return LaunchedStep(self, batch, self.runner.forward([entry.span for entry in batch]))
         except Exception as error:
             return LaunchedStep(self, batch, error)
+
+    def sample(self, logits: Tensor, batch: list[BatchEntry], results: list[SpanResult]) -> None:
+        """An adapter may have a vocabulary of its own, so each samples its own rows and columns."""
+        if len(self._samplers) == 1:
+            self._samplers[0].sample(logits, batch, results)
+            return
+        first_entry = first_row = 0
+        for adapter, group in groupby(batch, key=lambda entry: entry.span.sequence.adapter):
+            entries = list(group)
+            end_entry = first_entry + len(entries)
+            end_row = first_row + sum(entry.span.sampled for entry in entries)
+            own_logits = logits[first_row:end_row, : self._models[adapter].size]
+            self._samplers[adapter].sample(own_logits, entries, results[first_entry:end_entry])
+            first_entry, first_row = end_entry, end_row
 
 
 @dataclass(slots=True)
@@ -41,7 +57,7 @@ class LaunchedStep:
         if isinstance(self.logits, Exception):
             return self._blame(self.logits, results)
         try:
-            self.executor.sampler.sample(self.logits, self.batch, results)
+            self.executor.sample(self.logits, self.batch, results)
         except Exception as error:
             return self._blame(error, results)
         return StepResult(results, kv_is_valid=True)

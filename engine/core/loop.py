@@ -24,10 +24,12 @@ DISK_WAIT_SECONDS = 0.05
 
 
 class Loop:
-    def __init__(self, model: Model, executor: Executor, scheduler: Scheduler, draft_tokens: int) -> None:
-        self.model = model
+    def __init__(
+        self, models: tuple[Model, ...], executor: Executor, scheduler: Scheduler, draft_tokens: int
+    ) -> None:
+        self.models = models
         self.scheduler = scheduler
-        self.tracker = JobTracker(model, scheduler)
+        self.tracker = JobTracker(models, scheduler)
         self.steps = 0
         self._executor = executor
         self._pacer = Pacer(executor.runner.max_rows - scheduler.max_batch)
@@ -55,6 +57,9 @@ class Loop:
 
         decoding = [sequence for sequence in self.scheduler.running if sequence.is_decoding]
         spans = self.scheduler.schedule(self._pacer.prefill_budget(len(decoding)))
+        if len(self.models) > 1:
+            # An adapter's rows are sampled together. Only spans of one adapter can depend on each other.
+            spans.sort(key=lambda span: span.sequence.adapter)
         choices = [self.tracker.choices[span.sequence] for span in spans]
         announce_prefills(choices, spans)
         self._announce_waits(arrivals)

@@ -28,6 +28,7 @@ class Scheduler:
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0  # for lack of KV cache
+        self.preemptions_by_adapter: Counter[int] = Counter()
         self._running_by_owner: Counter[str] = Counter()
 
     def add(self, sequence: Sequence) -> None:
@@ -94,8 +95,10 @@ class Scheduler:
         for sequence in self.running.copy():
             # A sequence with no blocks has just been preempted.
             while sequence.blocks and not self.cache.grow(sequence, len(sequence.tokens)):
-                self.preempt(self._victim())
+                victim = self._victim()
+                self.preempt(victim)
                 self.preemptions += 1
+                self.preemptions_by_adapter[victim.adapter] += 1
         return self.preemptions == preemptions
 
     def _victim(self) -> Sequence:

@@ -23,9 +23,9 @@ class Progress:
 
 
 class JobTracker:
-    def __init__(self, model: Model, scheduler: Scheduler) -> None:
+    def __init__(self, models: tuple[Model, ...], scheduler: Scheduler) -> None:
         self.choices: dict[Sequence, Choice] = {}  # all that are running or waiting
-        self._model = model
+        self._models = models
         self._scheduler = scheduler
         self._jobs: dict[Job, Progress] = {}
         # A request's further choices join the back of the queue as its first ones end, so it starves nobody.
@@ -38,7 +38,7 @@ class JobTracker:
 
     def add(self, job: Job) -> None:
         try:
-            self._jobs[job] = Progress(SamplingPlan(job.request, self._model))
+            self._jobs[job] = Progress(SamplingPlan(job.request, self._models[job.request.adapter]))
             self.start_choices(job)
         except Exception as error:
             self.fail(job, error)
@@ -50,7 +50,7 @@ class JobTracker:
 
     def fail(self, job: Job, error: Exception) -> None:
         self._end(job)
-        job.emit(failure_from(error, self._model))
+        job.emit(failure_from(error, self._models[job.request.adapter]))
         job.cancel()
 
     def drop_cancelled(self) -> None:
@@ -66,7 +66,7 @@ class JobTracker:
             is_sibling = progress.started % request.choices > 0
             if is_sibling and any(choice.is_scoring_prompt for choice in progress.active):
                 break
-            choice = Choice(job, progress.started, progress.plan, self._model)
+            choice = Choice(job, progress.started, progress.plan, self._models[request.adapter])
             progress.started += 1
             progress.active.append(choice)
             self.choices[choice.sequence] = choice

@@ -1,22 +1,29 @@
-"""Loads the model that the options name, and builds the engine's loop around it."""
+"""Loads the models that the options name, and builds the engine's loop around them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 
 from msgspec.structs import replace
 
 from engine.audio import Codes
 from engine.backends.runner import Runner
+from engine.cache.limits import CacheLimits
 from engine.core.executor import Executor
 from engine.core.loop import Loop
 from engine.core.scheduler import Scheduler
 from engine.core.serial_scheduler import SerialScheduler
+from engine.loading.adapters.adapter import Adapter, read_adapter
+from engine.loading.adapters.apply import merge_into_module, merged_network, side_by_side
+from engine.loading.backend import Backend
 from engine.loading.backend_choice import load_backend
 from engine.loading.cache import CacheMemory, allocate_cache, build_manager
+from engine.loading.checkpoint import Checkpoint, DecoderNetwork, Network, Vocabulary
 from engine.loading.end_tokens import find_endings
 from engine.loading.formats.detect import open_checkpoint
-from engine.loading.hub import locate_model, locate_tokenizer
+from engine.loading.hub import locate_tokenizer
 from engine.loading.placement import choose_device
+from engine.loading.sources import find_sources, model_name
 from engine.loading.tokenizers.files import read_vocabulary
 from engine.loading.tokenizers.fit import fit_to_embedding
 from engine.model import Model
@@ -25,61 +32,92 @@ from engine.options import EngineOptions
 
 @dataclass(frozen=True)
 class LoadedModel:
-    model: Model
+    models: tuple[Model, ...]  # the one that was named, and any adapters that are served beside it
     runner: Runner
     cache: CacheMemory
 
+    @property
+    def model(self) -> Model:
+        return self.models[0]
 
-def load_model(options: EngineOptions) -> LoadedModel:
+
+def load_model(options: EngineOptions, limits: CacheLimits | None = None) -> LoadedModel:
+    """`limits` are those of an engine that this one is to replace."""
     # The settings are checked first, so that a mistake in them is reported before a download.
     choose_device(options)
     codes = Codes.of(options)
 
-    located = locate_model(options.model, options.revision)
-    checkpoint = open_checkpoint(located.path, options)
-    if options.tokenizer:
-        vocabulary = read_vocabulary(locate_tokenizer(options.tokenizer))
-    else:
-        vocabulary = checkpoint.vocabulary()
-
-    backend = load_backend(checkpoint.network(), options)
-    vocabulary = fit_to_embedding(vocabulary, backend.vocab_size)
-    tokenizer = vocabulary.tokenizer
-    conventions = vocabulary.conventions.over(checkpoint.conventions)
-    endings = find_endings(options, tokenizer, conventions, checkpoint.bos_ends_reply)
+    base, sources = find_sources(options)
+    adapters = [read_adapter(each.name, each.adapter) if each.adapter else None for each in sources]
+    base_checkpoint = open_checkpoint(base.located.path, options)
+    checkpoints = [adapter.over(base_checkpoint) if adapter else base_checkpoint for adapter in adapters]
+    vocabularies = read_vocabularies(checkpoints, options)
+    backend, vocab_sizes = load_weights(base_checkpoint.network(), adapters, options)
     if codes:
-        codes.check_within(backend.vocab_size)
+        codes.check_within(min(vocab_sizes))
+    cache = allocate_cache(backend, options, limits)
 
-    cache = allocate_cache(backend, options)
-    model = Model(
-        name=model_name(options.model),
-        parameters=backend.parameters,
-        context=cache.context,
-        tokenizer=tokenizer,
-        end_tokens=endings.tokens,
-        codes=codes,
-        sampling=replace(checkpoint.sampling, stop=endings.stops),
-        chat_template=conventions.chat_template,
-        tool_template=conventions.tool_template,
-        named_tokens=conventions.named_tokens,
-        precision=backend.precision,
-        runs_on=backend.runs_on,
-        notices=(*located.notices, *backend.notices, *vocabulary.notices, *cache.notices),
-    )
-    return LoadedModel(model, backend.runner, cache)
+    def describe(index: int) -> Model:
+        source, adapter, checkpoint = sources[index], adapters[index], checkpoints[index]
+        vocabulary = fit_to_embedding(vocabularies[index], vocab_sizes[index])
+        conventions = vocabulary.conventions.over(checkpoint.conventions)
+        endings = find_endings(options, vocabulary.tokenizer, conventions, checkpoint.bos_ends_reply)
+        notices = (*source.notices, *vocabulary.notices)
+        if index == 0:
+            notices = (*source.notices, *backend.notices, *vocabulary.notices, *cache.notices)
+        return Model(
+            name=source.name,
+            parameters=backend.parameters,
+            context=cache.context,
+            tokenizer=vocabulary.tokenizer,
+            end_tokens=endings.tokens,
+            codes=codes,
+            sampling=replace(checkpoint.sampling, stop=endings.stops),
+            chat_template=conventions.chat_template,
+            tool_template=conventions.tool_template,
+            named_tokens=conventions.named_tokens,
+            precision=backend.precision,
+            runs_on=backend.runs_on,
+            notices=notices,
+            step=checkpoint.step,
+            files=checkpoint.files,
+            base=model_name(base.name) if adapter else None,
+            adapter_digest=adapter.digest if adapter else "",
+        )
+
+    return LoadedModel(tuple(map(describe, range(len(sources)))), backend.runner, cache)
+
+
+def read_vocabularies(checkpoints: Sequence[Checkpoint], options: EngineOptions) -> list[Vocabulary]:
+    if options.tokenizer:
+        return [read_vocabulary(locate_tokenizer(options.tokenizer))] * len(checkpoints)
+    return [checkpoint.vocabulary() for checkpoint in checkpoints]
+
+
+def load_weights(
+    network: Network, adapters: Sequence[Adapter | None], options: EngineOptions
+) -> tuple[Backend, list[int]]:
+    """Returns the back end, and the size of each model's embedding. An adapter that is alone is merged."""
+    if len(adapters) > 1:
+        adapted = side_by_side(network, adapters)
+        backend = load_backend(network, options)
+        return backend, [
+            each.merged.architecture.vocab_size if each else backend.vocab_size for each in adapted
+        ]
+    [adapter] = adapters
+    if not adapter:
+        backend = load_backend(network, options)
+    elif isinstance(network, DecoderNetwork):
+        backend = load_backend(merged_network(adapter, network), options)
+    else:
+        backend = load_backend(network, options, adapt=partial(merge_into_module, adapter))
+    return backend, [backend.vocab_size]
 
 
 def build_loop(loaded: LoadedModel, options: EngineOptions) -> Loop:
-    cache = build_manager(loaded.cache, loaded.runner, loaded.model.end_tokens)
+    end_tokens = frozenset[int]().union(*(model.end_tokens for model in loaded.models))
+    cache = build_manager(loaded.cache, loaded.runner, end_tokens)
     scheduler = Scheduler(cache, options.max_batch)
     if loaded.runner.serial:
         scheduler = SerialScheduler(cache, options.max_batch, *loaded.runner.serial)
-    return Loop(loaded.model, Executor(loaded.model, loaded.runner), scheduler, options.draft_tokens)
-
-
-def model_name(given: str) -> str:
-    """A hub id as it is, or the last part of a path."""
-    path = Path(given).expanduser()
-    if not path.exists():
-        return given
-    return path.resolve().name if path.name in ("", "..") else path.name
+    return Loop(loaded.models, Executor(loaded.models, loaded.runner), scheduler, options.draft_tokens)

@@ -1,5 +1,6 @@
 """Loads a network's weights onto a back end."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ from engine.options import EngineOptions
 
 # For a transformers model that declares no window, as recurrent ones do not.
 DEFAULT_WINDOW = 4096
+# Merges an adapter into a module that has just been loaded.
+Adapt = Callable[[torch.nn.Module], None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,9 +82,10 @@ def decoder_backend(network: DecoderNetwork, options: EngineOptions) -> Backend:
     )
 
 
-def transformers_backend(network: TransformersNetwork, options: EngineOptions) -> Backend:
+def transformers_backend(network: TransformersNetwork, options: EngineOptions, adapt: Adapt) -> Backend:
     placement = place(options, network.model_type, has_int8_kernels=False)
     model = load_pretrained(network, placement)
+    adapt(model)
     config = model.config.get_text_config()
     window = getattr(config, "max_position_embeddings", None) or 0
     if window <= 0:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engine.backends.runner import Runner
-from engine.cache.block_files import BlockFiles
+from engine.cache.block_files import BlockFiles, BlockFolder
 from engine.cache.blocks import BlockPool
 from engine.cache.disk_tier import DiskTier
+from engine.cache.limits import CacheLimits
 from engine.cache.manager import CacheManager
 from engine.cache.parts import CachePart, FullBlocks, WindowBlocks
 from engine.cache.sizing import CacheSizer, Sizes
@@ -30,12 +31,15 @@ class CacheMemory:
     context: int  # the longest sequence that it allows
     stores: CacheStores | None  # if the runner's cache is paged
     files: BlockFiles | None  # the disk tier
+    limits: CacheLimits
     notices: tuple[str, ...]
 
 
-def allocate_cache(backend: Backend, options: EngineOptions) -> CacheMemory:
+def allocate_cache(backend: Backend, options: EngineOptions, limits: CacheLimits | None) -> CacheMemory:
     notices = []
-    sizes, context = size_cache(options, backend.window, backend.runner)
+    device = choose_device(options)
+    limits = limits or CacheLimits(int(free_memory(device) * CACHE_SHARE[device.type]), folder=None)
+    sizes, context = size_cache(options, backend.window, backend.runner, limits.memory_bytes)
     if context < (options.context or backend.window):
         notices.append(
             f"The context is lowered from {backend.window} to {context} tokens; --cache-mb raises it."
@@ -46,13 +50,17 @@ def allocate_cache(backend: Backend, options: EngineOptions) -> CacheMemory:
         )
     files = None
     if options.cache_dir and backend.identity:
-        files = BlockFiles(Path(options.cache_dir).expanduser(), options.cache_dir_mb * MIB, backend.identity)
+        folder = limits.folder or BlockFolder(
+            Path(options.cache_dir).expanduser(), options.cache_dir_mb * MIB
+        )
+        limits = limits._replace(folder=folder)
+        files = BlockFiles(folder, backend.identity)
     elif options.cache_dir:
         notices.append("--cache-dir has no effect on this path.")
-    return CacheMemory(sizes, context, backend.runner.allocate_cache(sizes), files, tuple(notices))
+    return CacheMemory(sizes, context, backend.runner.allocate_cache(sizes), files, limits, tuple(notices))
 
 
-def size_cache(options: EngineOptions, window: int, runner: Runner) -> tuple[Sizes, int]:
+def size_cache(options: EngineOptions, window: int, runner: Runner, available: int) -> tuple[Sizes, int]:
     """The blocks of each kind, and the context that they allow. One sequence always fits."""
     context = options.context or window
     if context > window:
@@ -64,13 +72,9 @@ def size_cache(options: EngineOptions, window: int, runner: Runner) -> tuple[Siz
         ), context
 
     sizer = CacheSizer(runner.cache_costs, options.max_batch, runner.max_rows)
+    budget = min(sizer.bytes_of(sizer.wanted(context)), available)
     if options.cache_mb:
         budget = options.cache_mb * MIB
-    else:
-        device = choose_device(options)
-        budget = min(
-            sizer.bytes_of(sizer.wanted(context)), int(free_memory(device) * CACHE_SHARE[device.type])
-        )
     context = options.context or sizer.longest_context(budget, window) or BLOCK_TOKENS
     needed = sizer.bytes_of(sizer.for_one(context))
     if needed > budget:

@@ -12,12 +12,8 @@ FILE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".gguf", ".safetensors", ".json
 OLLAMA_PREFIX = "ollama:"
 
 
-def locate(name: str, revision: str | None = None) -> Path:
-    """The model's file or folder, which is downloaded or updated if it is on the hub."""
-    return logged(locate_model(name, revision))
-
-
-def locate_model(name: str, revision: str | None) -> Located:
+def locate_model(name: str, revision: str | None, only_adapter: bool = False) -> Located:
+    """With `only_adapter`, a repository's whole weights are never downloaded."""
     path = Path(name).expanduser()
     if path.exists() or name.startswith(OLLAMA_PREFIX):
         if revision:
@@ -29,7 +25,7 @@ def locate_model(name: str, revision: str | None) -> Located:
     from engine.loading.hub_files import ModelFiles, newest_copy
     from engine.loading.hub_repository import Repository
 
-    return newest_copy(ModelFiles(Repository(repo, revision), tag))
+    return newest_copy(ModelFiles(Repository(repo, revision), tag, only_adapter))
 
 
 def locate_tokenizer(name: str) -> Path:

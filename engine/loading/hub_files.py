@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from engine.errors import LoadError
+from engine.loading.adapters.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from engine.loading.files import INDEX_SUFFIX, WEIGHTS_NAMES, Located, shards_in, weight_files
 from engine.loading.gguf_names import choose_gguf, gguf_models, parts_of
 from engine.loading.hub_repository import Commit, Repository
@@ -17,10 +18,13 @@ TOKENIZER_NAMES = ("tokenizer.json", "tokenizer.model", "merges.txt")
 class ModelFiles(NamedTuple):
     repository: Repository
     tag: str  # names a GGUF file, if it is not empty
+    only_adapter: bool = False
 
     def find_in(self, snapshot: Path) -> Path | None:
+        if self.only_adapter:
+            return snapshot if has_adapter(snapshot) else None
         needed = [snapshot / "config.json", *weight_files(snapshot)]
-        if not self.tag and all(path.exists() for path in needed):
+        if not self.tag and (all(path.exists() for path in needed) or has_adapter(snapshot)):
             return snapshot
         names = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.gguf") if path.exists()}
         whole = [name for name in names if names.issuperset(parts_of(name))]
@@ -38,7 +42,21 @@ class ModelFiles(NamedTuple):
         snapshot = repository.snapshot(commit.sha)
         candidates = [name + suffix for name in WEIGHTS_NAMES for suffix in ("", INDEX_SUFFIX)]
         weights = next((name for name in candidates if name in commit.files), None)
-        if weights and "config.json" in commit.files and not self.tag:
+        has_whole_model = weights is not None and "config.json" in commit.files
+        adapter = next((name for name in ADAPTER_WEIGHTS if name in commit.files), None)
+        if (
+            adapter
+            and ADAPTER_CONFIG in commit.files
+            and not self.tag
+            and (self.only_adapter or not has_whole_model)
+        ):
+            repository.download(commit, [*small_files(commit), adapter])
+            return snapshot
+        if self.only_adapter:
+            raise LoadError(
+                f"{repository.name} is not a PEFT adapter, and only adapters can follow the first model."
+            )
+        if weights and has_whole_model and not self.tag:
             # The weights come last, so that a snapshot that has them has everything.
             repository.download(commit, small_files(commit))
             shards = shards_in(snapshot / weights) if weights.endswith(INDEX_SUFFIX) else [snapshot / weights]
@@ -66,6 +84,12 @@ class TokenizerFiles(NamedTuple):
             raise LoadError(f"{self.repository.name} has none of {', '.join(TOKENIZER_NAMES)}.")
         self.repository.download(commit, small_files(commit))
         return self.repository.snapshot(commit.sha)
+
+
+def has_adapter(snapshot: Path) -> bool:
+    return (snapshot / ADAPTER_CONFIG).exists() and any(
+        (snapshot / name).exists() for name in ADAPTER_WEIGHTS
+    )
 
 
 def has_tokenizer(snapshot: Path) -> bool:

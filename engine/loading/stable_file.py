@@ -11,6 +11,7 @@ import numpy
 from numpy.typing import NDArray
 
 from engine.errors import LoadError
+from engine.loading.file_version import version_of
 
 
 class StableFile:
@@ -18,7 +19,7 @@ class StableFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._first_version = self._version()
+        self._first_version = version_of(self.path)
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -26,7 +27,7 @@ class StableFile:
         try:
             yield
         finally:
-            if self._version() != self._first_version:
+            if version_of(self.path) != self._first_version:
                 raise LoadError(
                     f"{self.path} changed while it was loading. Start again once it has been saved."
                 ) from None
@@ -37,10 +38,3 @@ class StableFile:
         if len(content) < count:
             raise LoadError(f"{self.path} is cut off or damaged. Copy or save it again.")
         return content
-
-    def _version(self) -> tuple[int, int, int] | None:
-        try:
-            status = self.path.stat()
-        except OSError:
-            return None
-        return status.st_ino, status.st_size, status.st_mtime_ns

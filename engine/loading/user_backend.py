@@ -14,7 +14,7 @@ from engine.audio import Codes
 from engine.backends.fallback.framed import FramedRunner
 from engine.backends.fallback.module import MODULE_CALLS, ModuleRunner, logits_in
 from engine.errors import LoadError
-from engine.loading.backend import Backend, decoder_backend, paged_runner
+from engine.loading.backend import Adapt, Backend, decoder_backend, paged_runner
 from engine.loading.checkpoint import DecoderNetwork, UserNetwork
 from engine.loading.machine import free_memory
 from engine.loading.placement import Placement, check_fits, place
@@ -54,10 +54,11 @@ class UserClass:
         return sum(parameter.numel() for parameter in self.module.parameters())
 
 
-def user_backend(network: UserNetwork, options: EngineOptions) -> Backend:
+def user_backend(network: UserNetwork, options: EngineOptions, adapt: Adapt) -> Backend:
     uncached = structs.replace(options, precision="auto") if options.precision == "int8" else options
     check_fits(count_values(network.tensors), place(uncached, model_type="", has_int8_kernels=False))
     module, declared_window = build_module(network, options.model_class or "")
+    adapt(module)
     window = declared_window or options.context
     if not window:
         raise LoadError("The checkpoint does not say how long a context the model takes. Set --context.")

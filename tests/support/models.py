@@ -137,12 +137,21 @@ class Reply:
     """Submits a request to an engine and gathers its events."""
 
     def __init__(
-        self, engine, prompt, choices=1, top_logprobs=None, prediction=(), cache_salt="", **sampling
+        self,
+        engine,
+        prompt,
+        choices=1,
+        top_logprobs=None,
+        prediction=(),
+        cache_salt="",
+        adapter=0,
+        **sampling,
     ):
         self._inbox, self._unfinished = queue.Queue(), choices
         self.events = []
         request = Request(
             prompts=[prompt],
+            adapter=adapter,
             sampling=Sampling(**sampling),
             choices=choices,
             top_logprobs=top_logprobs,

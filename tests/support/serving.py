@@ -90,8 +90,14 @@ class Client(httpx.Client):
 @contextmanager
 def serving(engine, settings=None, **changes):
     service = Service(settings or Settings(**changes), engine)
+    with engine, running_server(service) as client:
+        yield client
+
+
+@contextmanager
+def running_server(service):
     server = DrainingServer(uvicorn_config(service), service.models, drain_seconds=0)
-    with engine, socket.create_server(("127.0.0.1", 0)) as listener:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener.dup()],))
         thread.start()

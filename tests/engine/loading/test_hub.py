@@ -14,25 +14,9 @@ from huggingface_hub import constants
 from engine import LoadError, locate
 from engine.loading.hub import locate_model, locate_tokenizer
 from tests.engine.loading.formats.test_gguf import SHAPE, write_gguf
-from tests.support.hub import running_hub
 from tests.support.models import byte_level_tokenizer, engine_for, random_model
 
 REPO = "owner/model"
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with running_hub() as hub:
-        # The client reads its environment only when it is imported.
-        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setenv("HF_TOKEN", "wrong")
-        monkeypatch.setattr("engine.loading.hub_files.BRIEF_SECONDS", 1)
-        yield hub
 
 
 def version(number):

@@ -10,8 +10,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine import LoadError
-from engine.loading.hub import locate
+from engine import LoadError, locate
 from engine.loading.tokenizers.gguf import gguf_vocabulary
 from tests.support.checkpoints import sentencepiece_processor
 from tests.support.families import LLAMA3, YARN, expected_logits

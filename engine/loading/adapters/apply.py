@@ -1,0 +1,101 @@
+"""Applies adapters to a base: merged into its weights, or side by side over them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from engine.errors import LoadError
+from engine.loading.adapters.adapter import Adapter
+from engine.loading.adapters.matching import Matching, Target
+from engine.loading.checkpoint import DecoderNetwork, Network
+from engine.models.adapters import AdapterWeights
+from engine.models.weights import StoredTensor, Weights
+
+
+def adapt_weights(adapter: Adapter, base: Weights) -> AdapterWeights:
+    target = decoder_target(base)
+    changes = Matching(adapter, target).changes()
+    tensors = base.tensors | {name: StoredTensor(each.shape, each.merged) for name, each in changes.items()}
+    shape = base.architecture
+    if changes.keys() & {target.embedding, target.head} and target.head in target.tensors:
+        tensors.setdefault(target.head, target.tensors[target.head])
+        shape = replace(shape, vocab_size=tensors[target.embedding].shape[0], tied_head=False)
+    if shape.layer_embedding_width and shape.vocab_size != base.architecture.vocab_size:
+        raise adapter.error("resizes the vocabulary, which a model with per-layer embeddings cannot follow.")
+    low_ranks = {name: change.low_rank for name, change in changes.items() if change.is_low_rank}
+    return AdapterWeights(adapter.name, Weights(shape, base.layout, tensors), changes.keys(), low_ranks)
+
+
+def decoder_target(base: Weights) -> Target:
+    [embedding], [head] = base.names.weights("embedding", None), base.names.weights("head", None)
+    is_tied = base.architecture.tied_head and embedding in base.tensors and base.head_is_tied()
+    tensors = base.tensors | {head: base.tensors[embedding]} if is_tied else base.tensors
+    tables = {embedding, head}
+    if base.architecture.learned_positions:
+        tables.update(base.names.weights("positions", None))
+    return Target(
+        tensors, embedding, head, is_tied, lambda name: base.layout.transposed and name not in tables
+    )
+
+
+def merged_network(adapter: Adapter, network: DecoderNetwork) -> DecoderNetwork:
+    return replace(network, weights=adapt_weights(adapter, network.weights).merged)
+
+
+def side_by_side(network: Network, adapters: Sequence[Adapter | None]) -> Sequence[AdapterWeights | None]:
+    """Attach the adapters to the network's weights. None stands for the base itself."""
+    if not isinstance(network, DecoderNetwork):
+        raise LoadError(
+            "Only the built-in families serve adapters side by side. Serve each adapter alone, as the model, "
+            "so that it is merged."
+        )
+    weights = network.weights
+    weights.adapters = [adapt_weights(adapter, weights) if adapter else None for adapter in adapters]
+    return weights.adapters
+
+
+@torch.no_grad()
+def merge_into_module(adapter: Adapter, module: nn.Module) -> None:
+    """For transformers' models and users' classes, which have the very names that PEFT saw."""
+    state = module.state_dict()
+    target = module_target(module, state)
+    changes = Matching(adapter, target).changes()
+    for name, change in changes.items():
+        merged = change.merged().to(state[name])
+        if name in (target.embedding, target.head):
+            # It becomes a new parameter, so that it can be resized, and can part from a tied twin.
+            module.get_submodule(name.removesuffix(".weight")).weight = nn.Parameter(merged)
+        else:
+            state[name].copy_(merged)
+    if target.embedding in changes and hasattr(config := getattr(module, "config", None), "get_text_config"):
+        config.get_text_config().vocab_size = changes[target.embedding].shape[0]  # type: ignore[union-attr]
+
+
+def module_target(module: nn.Module, state: dict[str, Tensor]) -> Target:
+    """The embedding is the first table, and the head is the last matrix of the same shape."""
+    layers = dict(module.named_modules(remove_duplicate=False))
+    tables = [f"{name}.weight" for name, layer in layers.items() if isinstance(layer, nn.Embedding)]
+    matrices = [f"{name}.weight" for name, layer in layers.items() if isinstance(layer, nn.Linear)]
+    pairs = [
+        (table, matrix)
+        for table in tables
+        for matrix in reversed(matrices)
+        if table in state and matrix in state and state[table].shape == state[matrix].shape
+    ]
+    tied = [pair for pair in pairs if state[pair[0]].data_ptr() == state[pair[1]].data_ptr()]
+    embedding, head = (tied or pairs or [("", "")])[0]
+
+    def is_transposed(name: str) -> bool:
+        layer = layers.get(name.rpartition(".")[0])
+        return type(layer).__name__ == "Conv1D" or bool(getattr(layer, "is_transposed", False))
+
+    tensors = {
+        name: StoredTensor(tuple(each.shape), partial(Tensor.cpu, each)) for name, each in state.items()
+    }
+    if not pairs:
+        # The embedding's weight is probably the head too, which PEFT would leave alone. So it may not change.
+        tensors = {name: each for name, each in tensors.items() if name not in tables[:1]}
+    return Target(tensors, embedding, head, bool(tied), is_transposed)

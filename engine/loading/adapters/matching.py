@@ -1,0 +1,179 @@
+"""Matches an adapter's tensors to its base's. Each one is either applied or refused."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine.errors import LoadError
+from engine.loading.adapters.adapter import Adapter
+from engine.loading.adapters.change import Change
+from engine.loading.adapters.experts import expert_factors
+from engine.models.families.multimodal import TEXT_PREFIX
+from engine.models.weights import Tensors
+
+# The parts of a multimodal model that a text never passes through.
+TOWERS = re.compile(
+    r"(model\.)?(visual|vision_tower|vision_model|audio_tower|multi_modal_projector|connector|embed_vision"
+    r"|embed_audio)\."
+)
+# A model that was saved or adapted without its head lacks one of these.
+BODY_PREFIXES = ("model.", "transformer.", "gpt_neox.")
+CHECK_BASE = "Check that it was trained on this base, in this format."
+
+
+class Target(NamedTuple):
+    """The base, as far as an adapter needs to know it."""
+
+    tensors: Tensors
+    embedding: str
+    head: str
+    is_tied: bool  # those two are one tensor, under both names
+    is_transposed: Callable[[str], bool]
+
+
+class Matching:
+    def __init__(self, adapter: Adapter, target: Target) -> None:
+        self._adapter = adapter
+        self._config = adapter.saved.config
+        self._target = target
+        self._changes: dict[str, Change] = {}
+
+    def changes(self) -> dict[str, Change]:
+        """By the base's name for each tensor."""
+        self._replace_tensors()
+        for module, tensors in self._adapter.modules.items():
+            if not TOWERS.match(module):
+                self._adapt_module(module, dict(tensors))
+        self._tie_token_rows()
+        self._check_vocabulary()
+        if not self._changes:
+            raise self._adapter.error("changes nothing in the text model.")
+        return {name: change for name, change in self._changes.items() if not change.is_empty}
+
+    def _stored_name(self, name: str) -> str | None:
+        spellings = [name]
+        if wrapper := TEXT_PREFIX.match(name):
+            spellings.append(name[wrapper.end() :])
+        spellings += [name.removeprefix(prefix) for prefix in BODY_PREFIXES]
+        spellings += [prefix + spelling for spelling in spellings for prefix in BODY_PREFIXES]
+        return next((spelling for spelling in spellings if spelling in self._target.tensors), None)
+
+    def _required_name(self, name: str) -> str:
+        if stored := self._stored_name(name):
+            return stored
+        raise self._adapter.error(f"changes {name}, which the base does not have. {CHECK_BASE}")
+
+    def _change(self, stored: str) -> Change:
+        target = self._target
+        return self._changes.setdefault(stored, Change(target.tensors[stored], target.is_transposed(stored)))
+
+    def _misfit(self, name: str, shape: tuple[int, ...]) -> LoadError:
+        return self._adapter.error(f"does not fit {name}, whose shape is {list(shape)}. {CHECK_BASE}")
+
+    def _replace_tensors(self) -> None:
+        def by_stored_name(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+            return {
+                self._required_name(name): each for name, each in tensors.items() if not TOWERS.match(name)
+            }
+
+        target = self._target
+        tables = (target.embedding, target.head)
+        resaved = by_stored_name(self._adapter.resaved)
+        if target.is_tied:
+            # A resized table is saved under either name. Only `modules_to_save` parts the two.
+            for name, twin in (tables, tables[::-1]):
+                if name in resaved:
+                    resaved.setdefault(twin, resaved[name])
+        for name, tensor in (resaved | by_stored_name(self._adapter.trained)).items():
+            change = self._change(name)
+            first_fixed = 1 if name in tables else 0
+            if tensor.shape[first_fixed:] != change.shape[first_fixed:]:
+                raise self._misfit(name, change.shape)
+            if tensor.shape != change.shape or not torch.equal(tensor.float(), change.base.read().float()):
+                change.replacement = tensor
+
+    def _adapt_module(self, module: str, tensors: dict[str, Tensor]) -> None:
+        if "token_rows" in tensors:
+            self._set_token_rows(module, tensors.pop("token_rows"))
+            if not tensors:
+                return
+        is_embedding = "embedding_down" in tensors
+        roles = ("embedding_down", "embedding_up") if is_embedding else ("down", "up")
+        if any(role not in tensors or tensors[role].dim() != 2 for role in roles):
+            raise self._adapter.error(f"lacks a matrix lora_A or lora_B for {module}. {CHECK_BASE}")
+        down, up = (tensors.pop(role) for role in roles)
+        if tensors.keys() - {"magnitude", "up_bias"}:
+            raise self._adapter.error(f"treats {module} both as an embedding and as a linear layer.")
+        if self._config.use_dora != ("magnitude" in tensors):
+            raise self._adapter.error(f"disagrees with its config's use_dora about {module}.")
+        if self._config.target_parameters and not self._stored_name(f"{module}.weight"):
+            for name, factors in expert_factors(self._adapter, module, down, up, self._find_tensor).items():
+                self._change(name).factors = factors
+            return
+
+        name = self._required_name(f"{module}.weight")
+        change = self._change(name)
+        change.is_transposed |= is_embedding
+        # Patterns are matched against whatever the config targeted, which may be a bare parameter.
+        targeted = f"{module}.weight" if self._config.targets_parameter(f"{module}.weight") else module
+        rank, scaling = self._config.rank(targeted), self._config.scaling(targeted)
+        if not len(down) == up.shape[1] == rank:
+            raise self._adapter.error(f"has the rank {len(down)} in {module}, but its config gives {rank}.")
+        change.magnitude = tensors.get("magnitude")
+        fits_magnitude = change.magnitude is None or change.magnitude.shape == (len(up),)
+        if (len(up), down.shape[1]) != change.product_shape or not fits_magnitude:
+            raise self._misfit(name, change.shape)
+        change.factors = (down, up * scaling)
+        if "up_bias" in tensors:
+            self._add_bias(module, tensors["up_bias"] * scaling)
+
+    def _find_tensor(self, name: str) -> tuple[str, Change] | None:
+        stored = self._stored_name(name)
+        return (stored, self._change(stored)) if stored else None
+
+    def _add_bias(self, module: str, addend: Tensor) -> None:
+        name = self._stored_name(f"{module}.bias")
+        if not name:
+            raise self._adapter.error(f"has a lora_bias for {module}, which has no bias to merge it into.")
+        change = self._change(name)
+        if addend.shape != change.shape:
+            raise self._misfit(name, change.shape)
+        change.addend = addend
+
+    def _set_token_rows(self, module: str, rows: Tensor) -> None:
+        name = self._required_name(f"{module}.weight")
+        change, tokens = self._change(name), self._config.trained_tokens(module)
+        if not tokens or rows.shape != (len(tokens), *change.shape[1:]) or max(tokens) >= change.shape[0]:
+            raise self._adapter.error(
+                f"has trainable_token_indices that do not fit {name}, whose shape is {list(change.shape)}. "
+                "If it was resized, save the adapter with `save_embedding_layers=True`."
+            )
+        change.token_rows = (tokens, rows)
+
+    def _tie_token_rows(self) -> None:
+        target = self._target
+        embedding = self._changes.get(target.embedding)
+        if not target.is_tied or not embedding or not embedding.token_rows:
+            return
+        head = self._change(target.head)
+        if head.factors or any(self._stored_name(name) == target.head for name in self._adapter.trained):
+            raise self._adapter.error(
+                "has trainable_token_indices, and also trains the head that is tied to them."
+            )
+        head.token_rows = head.token_rows or embedding.token_rows
+
+    def _check_vocabulary(self) -> None:
+        target = self._target
+        tables = [name for name in (target.embedding, target.head) if name in target.tensors]
+        if any(
+            self._changes[name].shape != target.tensors[name].shape for name in self._changes.keys() & tables
+        ):
+            sizes = [self._change(name).shape[0] for name in tables]
+            if len(set(sizes)) > 1:
+                raise self._adapter.error(
+                    f"leaves {sizes[0]} tokens in {tables[0]}, but {sizes[1]} in {tables[1]}. "
+                    "Put both in modules_to_save."
+                )

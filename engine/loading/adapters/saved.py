@@ -1,0 +1,150 @@
+"""Finds an adapter's files, and the base model that they name."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from engine.errors import LoadError
+from engine.loading.adapters.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdapterConfig, read_config
+from engine.loading.files import Located, read_json, weight_files
+from engine.loading.hub import locate_model, logged
+
+TRAINER_STEP = re.compile(r"checkpoint-([0-9]+)")
+TRAINER_STATE = "trainer_state.json"
+HUB_SNAPSHOT = re.compile(r"models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})/?$")
+UNSLOTH_QUANTISED = re.compile(r"(unsloth/.+?)(?:-unsloth)?-bnb-4bit", re.IGNORECASE)
+
+
+class SavedAdapter(NamedTuple):
+    folder: Path
+    config: AdapterConfig
+
+    @property
+    def weights(self) -> Path:
+        files = [self.folder / name for name in ADAPTER_WEIGHTS]
+        return next((file for file in files if file.exists()), files[0])
+
+    @property
+    def step(self) -> int | None:
+        step = read_json(self.folder / TRAINER_STATE).get("global_step")
+        if isinstance(step, int):
+            return step
+        named = TRAINER_STEP.fullmatch(self.folder.resolve().name)
+        return int(named[1]) if named else None
+
+
+class Base(NamedTuple):
+    name: str  # a hub id or a path
+    located: Located
+
+
+def find_adapter(path: Path) -> SavedAdapter | None:
+    """The adapter that a path stands for: its folder, one of its files, or the folder of a Trainer's run."""
+    try:
+        folder = adapter_folder(path)
+    except OSError as error:
+        raise LoadError(f"Cannot read {error.filename}: {error.strerror}.") from None
+    if not folder:
+        return None
+    if not (folder / ADAPTER_CONFIG).is_file():
+        raise LoadError(f"The adapter in {folder} lacks its {ADAPTER_CONFIG}. Copy or save it again.")
+    return SavedAdapter(folder, read_config(folder / ADAPTER_CONFIG))
+
+
+def adapter_folder(path: Path) -> Path | None:
+    if not path.is_dir():
+        return path.parent if path.name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS) else None
+    if has_whole_model(path):
+        return None
+    steps = sorted(
+        (int(named[1]), folder)
+        for folder in path.iterdir()
+        if (named := TRAINER_STEP.fullmatch(folder.name)) and (folder / ADAPTER_CONFIG).is_file()
+    )
+    # A Trainer writes its state last, so a step that lacks it is still being saved.
+    finished = [folder for _, folder in steps if (folder / TRAINER_STATE).is_file()]
+    if has_adapter(path):
+        return path
+    candidates = finished or [folder for _, folder in steps]
+    return candidates[-1] if candidates else None
+
+
+def has_adapter(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS))
+
+
+def has_whole_model(folder: Path) -> bool:
+    return (folder / "config.json").exists() and weight_files(folder)[0].exists()
+
+
+def unapplied_adapter_notices(path: Path) -> list[str]:
+    """Whole weights beside an adapter are usually its merged copy, which it must not be added to again."""
+    if not (path / ADAPTER_CONFIG).exists():
+        return []
+    return [f"The folder's whole weights are served. To serve its adapter, name {path / ADAPTER_CONFIG}."]
+
+
+def locate_base(adapter: SavedAdapter) -> Base:
+    declared = adapter.config.base_model_name_or_path
+    way_out = f"Correct base_model_name_or_path there, or run `rushlight serve BASE {adapter.folder}`."
+    config_file = adapter.folder / ADAPTER_CONFIG
+    if not declared:
+        raise LoadError(f"{config_file} names no base model. {way_out}")
+    if path := local_base(adapter):
+        return Base(str(path), Located(path))
+    name, revision = hub_base(declared, adapter.config.revision)
+    try:
+        located = locate_model(name, revision)
+    except LoadError as error:
+        raise LoadError(f"The base model in {config_file} was not found. {error} {way_out}") from None
+    notices = list(located.notices)
+    if UNSLOTH_QUANTISED.fullmatch(declared):
+        notices.append(f"The adapter was trained on {declared}, and is applied to the unquantised weights.")
+    return Base(name, Located(located.path, tuple(notices)))
+
+
+def local_base(adapter: SavedAdapter) -> Path | None:
+    """A relative path was relative to where the training ran, which is usually above the adapter."""
+    declared = Path(os.path.expanduser(adapter.config.base_model_name_or_path or ""))  # noqa: PTH111
+    folder = adapter.folder.resolve()
+    for start in (Path(), folder, *folder.parents):
+        # Unlike `Path.exists`, this never raises, whatever the name holds.
+        if os.path.exists(path := start / declared) and is_base(path):  # noqa: PTH110
+            return path
+    return None
+
+
+def is_base(path: Path) -> bool:
+    """A run is often saved under its base's hub id, and that folder is not the base."""
+    return path.is_file() or has_whole_model(path)
+
+
+def hub_base(declared: str, revision: str | None) -> tuple[str, str | None]:
+    if snapshot := HUB_SNAPSHOT.search(declared):  # a path in another machine's cache
+        declared, revision = f"{snapshot[1]}/{snapshot[2]}", snapshot[3]
+    if quantised := UNSLOTH_QUANTISED.fullmatch(declared):
+        return quantised[1], None
+    # Unsloth once wrote its own name here.
+    return declared, None if revision == "unsloth" else revision
+
+
+def other_base_notices(adapter: SavedAdapter, base: Base) -> list[str]:
+    """Two fine-tunes of one model have the same shapes, so only the names can show a mix-up."""
+    declared = adapter.config.base_model_name_or_path
+    if not declared:
+        return []
+    path = local_base(adapter)
+    if path and path.resolve() == base.located.path.resolve():
+        return []
+    if not path and Path(hub_base(declared, None)[0]).name.lower() == Path(base.name).name.lower():
+        return []
+    return [f"The adapter was trained on {declared}. Check that {base.name} is the same model."]
+
+
+def locate(name: str, revision: str | None = None) -> Path:
+    """The model's file or folder, which is downloaded or updated if it is on the hub. So is its base."""
+    path = logged(locate_model(name, revision))
+    if adapter := find_adapter(path):
+        logged(locate_base(adapter).located)
+    return path

@@ -1,0 +1,195 @@
+"""Notices when a checkpoint has been saved again, or a newer one has appeared. It only ever polls."""
+
+import os
+import re
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from engine.errors import LoadError
+from engine.loading.adapters.config import ADAPTER_CONFIG
+from engine.loading.file_version import Version, version_of
+from engine.loading.files import INDEX_SUFFIX
+from engine.model import Model
+from engine.options import EngineOptions
+
+WEIGHTS = re.compile(r"\.(safetensors|gguf|pt|pth|ckpt|bin|tar|lora)$")
+# What a trainer saves beside the weights only to resume from.
+TRAINING_STATE = re.compile(r"optim(izer)?[._]|(scheduler|scaler|training_args)\.|rng_state")
+# The small files that a loader may read. A trainer's logs change all the time, and are left out.
+DESCRIPTIONS = re.compile(
+    r"(config|token|tok[0-9]|meta|vocab|merges|template|index|trainer_state|args|param).*"
+    r"\.(json|yaml|yml|txt|pkl|model|jinja)$"
+)
+SHARD = re.compile(r"-[0-9]+-of-([0-9]+)\.")
+NUMBERED = re.compile(r"((?:model|checkpoint|ckpt|step|iter|epoch)[-_]?)([0-9]+)(\.[a-z]+)?")
+# nanochat's weights lie two folders below the one that names its run.
+FOLDER_DEPTH = 2
+# A trainer that saves without a pause is followed at least this often.
+MAX_SETTLING_SECONDS = 5.0
+
+Snapshot = dict[Path, Version]
+
+
+class CheckpointWatch:
+    """Make it before the first load, so that a save during that load is noticed. One thread may use it."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        self._options = options
+        self._paths = [path for name in (options.model, *options.adapter) if (path := local_path(name))]
+        if not self._paths:
+            raise LoadError(f"--watch follows a local file or folder, and there is no {options.model}.")
+        # Beside adapters, a named step stays as it is, because it is there to be compared with.
+        self._series = None if options.adapter else Series.of(self._paths[0])
+        self._served = self._tried = self._latest = self._scan()
+        self._unsettled_since: float | None = None
+
+    @property
+    def options(self) -> EngineOptions:
+        """What to load now."""
+        if self._series and self._paths[0] != self._series.start:
+            return replace(self._options, model=str(self._paths[0]))
+        return self._options
+
+    def poll(self) -> bool:
+        """Whether files have been saved since the last attempt to load them, and have come to rest."""
+        previous, self._latest = self._latest, self._scan()
+        if not changed(self._tried, self._latest):
+            self._unsettled_since = None
+            return False
+        self._unsettled_since = self._unsettled_since or time.monotonic()
+        if self._latest != previous and time.monotonic() < self._unsettled_since + MAX_SETTLING_SECONDS:
+            return False
+        self._tried, self._unsettled_since = self._latest, None
+        return True
+
+    def retry(self) -> None:
+        """Let the next poll report again whatever is not served yet."""
+        self._tried = self._served
+
+    def is_stale(self, served: Sequence[Model]) -> bool:
+        """Whether a load would now give other models. Raises `LoadError` if the files are not whole."""
+        from engine.loading.sources import chosen_files  # it imports torch
+
+        chosen = chosen_files(self.options)
+        news = changed(self._served, self._tried)
+        if all(chosen):
+            news = {path for path in news if concerns(path, chosen)}
+            if not news and chosen == [model.files for model in served]:
+                return False
+        self._check_shards(news)
+        return True
+
+    def accept(self, loaded: Sequence[Model]) -> None:
+        """Call this before new models are served. Raises `LoadError` if they may mix two saves."""
+        chosen = [model.files for model in loaded]
+        for path in changed(self._tried, self._scan()) & self._tried.keys():
+            if not all(chosen) or concerns(path, chosen):
+                raise LoadError(f"{path} changed while it was loading.")
+        self._served = self._tried
+
+    def _check_shards(self, news: set[Path]) -> None:
+        """Between the saves of two shards, every file is whole, but together they are no model."""
+        saved_again = {shard_set(path) for path in news if SHARD.search(path.name)}
+        for path in self._tried.keys() - news:
+            if SHARD.search(path.name) and shard_set(path) in saved_again:
+                raise LoadError(f"{path} has not been saved again, as the other shards have.")
+
+    def _scan(self) -> Snapshot:
+        if self._series:
+            self._paths[0] = self._series.newest()
+        files = {absolute(file) for path in self._paths for file in files_of(path)}
+        return {file: version for file in files if (version := version_of(file))}
+
+
+class Series:
+    """A file or folder such as `model_000100.pt` or `checkpoint-500`, and the later ones that appear."""
+
+    def __init__(self, start: Path) -> None:
+        self.start = start
+        self._highest_at_start = max(self._members(), default=0)
+
+    @staticmethod
+    def of(path: Path) -> "Series | None":
+        return Series(path) if NUMBERED.fullmatch(path.name) else None
+
+    def newest(self) -> Path:
+        members = self._members()
+        highest = max(members, default=0)
+        return members[highest] if highest > self._highest_at_start else self.start
+
+    def _members(self) -> dict[int, Path]:
+        own = NUMBERED.fullmatch(self.start.name)
+        assert own
+        names = (NUMBERED.fullmatch(entry.name) for entry in entries(self.start.parent))
+        return {
+            int(name[2]): self.start.with_name(name[0])
+            for name in names
+            if name and name.group(1, 3) == own.group(1, 3)
+        }
+
+
+def local_path(name: str) -> Path | None:
+    path = Path(name).expanduser()
+    return path if path.exists() else None
+
+
+def absolute(path: Path) -> Path:
+    """Links are kept, since a trainer may point one at each new checkpoint."""
+    return Path(os.path.abspath(path))  # noqa: PTH100
+
+
+def changed(before: Snapshot, after: Snapshot) -> set[Path]:
+    """The files that are new or rewritten. An old checkpoint that has been deleted is no reason to load."""
+    return {path for path, version in after.items() if before.get(path) != version}
+
+
+def concerns(path: Path, chosen: Sequence[Sequence[Path]]) -> bool:
+    """Whether a file is one of the chosen weights, or a description beside them."""
+    weights = {absolute(file) for files in chosen for file in files}
+    if WEIGHTS.search(path.name) or path in weights:
+        return path in weights
+    return any(file.parent == path.parent for file in weights)
+
+
+def shard_set(path: Path) -> tuple[Path, str]:
+    return path.parent, SHARD.sub(r"-of-\1.", path.name)
+
+
+def files_of(path: Path) -> Iterator[Path]:
+    if os.path.isdir(path):  # noqa: PTH112
+        yield from files_under(path, FOLDER_DEPTH)
+        return
+    yield path
+    # Other weights beside a named file are other checkpoints, unless it only stands for them.
+    stands_for_others = SHARD.search(path.name) or path.name.endswith((INDEX_SUFFIX, ADAPTER_CONFIG))
+    for file in files_under(path.parent, depth=0):
+        if stands_for_others or not WEIGHTS.search(file.name):
+            yield file
+
+
+def files_under(folder: Path, depth: int) -> Iterator[Path]:
+    for entry in entries(folder):
+        if entry.name.startswith("."):
+            continue
+        is_weights = WEIGHTS.search(entry.name) and not TRAINING_STATE.match(entry.name)
+        if is_weights or DESCRIPTIONS.search(entry.name):
+            yield Path(entry.path)
+        elif depth and is_folder(entry):
+            yield from files_under(Path(entry.path), depth - 1)
+
+
+def entries(folder: Path) -> list[os.DirEntry[str]]:
+    """A trainer may delete a folder at any moment."""
+    with suppress(OSError), os.scandir(folder) as found:
+        return list(found)
+    return []
+
+
+def is_folder(entry: os.DirEntry[str]) -> bool:
+    with suppress(OSError):
+        return entry.is_dir()
+    return False
