@@ -16,6 +16,10 @@ from engine import LoadError, locate
 def as_option(setting: Setting) -> click.Option:
     """Values stay text here, so that `configure` checks them alike wherever they come from."""
     description = setting.description
+    if isinstance(setting.kind, inspect.BoolType):
+        # With neither flag it is None, so that a variable or the file decides.
+        off = setting.flag.replace("--", "--no-")
+        return click.Option([f"{setting.flag}/{off}"], default=None, help=description)
     if setting.default not in (None, ()):
         description += f" [default: {setting.default}]"
     if setting.repeatable:
@@ -36,15 +40,16 @@ def rushlight() -> None:
 
 
 @rushlight.command("serve", params=[as_option(setting) for setting in SETTINGS.values()])
-@click.argument("name", metavar="[MODEL]", required=False)
+@click.argument("names", metavar="[MODEL [ADAPTER]...]", nargs=-1)
 @click.option("--config", metavar="FILE", help="A TOML file of settings.")
-def serve_command(name: str | None, config: str | None, **flags: Any) -> None:
-    """Serve MODEL behind the OpenAI API.
+def serve_command(names: tuple[str, ...], config: str | None, **flags: Any) -> None:
+    """Serve MODEL behind the OpenAI API, and each LoRA ADAPTER of it under its folder's name.
 
     Each option can also be set as RUSHLIGHT_<NAME>, or in the --config file.
     """
-    if name:
-        flags["model"] = name
+    if names:
+        flags["model"] = names[0] or flags["model"]
+        flags["adapter"] = (*names[1:], *flags["adapter"])
     settings = configure(flags, os.environ, config)
     # The HTTP stack is slow to import, and `--help` or a mistyped setting should not wait for it.
     from app.process.server import serve

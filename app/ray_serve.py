@@ -15,9 +15,8 @@ from app.config.settings import Settings
 from app.config.sources import configure
 from app.http.factory import create_app
 from app.process.server import set_up_process
+from app.serving.lifetime import RunningService
 from app.serving.metrics import Metrics
-from app.serving.service import Service
-from engine import load_engine
 
 ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 # Beyond the batch and the queue, so that probes get through and a full replica answers 429 itself.
@@ -46,20 +45,20 @@ class Replica:
         # Replicas on one machine would each count all its cores as their own.
         cores = int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1))
         settings = replace(settings, threads=settings.threads or max(cores, 1))
-        self._engine = load_engine(settings).__enter__()
-        self._service = Service(settings, self._engine)
+        self._running = RunningService(settings)
+        self._service = self._running.service
         self._exporter = asyncio.create_task(export(self._service.metrics))
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return create_app(self._service, ROUTES)
 
     def check_health(self) -> None:
-        if not self._engine.healthy:
+        if not self._service.models.healthy:
             raise RuntimeError("The engine has stopped.")
 
     def __del__(self) -> None:
-        if hasattr(self, "_engine"):
-            self._engine.__exit__()
+        if hasattr(self, "_running"):
+            self._running.close()
 
 
 async def export(metrics: Metrics) -> None:

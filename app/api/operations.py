@@ -23,7 +23,7 @@ class Status(Struct):
 @router.route("GET", "/health", response=Status, is_public=True, is_polled=True)
 async def health(context: Context) -> Status:
     """Whether the engine is alive."""
-    if not all(served.engine.healthy for served in context.service.models):
+    if not context.service.models.healthy:
         raise ApiError("The engine has stopped. Restart the server.", status=503, code="unavailable")
     return Status("ok")
 
@@ -31,7 +31,7 @@ async def health(context: Context) -> Status:
 @router.route("GET", "/ready", response=Status, is_public=True, is_polled=True)
 async def ready(context: Context) -> Status:
     """Whether the server takes new requests."""
-    if not all(served.engine.admitting for served in context.service.models):
+    if not context.service.models.admitting:
         raise Unavailable
     return Status("ok")
 

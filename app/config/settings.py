@@ -21,6 +21,9 @@ class Settings(EngineOptions, frozen=True, kw_only=True):
     served_name: Annotated[
         tuple[Text, ...], about("A name that requests use for the model; by default, its own.")
     ] = ()
+    watch: Annotated[
+        bool, about("Load the checkpoint again when it is saved again, or a newer one appears.")
+    ] = False
     api_key: Annotated[tuple[Text, ...], about("A key that clients must send; by default, none.")] = ()
     cors_origin: Annotated[
         tuple[Text, ...], about("An origin whose pages may call, or *; by default, pages on localhost.")

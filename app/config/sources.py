@@ -64,7 +64,7 @@ def configure(flags: Mapping[str, Any], environment: Mapping[str, str], file: st
             values[setting.name] = convert(setting, value, f"{key} in {file}")
             if setting.name in PATHS:
                 values[setting.name] = beside(path, setting, values[setting.name])
-            elif setting.name == "model_config":
+            elif setting.name in ("model_config", "adapter"):
                 values[setting.name] = tuple(beside(path, setting, each) for each in values[setting.name])
     for key, text in environment.items():
         if key.startswith(PREFIX) and key != PREFIX + "CONFIG" and text and not is_service_link(key, text):
@@ -76,6 +76,8 @@ def configure(flags: Mapping[str, Any], environment: Mapping[str, str], file: st
             values[setting.name] = convert(setting, value, setting.flag)
     for name in values.keys() & PATHS:
         check_path(values[name], SETTINGS[name].flag)
+    for adapter in values.get("adapter", ()):
+        check_path(adapter, "--adapter")
     return Settings(**values)
 
 

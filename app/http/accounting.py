@@ -76,6 +76,10 @@ class Accounting:
             facts["outcome"] = exchange.outcome
             served.metrics.requests[exchange.outcome].inc()
         if exchange.generation:
+            if len(served.engine.models) > 1:
+                facts["model"] = served.names[0]
+            if served.model.step is not None:
+                facts["step"] = served.model.step
             served.metrics.request.observe(seconds)
             facts |= token_facts(exchange.generation.stats)
         exchange.release()

@@ -64,7 +64,7 @@ class RequestContext:
     async def admit(self, kind: type[Body]) -> tuple[Body, Lease]:
         """Decode a request to generate, and lease the model that it names until the request ends."""
         # A request that would be refused anyway is not worth receiving.
-        self.service.models.default.engine.check_room(self._owner)
+        self.service.models.check_room(self._owner)
         body = await self.body(kind)
         return body, self.lease(body.model)
 

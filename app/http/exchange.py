@@ -44,6 +44,7 @@ class Exchange:
     def release(self) -> None:
         if self.lease:
             self.lease.release()
+            self.lease = None  # an idle connection keeps its last exchange, and must not keep a model
         if self.allowance:
             self.allowance.release()
 

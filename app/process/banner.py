@@ -26,9 +26,15 @@ def describe(served: ServedModel) -> list[str]:
     model, dialect = served.model, served.prompter.dialect
     markers = dialect.markers
     size = f"{model.parameters / 1e6:,.1f}M" if model.parameters >= 1e6 else f"{model.parameters:,}"
+    names = ", ".join(served.names)
+    facts = [] if served.adapter else [f"{size} parameters", f"{model.context} tokens of context"]
+    if model.base:
+        facts.append(f"an adapter of {model.base}")
+    if model.step is not None:
+        facts.append(f"step {model.step}")
     return [
-        f"  model      {', '.join(served.names)} ({size} parameters, {model.context} tokens of context)",
-        f"  precision  {model.precision} ({model.runs_on})",
+        f"  model      {names} ({', '.join(facts)})",
+        *([] if served.adapter else [f"  precision  {model.precision} ({model.runs_on})"]),
         f"  tools      {served.prompter.tool_dialect.describe_calls()}",
         *([f"  reasoning  {markers.open} … {markers.close}"] if dialect.is_known_to_reason else []),
         *(f"  note       {notice}" for notice in model.notices + served.prompter.format.notices),

@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import uvicorn
 
@@ -20,8 +20,8 @@ from app.process.connections import GuardedConnection, raise_descriptor_limit
 from app.process.listener import bind, port_errors
 from app.process.logs import set_up_logging
 from app.process.shutdown import DrainingServer
+from app.serving.lifetime import RunningService
 from app.serving.service import Service
-from engine import load_engine
 
 log = logging.getLogger("rushlight")
 # This is longer than clients' and proxies' own, so that they never reuse a connection as it closes.
@@ -40,9 +40,9 @@ def serve(settings: Settings) -> None:
     listener = bind(settings)
 
     with collector_paused():
-        engine = load_engine(settings)
-    with listener, engine:
-        service = Service(settings, engine)
+        running = RunningService(settings)
+    with listener, closing(running):
+        service = running.service
         config = uvicorn_config(service)
         # Later collections skip all that start-up made, or each would pause every stream.
         gc.collect()
@@ -52,8 +52,8 @@ def serve(settings: Settings) -> None:
         print(banner(service, listener.getsockname()[1]), flush=True)
         warn_if_open(settings)
         DrainingServer(config, service.models, settings.drain_seconds).run([listener])
-    if engine.stuck:
-        os._exit(0)  # the interpreter would wait for the stuck step, or crash under it
+    if running.stuck:
+        os._exit(0)  # the interpreter would wait for the stuck step or load, or crash under it
 
 
 def uvicorn_config(service: Service) -> uvicorn.Config:

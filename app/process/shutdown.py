@@ -41,15 +41,12 @@ class DrainingServer(uvicorn.Server):
             self._start_draining()
         if self.server_state.tasks and time.monotonic() < self._deadline:
             return False
-        for served in self._models:
-            served.engine.stop("The server is shutting down.")
+        for engine in self._models.engines():
+            engine.stop("The server is shutting down.")
         return True
 
     def _start_draining(self) -> None:
         self._is_draining = True
-        open_requests = 0
-        for served in self._models:
-            served.engine.drain()
-            load = served.engine.load()
-            open_requests += load.running + load.waiting
+        self._models.drain()
+        open_requests = sum(load.running + load.waiting for load in self._models.loads().values())
         log.info("Shutting down", extra={"facts": {"open_requests": open_requests}})

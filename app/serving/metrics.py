@@ -1,13 +1,13 @@
 """The Prometheus metrics."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
-from engine import Engine
+from engine import Load
 
 OUTCOMES = ("completed", "cancelled", "rejected", "overloaded", "failed")
 SECONDS = (
@@ -22,15 +22,19 @@ class Metrics:
 
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
-        self._engines = EngineCollector()
-        self._registry.register(self._engines)
         ProcessCollector(registry=self._registry)
         self._histograms: dict[str, Histogram] = {}
         self._counters: dict[str, Counter] = {}
 
-    def add_model(self, name: str, engine: Engine) -> "ModelMetrics":
-        self._engines.by_model[name] = engine
-        return ModelMetrics(self, name)
+    def report_loads(self, by_model: Callable[[], Mapping[str, Load]]) -> None:
+        self._registry.register(EngineCollector(by_model))
+
+    def reloads(self, model: str) -> dict[str, Counter]:
+        """By outcome."""
+        about = "Attempts to load a newer checkpoint, by how they ended."
+        return {
+            each: self.counter("reloads", about, model=model, outcome=each) for each in ("loaded", "failed")
+        }
 
     def histogram(self, name: str, about: str, buckets: tuple[float, ...], model: str) -> Histogram:
         if name not in self._histograms:
@@ -81,8 +85,8 @@ class ModelMetrics:
 class EngineCollector(Collector):
     """Reads the engines' own state at each scrape, so that the gauges cannot drift from it."""
 
-    def __init__(self) -> None:
-        self.by_model: dict[str, Engine] = {}
+    def __init__(self, loads: Callable[[], Mapping[str, Load]]) -> None:
+        self._loads = loads
 
     def collect(self) -> Iterator[Metric]:
         def gauge(name: str, about: str) -> GaugeMetricFamily:
@@ -94,8 +98,7 @@ class EngineCollector(Collector):
         preemptions = CounterMetricFamily(
             "rushlight_preemptions", "Sequences preempted for lack of KV cache.", labels=["model"]
         )
-        for model, engine in self.by_model.items():
-            load = engine.load()
+        for model, load in self._loads().items():
             running.add_metric([model], load.running)
             waiting.add_metric([model], load.waiting)
             usage.add_metric([model], load.cache_usage)

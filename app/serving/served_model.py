@@ -1,24 +1,28 @@
 """One model as it is served: its engine, its names, its defaults and its chat format."""
 
 import time
+from contextlib import suppress
 
 from app.chat.processor import ChatProcessor
 from app.chat.prompt.formats import chat_format
 from app.chat.prompt.prompter import Prompter
 from app.config.settings import Settings
 from app.errors import InvalidInput, StartupError
-from app.serving.metrics import Metrics
+from app.serving.metrics import Metrics, ModelMetrics
 from app.serving.sampling import overridden
-from engine import Engine, PromptTooLong, Request, Sampling, UnknownCharacter
+from engine import Engine, PromptTooLong, QueueFull, Request, Sampling, UnknownCharacter
 
 
 class ServedModel:
-    def __init__(self, engine: Engine, settings: Settings, metrics: Metrics) -> None:
+    def __init__(
+        self, engine: Engine, adapter: int, names: tuple[str, ...], settings: Settings, metrics: Metrics
+    ) -> None:
         self.engine = engine
-        self.model = model = engine.model
-        self.names = settings.served_name or (model.name,)
+        self.adapter = adapter  # its index among the engine's models
+        self.model = model = engine.models[adapter]
+        self.names = names
         self.created = int(time.time())
-        self.metrics = metrics.add_model(self.names[0], engine)
+        self.metrics = ModelMetrics(metrics, names[0])
         self.sampling = overridden(model.sampling, settings, list(settings.stop))
         self.system_prompt = settings.system_prompt
         self.truncates = settings.overflow == "truncate"
@@ -31,7 +35,9 @@ class ServedModel:
         """Prefill the system prompt, so that the first request finds it in the prefix cache."""
         try:
             prompt = self.prompter.prompt([{"role": "user", "content": ""}])
-            self.engine.submit(Request(prompts=[prompt], sampling=Sampling(max_tokens=0)), lambda _: None)
+            request = Request(prompts=[prompt], adapter=self.adapter, sampling=Sampling(max_tokens=0))
+            with suppress(QueueFull):  # there may be more adapters than places
+                self.engine.submit(request, lambda _: None)
         except (InvalidInput, PromptTooLong, UnknownCharacter) as error:
             raise StartupError(
                 f"The system prompt cannot be used: {error}. Change --system-prompt."

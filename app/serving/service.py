@@ -6,10 +6,10 @@ from platformdirs import user_data_path
 
 from app.config.settings import Settings
 from app.history.database import Database
+from app.serving.deployment import Deployment
 from app.serving.memory import MemoryBudget
 from app.serving.metrics import Metrics
 from app.serving.registry import ModelRegistry
-from app.serving.served_model import ServedModel
 from app.serving.workers import Workers
 from engine import Engine
 
@@ -20,7 +20,8 @@ class Service:
         self.metrics = Metrics()
         self.workers = Workers()
         self.memory = MemoryBudget()
-        self.models = ModelRegistry([ServedModel(engine, settings, self.metrics)])
+        self.models = ModelRegistry(Deployment(engine, settings, self.metrics))
+        self.metrics.report_loads(self.models.loads)
         folder = Path(settings.data_dir).expanduser() if settings.data_dir else user_data_path("rushlight")
         self.database = Database(folder, settings.retention_days)
         self.database.check()

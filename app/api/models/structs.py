@@ -31,6 +31,8 @@ class ModelCard(Struct, tag_field="object", tag="model"):
     default_sampling: DefaultSampling
     default_system_prompt: str | None
     reversed_words: bool  # replies come last word first
+    step: int | None  # the training step at which the weights were saved, if their files say
+    parent: str | None  # an adapter's base model
     # Anthropic's clients read these.
     display_name: str
     created_at: str
