@@ -22,6 +22,7 @@ from app.process.logs import set_up_logging
 from app.process.shutdown import DrainingServer
 from app.serving.lifetime import RunningService
 from app.serving.service import Service
+from engine import release_memory
 
 log = logging.getLogger("rushlight")
 # This is longer than clients' and proxies' own, so that they never reuse a connection as it closes.
@@ -45,7 +46,7 @@ def serve(settings: Settings) -> None:
         service = running.service
         config = uvicorn_config(service)
         # Later collections skip all that start-up made, or each would pause every stream.
-        gc.collect()
+        release_memory()
         gc.freeze()
         with port_errors(settings):
             listener.listen(config.backlog)

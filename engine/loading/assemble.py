@@ -1,8 +1,9 @@
 """Loads the models that the options name, and builds the engine's loop around them."""
 
+import dataclasses
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from msgspec.structs import replace
 
@@ -13,12 +14,12 @@ from engine.core.executor import Executor
 from engine.core.loop import Loop
 from engine.core.scheduler import Scheduler
 from engine.core.serial_scheduler import SerialScheduler
-from engine.loading.adapters.adapter import Adapter, read_adapter
+from engine.loading.adapters.adapter import Adapter, Vocabularies, read_adapter
 from engine.loading.adapters.apply import merge_into_module, merged_network, side_by_side
 from engine.loading.backend import Backend
 from engine.loading.backend_choice import load_backend
 from engine.loading.cache import CacheMemory, allocate_cache, build_manager
-from engine.loading.checkpoint import Checkpoint, DecoderNetwork, Network, Vocabulary
+from engine.loading.checkpoint import Checkpoint, Network, Vocabulary
 from engine.loading.end_tokens import find_endings
 from engine.loading.formats.detect import open_checkpoint
 from engine.loading.hub import locate_tokenizer
@@ -50,7 +51,7 @@ def load_model(options: EngineOptions, limits: CacheLimits | None = None) -> Loa
     base, sources = find_sources(options)
     adapters = [read_adapter(each.name, each.adapter) if each.adapter else None for each in sources]
     base_checkpoint = open_checkpoint(base.located.path, options)
-    checkpoints = [adapter.over(base_checkpoint) if adapter else base_checkpoint for adapter in adapters]
+    checkpoints = checkpoints_of(adapters, base_checkpoint)
     vocabularies = read_vocabularies(checkpoints, options)
     backend, vocab_sizes = load_weights(base_checkpoint.network(), adapters, options)
     if codes:
@@ -88,6 +89,13 @@ def load_model(options: EngineOptions, limits: CacheLimits | None = None) -> Loa
     return LoadedModel(tuple(map(describe, range(len(sources)))), backend.runner, cache)
 
 
+def checkpoints_of(adapters: Sequence[Adapter | None], base: Checkpoint) -> list[Checkpoint]:
+    """Models with the same tokenizer share one copy of it."""
+    base = dataclasses.replace(base, vocabulary=functools.cache(base.vocabulary))
+    vocabularies = Vocabularies()
+    return [adapter.over(base, vocabularies) if adapter else base for adapter in adapters]
+
+
 def read_vocabularies(checkpoints: Sequence[Checkpoint], options: EngineOptions) -> list[Vocabulary]:
     if options.tokenizer:
         return [read_vocabulary(locate_tokenizer(options.tokenizer))] * len(checkpoints)
@@ -105,12 +113,11 @@ def load_weights(
             each.merged.architecture.vocab_size if each else backend.vocab_size for each in adapted
         ]
     [adapter] = adapters
-    if not adapter:
-        backend = load_backend(network, options)
-    elif isinstance(network, DecoderNetwork):
-        backend = load_backend(merged_network(adapter, network), options)
+    if adapter:
+        adapt = functools.partial(merge_into_module, adapter)
+        backend = load_backend(merged_network(adapter, network), options, adapt)
     else:
-        backend = load_backend(network, options, adapt=partial(merge_into_module, adapter))
+        backend = load_backend(network, options)
     return backend, [backend.vocab_size]
 
 

@@ -21,7 +21,7 @@ WEIGHTS = re.compile(r"\.(safetensors|gguf|pt|pth|ckpt|bin|tar|lora)$")
 TRAINING_STATE = re.compile(r"optim(izer)?[._]|(scheduler|scaler|training_args)\.|rng_state")
 # The small files that a loader may read. A trainer's logs change all the time, and are left out.
 DESCRIPTIONS = re.compile(
-    r"(config|token|tok[0-9]|meta|vocab|merges|template|index|trainer_state|args|param).*"
+    r"(config|tokenizer|_tokens|tok[0-9]|meta|vocab|merges|template|index|trainer_state|args|param).*"
     r"\.(json|yaml|yml|txt|pkl|model|jinja)$"
 )
 SHARD = re.compile(r"-[0-9]+-of-([0-9]+)\.")
@@ -172,11 +172,13 @@ def files_of(path: Path) -> Iterator[Path]:
 
 
 def files_under(folder: Path, depth: int) -> Iterator[Path]:
-    for entry in entries(folder):
-        if entry.name.startswith("."):
-            continue
-        is_weights = WEIGHTS.search(entry.name) and not TRAINING_STATE.match(entry.name)
-        if is_weights or DESCRIPTIONS.search(entry.name):
+    visible = [entry for entry in entries(folder) if not entry.name.startswith(".")]
+    weights = {
+        each.name for each in visible if WEIGHTS.search(each.name) and not TRAINING_STATE.match(each.name)
+    }
+    sidecars = {WEIGHTS.sub(".json", name) for name in weights}
+    for entry in visible:
+        if entry.name in weights or entry.name in sidecars or DESCRIPTIONS.search(entry.name):
             yield Path(entry.path)
         elif depth and is_folder(entry):
             yield from files_under(Path(entry.path), depth - 1)

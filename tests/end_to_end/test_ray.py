@@ -12,6 +12,7 @@ import yaml
 from ray import serve
 
 from app.ray_serve import build
+from tests.support.adapters import save_adapter
 from tests.support.programs import free_port
 from tests.support.serving import Client, eventually, read_until, user
 
@@ -21,7 +22,14 @@ ENDLESS = {"stream": True, "max_tokens": 10**7, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
-def cluster(tiny):
+def adapter(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapters") / "tuned"
+    save_adapter(folder, tiny)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def cluster(tiny, adapter):
     [application] = yaml.safe_load((ROOT / "config/ray-serve.yaml").read_text())["applications"]
     assert application["import_path"] == f"{build.__module__}:{build.__name__}"
     port, metrics_port = free_port(), free_port()
@@ -37,7 +45,8 @@ def cluster(tiny):
         )  # fmt: skip
         try:
             serve.start(http_options={"host": "127.0.0.1", "port": port})
-            built = build(application["args"] | {"model": str(tiny), "device": "cpu", "overflow": "truncate"})
+            own = {"model": str(tiny), "adapter": [str(adapter)], "watch": True}
+            built = build(application["args"] | own | {"device": "cpu", "overflow": "truncate"})
             # What `serve run` does with the file's `deployments`.
             built._bound_deployment = built._bound_deployment.options(**application["deployments"][0])
             serve.run(built, name="rushlight")
@@ -87,3 +96,10 @@ def test_service_goes_on_when_a_replica_is_killed(cluster):
         cluster.headers["x-session-id"] = f"session-{session}"
         statuses.append(cluster.chat().status_code)
     assert statuses == [200] * 12
+
+
+def test_every_replica_serves_and_watches_an_adapter(cluster, tiny, adapter):
+    before = cluster.text(model="tuned")
+    assert before != cluster.text()
+    save_adapter(adapter, tiny, seed=2)
+    eventually(lambda: before not in {cluster.text(model="tuned") for _ in range(12)})

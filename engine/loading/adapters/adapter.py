@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -31,6 +32,7 @@ ROLES = {
     "magnitude": r"lora_magnitude_vector(?:\.default)?(?:\.weight)?",
     "token_rows": r"token_adapter\.trainable_tokens_delta(?:\.default)?",
 }
+TEXT_FILES = re.compile(r"^(?!adapter_|trainer_).*\.(json|jinja|txt|model|pkl)$")
 TRAINED_COPY = re.compile(r"\.modules_to_save(?:\.default)?(?=\.)")
 FROZEN_COPY = re.compile(r"\.(?:original_module|(?:token_adapter\.)?base_layer)(?=\.)")
 
@@ -47,7 +49,7 @@ class Adapter:
     def error(self, fault: str) -> LoadError:
         return LoadError(f"The adapter in {self.saved.folder} {fault}")
 
-    def over(self, base: Checkpoint) -> Checkpoint:
+    def over(self, base: Checkpoint, vocabularies: "Vocabularies") -> Checkpoint:
         """The base, with the adapter's own tokenizer, template and defaults wherever it has them."""
         folder = self.saved.folder
         generation = read_json(folder / "generation_config.json")
@@ -56,7 +58,7 @@ class Adapter:
 
         def vocabulary() -> Vocabulary:
             if find_tokenizer(text_folder):
-                return read_vocabulary(text_folder)
+                return vocabularies.read(text_folder)
             inherited = base.vocabulary()
             return replace(inherited, conventions=preferring(own, inherited.conventions))
 
@@ -78,6 +80,23 @@ class Adapter:
             if is_step and not find_tokenizer(folder) and find_tokenizer(folder.parent)
             else folder
         )
+
+
+class Vocabularies:
+    """Trainers save a copy of the tokenizer with each adapter. Equal copies are read only once."""
+
+    def __init__(self) -> None:
+        self._by_content: dict[bytes, Vocabulary] = {}
+
+    def read(self, folder: Path) -> Vocabulary:
+        files = [file for file in folder.iterdir() if TEXT_FILES.search(file.name)]
+        digest = xxh3_128()
+        for file in sorted([*files, *folder.glob("additional_chat_templates/*")]):
+            with suppress(OSError):  # the reader will name a file that it needs
+                digest.update(file.name.encode() + xxh3_128(file.read_bytes()).digest())
+        if digest.digest() not in self._by_content:
+            self._by_content[digest.digest()] = read_vocabulary(folder)
+        return self._by_content[digest.digest()]
 
 
 def preferring(own: Conventions, inherited: Conventions) -> Conventions:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from engine.errors import LoadError
 from engine.loading.adapters.adapter import Adapter
 from engine.loading.adapters.matching import Matching, Target
-from engine.loading.checkpoint import DecoderNetwork, Network
+from engine.loading.checkpoint import DecoderNetwork, Network, UserNetwork
 from engine.models.adapters import AdapterWeights
 from engine.models.weights import StoredTensor, Weights
 
@@ -41,8 +41,15 @@ def decoder_target(base: Weights) -> Target:
     )
 
 
-def merged_network(adapter: Adapter, network: DecoderNetwork) -> DecoderNetwork:
-    return replace(network, weights=adapt_weights(adapter, network.weights).merged)
+def merged_network(adapter: Adapter, network: Network) -> Network:
+    """This covers the built-in decoder. A module is adapted once it is built, by `merge_into_module`."""
+    if isinstance(network, DecoderNetwork):
+        return replace(network, weights=adapt_weights(adapter, network.weights).merged)
+    if isinstance(network, UserNetwork) and (built_in := network.as_built_in):
+        return replace(
+            network, as_built_in=lambda settings: adapt_weights(adapter, built_in(settings)).merged
+        )
+    return network
 
 
 def side_by_side(network: Network, adapters: Sequence[Adapter | None]) -> Sequence[AdapterWeights | None]:

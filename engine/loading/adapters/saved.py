@@ -98,6 +98,8 @@ def locate_base(adapter: SavedAdapter) -> Base:
         located = locate_model(name, revision)
     except LoadError as error:
         raise LoadError(f"The base model in {config_file} was not found. {error} {way_out}") from None
+    if adapter_folder(located.path):
+        raise LoadError(f"The base model in {config_file}, {declared}, is itself an adapter. {way_out}")
     notices = list(located.notices)
     if UNSLOTH_QUANTISED.fullmatch(declared):
         notices.append(f"The adapter was trained on {declared}, and is applied to the unquantised weights.")
@@ -116,7 +118,7 @@ def local_base(adapter: SavedAdapter) -> Path | None:
 
 
 def is_base(path: Path) -> bool:
-    """A run is often saved under its base's hub id, and that folder is not the base."""
+    """A folder that only shares the base's name, as an adapter's often does, is passed over."""
     return path.is_file() or has_whole_model(path)
 
 

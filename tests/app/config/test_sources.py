@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from app.cli import rushlight
 from app.config.sources import SETTINGS, configure
 from app.errors import StartupError
 
@@ -55,6 +56,18 @@ def test_the_variables_of_a_kubernetes_service_are_not_settings():
     assert configure({}, links, None) == configure({}, {}, None)
     with pytest.raises(StartupError, match="Did you mean RUSHLIGHT_MAX_BATCH"):
         configure({}, links | {"RUSHLIGHT_MAX_BACTH": "1"}, None)
+
+
+def test_adapters_and_watch_from_every_source(tmp_path, monkeypatch):
+    (tmp_path / "sql").mkdir()
+    (tmp_path / "a.toml").write_text('adapter = ["sql", "owner/poems"]\nwatch = true')
+    served = []
+    monkeypatch.setattr("app.process.server.serve", served.append)
+    for line in (["base"], ["base", "a", "b", "--adapter", "c", "--no-watch"]):
+        rushlight(["serve", *line, "--config", str(tmp_path / "a.toml")], standalone_mode=False)
+    assert (served[0].adapter, served[0].watch) == ((str(tmp_path / "sql"), "owner/poems"), True)
+    assert (served[1].model, served[1].adapter, served[1].watch) == ("base", ("a", "b", "c"), False)
+    assert configure({}, {"RUSHLIGHT_WATCH": "1"}).watch
 
 
 def test_the_example_file_is_valid():

@@ -30,6 +30,7 @@ def notices(watch):
         ("checkpoint-20/model.safetensors", True),
         ("base_checkpoints/d4/meta_000020.json", True),
         ("tokenizer.json", True),
+        ("ckpt.json", True),
         ("checkpoint-10/optimizer.pt", False),
         ("optim_000020_rank0.pt", False),
         ("metrics.json", False),

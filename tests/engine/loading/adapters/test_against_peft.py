@@ -179,6 +179,12 @@ def test_an_adapter_of_the_body_alone_fits_the_whole_model(tmp_path):
     assert_close(all_logits(engine_for(tmp_path / "adapter", precision="float32"), TOKENS), expected)
 
 
+def test_side_by_side_in_16_bits(tmp_path):
+    _, expected, tokens = saved_pair(tmp_path, "llama", {"use_dora": True, "modules_to_save": TABLES})
+    engine = engine_for(tmp_path / "base", adapter=(str(tmp_path / "adapter"),), precision="bfloat16")
+    assert mean_kl(expected, mixed_logits(engine, [TOKENS, tokens])[1]) < 2e-3
+
+
 def test_the_text_model_of_a_multimodal_adapter(tmp_path):
     text = ODD_SHAPE | GEMMA | {"model_type": "gemma3_text"}
     tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -118,6 +118,12 @@ def test_files_that_are_empty_cut_off_or_missing(tiny, adapter):
         engine_for(tiny, adapter=(str(tiny),))
 
 
+def test_an_adapter_is_no_base(original, adapter):
+    edit_config(adapter, base_model_name_or_path=str(original))
+    with pytest.raises(LoadError, match="is itself an adapter"):
+        engine_for(adapter)
+
+
 def test_older_and_hand_made_files(adapter, expected):
     state = load_file(adapter / "adapter_model.safetensors")
     (adapter / "adapter_model.safetensors").unlink()
@@ -194,6 +200,17 @@ def test_a_trainers_folder_stands_for_its_newest_finished_step(original, tmp_pat
             (folder / "trainer_state.json").write_text(json.dumps({"global_step": step}))
     model = engine_for(tmp_path / "run").model
     assert (model.name, model.step) == ("run", 100)
+
+
+def test_copies_of_a_tokenizer_are_read_once(tiny, adapter, tmp_path):
+    copies = [shutil.copytree(adapter, tmp_path / name) for name in "abc"]
+    for folder in copies:
+        shutil.copy(tiny / "tokenizer.json", folder)
+    (copies[2] / "chat_template.jinja").write_text("its own")
+    base, bare, a, b, c = engine_for(tiny, adapter=tuple(map(str, [adapter, *copies]))).models
+    assert bare.tokenizer is base.tokenizer
+    assert a.tokenizer is b.tokenizer
+    assert (a.chat_template, c.chat_template) == (CHATML, "its own")
 
 
 def test_its_own_tokenizer_template_and_defaults_come_first(tiny, tmp_path):
