@@ -16,6 +16,7 @@ from app.config.settings import Settings
 from app.serving import reloader
 from app.serving.lifetime import RunningService
 from engine import LoadError
+from tests.support import nanochat
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import own_class, save_checkpoint
 from tests.support.home_made import Config, NanoGpt
@@ -149,6 +150,15 @@ def test_a_newer_step_of_an_adapter_beside_its_base(tiny, tmp_path, caplog):
         assert client.text(model="run") != before[1]
     logged = [record.facts.get("step") for record in caplog.records if "Serving the new" in record.message]
     assert logged == [None, 100]
+
+
+def test_a_nanochat_run_is_followed_from_step_to_step(tmp_path):
+    nanochat.save_run(tmp_path, step=10)
+    with watching(tmp_path) as client:
+        before = client.text()
+        nanochat.save_run(tmp_path, step=20, state=nanochat.random_state(seed=1))
+        eventually(lambda: client.get("/v1/models").json()["data"][0]["step"] == 20)
+        assert client.text() != before
 
 
 def test_a_users_class_is_reloaded_and_freed(tmp_path):

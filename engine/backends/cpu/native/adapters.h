@@ -56,7 +56,8 @@ class Adapters {
       const int first_rank = task / bands * RANKS_AT_ONCE, first_row = task % bands * ROWS_PER_BAND;
       for (int row = first_row; row < std::min(first_row + ROWS_PER_BAND, batch.size()); row++) {
         const Delta* delta = rows_[row].delta;
-        if (delta && first_rank < delta->rank) kernels_.project_down(rows_[row], first_rank, in[row], in.width);
+        if (!delta || first_rank >= delta->rank) continue;
+        kernels_.project_down(rows_[row], first_rank, in[row], in.width);
       }
     });
     return rows_.data();

@@ -87,7 +87,8 @@ void Program::record_per_row(RowOp op) {
 void Program::record_across_rows(std::function<void()> op) {
   if (!only_for_.empty()) {
     op = [this, op, adapters = only_for_] {
-      if (std::ranges::any_of(batch_.rows, [&](const Row& row) { return adapters.contains(row.adapter); })) op();
+      const auto is_listed = [&](const Row& row) { return adapters.contains(row.adapter); };
+      if (std::ranges::any_of(batch_.rows, is_listed)) op();
     };
   }
   stages_.back().across_rows = std::move(op);

@@ -50,7 +50,8 @@ class Network {
     const Matrix mlp_in = variant.gated ? gated_matrix(HIDDEN, WIDTH) : matrix(HIDDEN, WIDTH);
     program_.linear(sum, mlp_in, variant.activation, variant.gated, std::nullopt, hidden);
     const Matrix mlp_out = matrix(WIDTH, HIDDEN);
-    program_.linear(hidden, mlp_out, Activation::none, false, sum, out, std::nullopt, {delta(mlp_out, WIDTH)});
+    const Deltas deltas{delta(mlp_out, WIDTH)};
+    program_.linear(hidden, mlp_out, Activation::none, false, sum, out, std::nullopt, deltas);
     logits_ = linear(out, VOCABULARY);
     if (variant.soft_cap) program_.soft_cap(logits_, 10 * variant.soft_cap);
   }

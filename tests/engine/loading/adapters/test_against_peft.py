@@ -1,5 +1,7 @@
 """An adapter gives PEFT's logits, whether it is merged or served beside its base."""
 
+from functools import partial
+
 import pytest
 import torch
 import transformers
@@ -9,7 +11,7 @@ from engine.backends.cpu import _native
 from tests.support.adapters import edit_config, mixed_logits, perturbed_adapter, save_adapter
 from tests.support.checkpoints import own_class, save_checkpoint
 from tests.support.families import GEMMA, expected_logits, model_of
-from tests.support.home_made import Config, Llama2c, NanoGpt
+from tests.support.home_made import Config, LastOnly, Llama2c, NanoGpt
 from tests.support.models import (
     EAGER,
     ODD_SHAPE,
@@ -216,8 +218,11 @@ def test_a_training_checkpoint_with_interleaved_rotary_pairs(tmp_path):
     assert_close(mixed_logits(engine, [TOKENS] * 2)[1], expected)
 
 
-def test_merged_into_a_users_class(tmp_path):
-    options = {"target_modules": ["c_attn", "lm_head"]}
-    _, expected = adapted_checkpoint(tmp_path, NanoGpt(Config()), {}, **options)
-    engine = engine_for(tmp_path / "adapter", model_class=own_class("NanoGpt"), precision="float32")
+@pytest.mark.parametrize(("kind", "path"), [(NanoGpt, "built-in family"), (LastOnly, "is traced")])
+def test_merged_into_a_users_class(tmp_path, kind, path):
+    model = kind(Config())
+    model.forward = partial(NanoGpt.forward, model)  # for the logits of every position
+    _, expected = adapted_checkpoint(tmp_path, model, {}, target_modules=["c_attn", "lm_head"])
+    engine = engine_for(tmp_path / "adapter", model_class=own_class(kind.__name__), precision="float32")
+    assert path in engine.model.notices[0]
     assert_close(all_logits(engine, TOKENS), expected)
