@@ -65,7 +65,8 @@ def load_model(options: EngineOptions, limits: CacheLimits | None = None) -> Loa
         endings = find_endings(options, vocabulary.tokenizer, conventions, checkpoint.bos_ends_reply)
         notices = (*source.notices, *vocabulary.notices)
         if index == 0:
-            notices = (*source.notices, *backend.notices, *vocabulary.notices, *cache.notices)
+            notices = (*source.notices, *base_checkpoint.notices, *backend.notices)
+            notices += (*vocabulary.notices, *cache.notices)
         return Model(
             name=source.name,
             parameters=backend.parameters,

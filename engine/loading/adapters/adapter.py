@@ -12,10 +12,11 @@ from torch import Tensor
 from xxhash import xxh3_128
 
 from engine.errors import LoadError
-from engine.loading.adapters.saved import TRAINER_STEP, SavedAdapter
+from engine.loading.adapters.saved import SavedAdapter
 from engine.loading.checkpoint import Checkpoint, Conventions, Vocabulary
 from engine.loading.files import read_json
 from engine.loading.formats.folder import end_tokens, sampling_defaults
+from engine.loading.formats.step_folders import step_of_folder, tokenizer_folder
 from engine.loading.tensors import open_weights
 from engine.loading.tokenizers.files import find_tokenizer, read_conventions, read_vocabulary
 from engine.models.weights import FLOAT_TYPES, not_finite
@@ -53,7 +54,7 @@ class Adapter:
         """The base, with the adapter's own tokenizer, template and defaults wherever it has them."""
         folder = self.saved.folder
         generation = read_json(folder / "generation_config.json")
-        text_folder = self._text_folder()
+        text_folder = tokenizer_folder(folder)
         own = replace(read_conventions(text_folder), end_tokens=end_tokens(generation))
 
         def vocabulary() -> Vocabulary:
@@ -67,18 +68,8 @@ class Adapter:
             vocabulary=vocabulary,
             conventions=preferring(own, base.conventions),
             sampling=sampling_defaults(generation) if generation else base.sampling,
-            step=self.saved.step,
+            step=step_of_folder(folder),
             files=(self.saved.weights,),
-        )
-
-    def _text_folder(self) -> Path:
-        """A training script may save the tokenizer once, above its checkpoints."""
-        folder = self.saved.folder
-        is_step = TRAINER_STEP.fullmatch(folder.name)
-        return (
-            folder.parent
-            if is_step and not find_tokenizer(folder) and find_tokenizer(folder.parent)
-            else folder
         )
 
 

@@ -7,11 +7,9 @@ from typing import NamedTuple
 
 from engine.errors import LoadError
 from engine.loading.adapters.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdapterConfig, read_config
-from engine.loading.files import Located, read_json, weight_files
+from engine.loading.files import Located, weight_files
 from engine.loading.hub import locate_model, logged
 
-TRAINER_STEP = re.compile(r"checkpoint-([0-9]+)")
-TRAINER_STATE = "trainer_state.json"
 HUB_SNAPSHOT = re.compile(r"models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})/?$")
 UNSLOTH_QUANTISED = re.compile(r"(unsloth/.+?)(?:-unsloth)?-bnb-4bit", re.IGNORECASE)
 
@@ -24,14 +22,6 @@ class SavedAdapter(NamedTuple):
     def weights(self) -> Path:
         files = [self.folder / name for name in ADAPTER_WEIGHTS]
         return next((file for file in files if file.exists()), files[0])
-
-    @property
-    def step(self) -> int | None:
-        step = read_json(self.folder / TRAINER_STATE).get("global_step")
-        if isinstance(step, int):
-            return step
-        named = TRAINER_STEP.fullmatch(self.folder.resolve().name)
-        return int(named[1]) if named else None
 
 
 class Base(NamedTuple):
@@ -57,17 +47,11 @@ def adapter_folder(path: Path) -> Path | None:
         return path.parent if path.name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS) else None
     if has_whole_model(path):
         return None
-    steps = sorted(
-        (int(named[1]), folder)
-        for folder in path.iterdir()
-        if (named := TRAINER_STEP.fullmatch(folder.name)) and (folder / ADAPTER_CONFIG).is_file()
-    )
-    # A Trainer writes its state last, so a step that lacks it is still being saved.
-    finished = [folder for _, folder in steps if (folder / TRAINER_STATE).is_file()]
-    if has_adapter(path):
-        return path
-    candidates = finished or [folder for _, folder in steps]
-    return candidates[-1] if candidates else None
+    # This import brings in torch, which `import engine` must not.
+    from engine.loading.formats.newest import newest_checkpoint
+
+    newest = newest_checkpoint(path)
+    return newest if has_adapter(newest) and not has_whole_model(newest) else None
 
 
 def has_adapter(folder: Path) -> bool:

@@ -255,3 +255,24 @@ def test_twenty_reloads_under_load_fail_no_request_and_hold_memory_flat(tmp_path
         assert client.process.wait(20) == 0
     # A leak of the weights alone would add 130 MB.
     assert min(memory[-4:]) - min(memory[2:6]) < 30, memory
+
+
+def test_a_trainers_folder_is_followed_from_step_to_step(versions, tmp_path):
+    shutil.copytree(versions[0][0], tmp_path / "checkpoint-90")
+    with watching(tmp_path) as client:
+        shutil.copytree(versions[1][0], tmp_path / "checkpoint-100")
+        shutil.rmtree(tmp_path / "checkpoint-90")
+        eventually(lambda: client.text(LONG) == versions[1][1])
+        assert client.get("/v1/models").json()["data"][0]["step"] == 100
+
+
+def test_numbered_files_are_followed_with_their_steps(tmp_path):
+    def save_step(step):
+        saved = save_checkpoint(tmp_path / "new", NanoGpt(Config()), model_args=vars(Config()), iter_num=step)
+        shutil.copytree(saved.parent, tmp_path / "out", dirs_exist_ok=True, ignore=lambda *_: [saved.name])
+        saved.rename(tmp_path / "out" / f"model_{step}.pt")
+
+    save_step(9)
+    with watching(tmp_path / "out") as client:
+        save_step(10)
+        eventually(lambda: client.get("/v1/models").json()["data"][0]["step"] == 10)

@@ -84,12 +84,12 @@ def test_a_named_step_is_followed_by_those_that_appear_later(tmp_path, name):
 
 def test_a_step_that_is_not_finished_loads_nothing(tiny, tmp_path):
     save_adapter(tmp_path / "checkpoint-1", tiny)
-    write(tmp_path / "checkpoint-1" / "trainer_state.json", b"{}")
+    write(tmp_path / "checkpoint-1" / "trainer_state.json", b'{"epoch": 1}')
     watch, served = watch_of(tmp_path), engine_for(tmp_path).models
     save_adapter(tmp_path / "checkpoint-2", tiny)
     assert notices(watch)
     assert not watch.is_stale(served)
-    write(tmp_path / "checkpoint-2" / "trainer_state.json", b"{}")
+    write(tmp_path / "checkpoint-2" / "trainer_state.json", b'{"epoch": 1}')
     assert notices(watch)
     assert watch.is_stale(served)
 
