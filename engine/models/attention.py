@@ -8,7 +8,7 @@ from torch import Tensor
 
 from engine.models.architecture import AttentionShape, Rotary
 from engine.models.builder import LayerBuilder, OutputProjection
-from engine.models.operations import Rows
+from engine.models.operations import Matrix, Rows
 from engine.models.shortcuts import ValueEmbedding
 
 
@@ -19,7 +19,7 @@ class Attention(Generic[Rows]):
         self._kv_layer = index if shape.kv_source is None else shape.kv_source
         self._widths = projection_widths(shape)
         self._norm = build.input_norm("attention_norm")
-        self._projection = build.ops.matrix(*self._fused_weights(build))
+        self._projection = self._fused_projection(build)
         if shape.qk_norm:
             per_head = shape.qk_norm == "head"
             self._query_norm = build.norm("query_norm", shape.head_width if per_head else shape.query_width)
@@ -65,10 +65,10 @@ class Attention(Generic[Rows]):
             keys = self._ops.rotate(keys, shape.head_width, angles(shape.rotary))
         self._ops.store(keys, values, self._kv_layer)
 
-    def _fused_weights(self, build: LayerBuilder[Rows]) -> tuple[Tensor, Tensor | None]:
+    def _fused_projection(self, build: LayerBuilder[Rows]) -> Matrix[Rows]:
         shape = self._shape
         if shape.gate != "element":
-            return build.weights.take("qkv", build.layer, tuple(self._widths.values()), build.shape.width)
+            return build.matrix("qkv", tuple(self._widths.values()), build.shape.width)
 
         def with_gates_last(stored: Tensor) -> Tensor:
             """A checkpoint has each head's gates right after its query."""
@@ -77,8 +77,7 @@ class Attention(Generic[Rows]):
             return torch.cat([queries.flatten(0, 1), keys_and_values, gates.flatten(0, 1)])
 
         stored_widths = (2 * shape.query_width, shape.kv_width, shape.kv_width)
-        weight, bias = build.weights.take("qkv", build.layer, stored_widths, build.shape.width)
-        return with_gates_last(weight), None if bias is None else with_gates_last(bias)
+        return build.matrix("qkv", stored_widths, build.shape.width, reorder=with_gates_last)
 
 
 def projection_widths(shape: AttentionShape) -> dict[str, int]:
