@@ -1,9 +1,8 @@
 """Picks the back end for a network."""
 
-import gc
-
 import torch
 
+from engine.core.memory import release_memory
 from engine.errors import LoadError
 from engine.loading.backend import Adapt, Backend, decoder_backend, transformers_backend
 from engine.loading.checkpoint import DecoderNetwork, Network, TransformersNetwork, UserNetwork
@@ -18,7 +17,7 @@ def load_backend(network: Network, options: EngineOptions, adapt: Adapt = lambda
                 return decoder_backend(network, options)
             case UserNetwork():
                 backend = user_backend(network, options, adapt)
-                gc.collect()  # exported graphs have cycles, which hold the class's own weights
+                release_memory()  # the class and its exported graphs are no longer needed
                 return backend
             case TransformersNetwork():
                 return transformers_backend(network, options, adapt)
