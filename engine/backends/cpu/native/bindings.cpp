@@ -20,6 +20,7 @@ namespace {
 
 using Vector = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Table = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using AnyTable = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using StridedTable = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
 using Bytes = nb::ndarray<nb::numpy, uint8_t>;
 using Ints = std::vector<int>;
@@ -51,6 +52,15 @@ void construct(Program* program, const std::string& instruction_set, int threads
     if (kernels->name == instruction_set) return void(new (program) Program(*kernels, threads, max_rows));
   }
   throw std::invalid_argument("this CPU cannot run " + instruction_set);
+}
+
+void pack(Program& program, const Matrix& matrix, int first_output, const AnyTable& weights) {
+  const auto type = is_low_bit(matrix.format) ? nb::dtype<uint8_t>() : nb::dtype<float>();
+  if (weights.dtype() != type ||
+      weights.shape(1) * weights.itemsize() != row_bytes(matrix.format, matrix.inputs)) {
+    throw std::invalid_argument("the rows have another type or size");
+  }
+  program.pack(matrix, first_output, weights.data(), weights.shape(0));
 }
 
 void run(Program& program, std::vector<SpanFields> fields, const Ints& adapters) {
@@ -143,6 +153,15 @@ NB_MODULE(_native, module) {
       .value("sigmoid", Activation::sigmoid)
       .value("relu_squared", Activation::relu_squared);
 
+  nb::enum_<Format>(module, "Format")
+      .value("int8", Format::int8)
+      .value("w8a8", Format::w8a8)
+      .value("q4_0", Format::q4_0)
+      .value("q5_0", Format::q5_0)
+      .value("q4_k", Format::q4_k)
+      .value("q5_k", Format::q5_k)
+      .value("q6_k", Format::q6_k);
+
   nb::class_<Matrix>(module, "Matrix");
   nb::class_<Delta>(module, "Delta");
 
@@ -168,18 +187,24 @@ NB_MODULE(_native, module) {
                           const Vector& values) { return program.constant(values.data(), values.size()); })
       .def(
           "matrix",
-          [](Program& program, int outputs, int inputs, const std::optional<Vector>& bias) {
+          [](Program& program, int outputs, int inputs, const std::optional<Vector>& bias, Format format,
+             float factor) {
             if (bias && int(bias->size()) != outputs)
               throw std::invalid_argument("the bias has another size");
-            return program.matrix(outputs, inputs, bias ? bias->data() : nullptr);
+            return program.matrix(outputs, inputs, bias ? bias->data() : nullptr, format, factor);
           },
-          "outputs"_a, "inputs"_a, "bias"_a.none())
-      .def("pack",
-           [](Program& program, const Matrix& matrix, int first_output, const Table& weights) {
-             if (int(weights.shape(1)) != matrix.inputs)
-               throw std::invalid_argument("the rows have another size");
-             program.pack(matrix, first_output, weights.data(), weights.shape(0));
+          "outputs"_a, "inputs"_a, "bias"_a.none(), "format"_a = Format::int8, "factor"_a = 1)
+      .def("calibrate",
+           [](Program& program, const Matrix& matrix, const Vector& factors) {
+             if (int(factors.size()) != matrix.inputs)
+               throw std::invalid_argument("each input needs a factor");
+             program.calibrate(matrix, factors.data());
            })
+      .def("pack", pack, nb::call_guard<nb::gil_scoped_release>())
+      .def(
+          "packed_bytes",
+          [](Program&, const Matrix& matrix) { return Bytes(matrix.weights, {matrix.bytes}); },
+          nb::rv_policy::reference_internal)
       .def("reserve_cache", &Program::reserve_cache)
       .def("reserve_states", [](Program& program, int slots) { program.states().reserve(slots); })
       .def_prop_ro("state_bytes",

@@ -22,6 +22,7 @@ const Mixture* Experts::add(Mixture mixture) {
     const size_t padded_rows = max_picks_ + size_t(max_experts_) * kernels_.tile;
     quantized_.values = arena_.allocate<int16_t>(padded_rows * max_width_);
     quantized_.scales = arena_.allocate<float>(max_picks_);
+    quantized_.starts = arena_.allocate<int32_t>(max_picks_);
     for (Buffer* buffer : {&hidden_, &results_}) {
       *buffer = {arena_.allocate<float>(size_t(max_picks_) * (max_width_ + 16)), size_t(max_width_ + 16),
                  max_width_};
@@ -76,7 +77,7 @@ void Experts::sort_picks(const Mixture& mixture, int picks) {
 Quantized Experts::quantized(const Group& group, const Matrix& matrix) const {
   const size_t tile_values = size_t(kernels_.tile) * matrix.groups * GROUP;
   return {quantized_.values + group.first_tile * tile_values, quantized_.scales + group.first_place,
-          tile_height(group.count, kernels_.tile)};
+          quantized_.starts + group.first_place, tile_height(group.count, kernels_.tile)};
 }
 
 // Multiplies `input(pick)` by the matrix of each pick's expert. With a `gate`, the matrices are gated.
@@ -87,7 +88,8 @@ void Experts::multiply(const std::vector<Matrix>& matrices, Activation gate, int
   pool_.run(ceil_div(picks, PICKS_PER_TASK), [&](int task, int) {
     for (int i = task * PICKS_PER_TASK; i < std::min((task + 1) * PICKS_PER_TASK, picks); i++) {
       const Group& group = groups_[picks_[i].group];
-      kernels_.quantize(input(i), shape.inputs, quantized(group, shape), picks_[i].place - group.first_place);
+      const int row = picks_[i].place - group.first_place;
+      kernels_.quantize(matrices[group.expert], input(i), quantized(group, shape), row);
     }
   });
   pool_.run(int(groups_.size()) * shape.panels, [&](int task, int) {

@@ -6,13 +6,10 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "matrix.h"
+
 namespace rushlight {
 
-// Inputs that share one weight scale. 64 products of int8 and int16 still fit an int32.
-constexpr int GROUP = 64;
-// A matrix lies in this many separate runs, read side by side: the hardware prefetcher follows each
-// one, and a core reads memory about a quarter faster than from a single run.
-constexpr int STREAMS = 4;
 // Tokens in a KV block: one vector of scores at the widest instruction set.
 constexpr int BLOCK = 16;
 // Attention takes its softmax over runs of this many positions, cut at absolute positions, and
@@ -29,18 +26,11 @@ using Half = uint16_t;  // the bits of a float16
 
 enum class Activation { none, silu, gelu, gelu_tanh, relu, sigmoid, relu_squared };
 
-// Int8 weights in panels, each two vectors of outputs wide, padded with zeros.
-struct Matrix {
-  int8_t* weights;   // [STREAMS][panels][groups][pairs of inputs][panel][2]
-  uint16_t* scales;  // [panels][groups][panel], as bfloat16
-  float* bias;       // [panels][panel], or null
-  int inputs, groups, panels;
-};
-
-// Int16 activations with a scale per row.
+// Activations, rounded and laid out for one format. A tile never takes more than int16 values would.
 struct Quantized {
-  int16_t* values;  // [tiles][groups][tile][GROUP]
+  int16_t* values;  // in `int8`: [tiles][groups][tile][GROUP]
   float* scales;    // [rows]
+  int32_t* starts;  // [rows], which undo an offset in the stored weights
   int height;       // the rows in use of each tile
 };
 
@@ -52,8 +42,8 @@ struct UpSlice {
 
 // What one adapter does to a matrix's outputs: y ← y × scale + shift + in × down × up
 struct Delta {
-  const float* down;  // [rank, padded to RANKS_AT_ONCE][inputs, padded to MAX_PANEL]
-  const UpSlice* up;  // [panels][2]
+  const float* down;           // [rank, padded to RANKS_AT_ONCE][inputs, padded to MAX_PANEL]
+  const UpSlice* up;           // [panels][2]
   const float *scale, *shift;  // laid out like a bias, or null
   int rank;
 };
@@ -71,8 +61,8 @@ struct Linear {
   const float* residual;  // laid out like `out`, or null
   size_t stride;
   Activation activation;
-  bool gated;            // a panel's first vector is activated and multiplies its second
-  const float* offsets;  // one for each row, or null
+  bool gated;                        // a panel's first vector is activated and multiplies its second
+  const float* offsets;              // one for each row, or null
   const RowDelta* deltas = nullptr;  // likewise
 };
 
@@ -142,10 +132,11 @@ struct Kernels {
   int lanes;  // floats in a vector
   int tile;   // rows that a product holds in registers
 
-  // Writes `count` outputs' weights into a panel.
-  void (*pack)(const Matrix&, int panel, const float* weights, int count);
+  // Writes `count` outputs' weights into a panel. They are floats, or for a low-bit format the file's blocks.
+  void (*pack)(const Matrix&, int panel, const void* weights, int count);
+  // One output's weights, in any format but `w8a8`.
   void (*unpack)(const Matrix&, int output, float scale, float* out);
-  void (*quantize)(const float* in, int width, const Quantized&, int row);
+  void (*quantize)(const Matrix&, const float* in, const Quantized&, int row);
   // `first_row` is a multiple of the input's `height`.
   void (*multiply)(const Linear&, int panel, int first_row, int rows);
 

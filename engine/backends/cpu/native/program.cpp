@@ -32,6 +32,7 @@ Program::Program(const Kernels& kernels, int threads, int max_rows)
       position_limit_(INT_MAX),
       sample_scratch_(threads) {
   quantized_.scales = scratch_.allocate<float>(max_rows);
+  quantized_.starts = scratch_.allocate<int32_t>(max_rows);
   offsets_ = scratch_.allocate<float>(max_rows);
 }
 
@@ -48,23 +49,44 @@ Buffer Program::constant(const float* values, int width) {
   return {copy, 0, width};
 }
 
-Matrix Program::matrix(int outputs, int inputs, const float* bias) {
-  const int panel = 2 * kernels_.lanes, panels = ceil_div(outputs, panel), groups = ceil_div(inputs, GROUP);
-  const size_t scales = size_t(panels) * groups * panel;
-  return {weights_.allocate<int8_t>(scales * GROUP),
-          weights_.allocate<uint16_t>(scales),
-          bias ? constant(bias, outputs).data : nullptr,
-          inputs,
-          groups,
-          panels};
+Matrix Program::matrix(int outputs, int inputs, const float* bias, Format format, float factor) {
+  require(!is_low_bit(format) || inputs % block_inputs(format) == 0, "the inputs are not whole blocks");
+  const int panel = 2 * kernels_.lanes;
+  Matrix m{.format = format, .inputs = inputs, .groups = ceil_div(inputs, GROUP), .factor = factor};
+  m.panels = ceil_div(outputs, panel);
+  m.bias = bias ? constant(bias, outputs).data : nullptr;
+
+  const size_t padded_outputs = size_t(m.panels) * panel;
+  size_t weight_bytes = padded_outputs * m.groups * GROUP, scale_bytes = 0, calibration_bytes = 0;
+  if (format == Format::int8) {
+    scale_bytes = padded_outputs * m.groups * sizeof(uint16_t);
+  } else if (format == Format::w8a8) {
+    scale_bytes = padded_outputs * sizeof(float);
+    calibration_bytes = m.groups * GROUP * sizeof(float);
+  } else {
+    weight_bytes = STREAMS * low_bit_stream_bytes(m, panel);
+    scale_bytes = padded_outputs * (inputs / block_inputs(format)) * superblock_halves(format) * sizeof(Half);
+  }
+  m.bytes = weight_bytes + scale_bytes + calibration_bytes;
+  m.weights = weights_.allocate<int8_t>(m.bytes);
+  m.scales = reinterpret_cast<uint16_t*>(m.weights + weight_bytes);
+  if (format == Format::w8a8) m.smoothing = reinterpret_cast<float*>(m.weights + weight_bytes + scale_bytes);
+  return m;
 }
 
-void Program::pack(const Matrix& matrix, int first_output, const float* weights, int outputs) {
+void Program::calibrate(const Matrix& matrix, const float* factors) {
+  require(matrix.format == Format::w8a8, "only w8a8 is calibrated");
+  std::fill_n(matrix.smoothing, matrix.groups * GROUP, 1.f);
+  std::copy_n(factors, matrix.inputs, matrix.smoothing);
+}
+
+void Program::pack(const Matrix& matrix, int first_output, const void* weights, int outputs) {
   const int panel = 2 * kernels_.lanes;
   require(first_output % panel == 0 && first_output + outputs <= matrix.panels * panel,
           "the weights do not fall on the matrix's panels");
   pool_.run(ceil_div(outputs, panel), [&](int task, int) {
-    const float* from = weights + size_t(task) * panel * matrix.inputs;
+    const char* from =
+        static_cast<const char*>(weights) + task * panel * row_bytes(matrix.format, matrix.inputs);
     const int count = std::min(panel, outputs - task * panel);
     kernels_.pack(matrix, first_output / panel + task, from, count);
   });
@@ -198,7 +220,7 @@ void Program::linear(Buffer in, const Matrix& matrix, Activation activation, boo
         scratch_.allocate<int16_t>(size_t(round_up(max_rows_, kernels_.tile)) * matrix.groups * GROUP);
   }
   const float* added = residual ? residual->data : nullptr;
-  record_per_row([=, this](int row) { kernels_.quantize(in[row], in.width, quantized_, row); });
+  record_per_row([=, this](int row) { kernels_.quantize(matrix, in[row], quantized_, row); });
   if (common) {
     record_per_row([=, this](int row) {
       offsets_[row] = std::inner_product(in[row], in[row] + in.width, common->data, 0.0);
@@ -213,7 +235,7 @@ void Program::linear(Buffer in, const Matrix& matrix, Activation activation, boo
 
 void Program::multiply(const Linear& op) {
   const int rows = batch_.size(), panels = op.matrix.panels;
-  const int bands = int(size_t(rows) * op.matrix.groups * GROUP * sizeof(int16_t) / ACTIVATION_BYTES) + 1;
+  const int bands = int(sizeof(int16_t) * rows * op.matrix.groups * GROUP / ACTIVATION_BYTES) + 1;
   const int band = round_up(ceil_div(rows, bands), op.in.height);
   pool_.run(ceil_div(rows, band) * panels, [&](int task, int) {
     const int first_row = task / panels * band;

@@ -21,8 +21,25 @@ namespace rushlight {
 
 // What `elementwise` applies to each column. A comparison gives 1 or 0.
 enum class Function {
-  tanh, erf, exp, expm1, log, log1p, sqrt, sin, cos, abs,
-  add, subtract, multiply, divide, maximum, minimum, power, greater, greater_equal,
+  tanh,
+  erf,
+  exp,
+  expm1,
+  log,
+  log1p,
+  sqrt,
+  sin,
+  cos,
+  abs,
+  add,
+  subtract,
+  multiply,
+  divide,
+  maximum,
+  minimum,
+  power,
+  greater,
+  greater_equal,
   where,
 };
 
@@ -39,8 +56,11 @@ class Program {
   // Memory, which lives as long as the program.
   Buffer buffer(int width);
   Buffer constant(const float* values, int width);
-  Matrix matrix(int outputs, int inputs, const float* bias);
-  void pack(const Matrix& matrix, int first_output, const float* weights, int outputs);
+  Matrix matrix(int outputs, int inputs, const float* bias, Format format = Format::int8, float factor = 1);
+  // Sets each input's mean and smoothing factor, before a `w8a8` matrix is packed.
+  void calibrate(const Matrix& matrix, const float* factors);
+  // `weights` are floats, or for a low-bit format the file's blocks.
+  void pack(const Matrix& matrix, int first_output, const void* weights, int outputs);
   void reserve_cache(int table, std::vector<LayerShape> layers, int blocks);
 
   // Recording.
@@ -123,7 +143,7 @@ class Program {
   Quantized quantized_{};  // the input of the product in progress
   float* offsets_;         // and what its common weights give, for each row
   int quantized_groups_ = 0;
-  int token_limit_, position_limit_;  // the sizes of the embedding tables
+  int token_limit_, position_limit_;     // the sizes of the embedding tables
   std::map<int, int> own_token_limits_;  // by adapter, for tables that only some adapters read
   bool embeds_previous_ = false;
   std::vector<int> previous_tokens_;

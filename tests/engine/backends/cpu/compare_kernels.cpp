@@ -162,24 +162,72 @@ class Network {
   Buffer logits_;
 };
 
+// One product in a format that multiplies bytes. The inputs are looked up, so that both sides get the same.
+std::vector<float> product(const Kernels& kernels, Format format, int chunk) {
+  constexpr int ROWS = 29, INPUTS = 512, OUTPUTS = 45;
+  std::mt19937 generator;
+  auto random = [&](int count) {
+    std::vector<float> values(count);
+    for (float& value : values) value = (int(generator() % 2001) - 1000) / 1000.f;
+    return values;
+  };
+  Program program(kernels, 2, ROWS);
+  const Matrix table = program.matrix(ROWS, INPUTS, nullptr);
+  program.pack(table, 0, random(ROWS * INPUTS).data(), ROWS);
+  const Matrix matrix = program.matrix(OUTPUTS, INPUTS, nullptr, format);
+  if (format == Format::w8a8) {
+    program.calibrate(matrix, std::vector<float>(INPUTS, 2).data());
+    program.pack(matrix, 0, random(OUTPUTS * INPUTS).data(), OUTPUTS);
+  } else {
+    // Any pair of bytes may be a float16 scale, so all are kept finite.
+    std::vector<uint16_t> blocks(OUTPUTS * row_bytes(format, INPUTS) / 2);
+    for (uint16_t& pair : blocks) pair = generator() & 0xbfff;
+    program.pack(matrix, 0, blocks.data(), OUTPUTS);
+  }
+  const Buffer in = program.buffer(INPUTS), out = program.buffer(OUTPUTS);
+  program.embed(table, false, 1, in);
+  program.linear(in, matrix, Activation::none, false, std::nullopt, out);
+
+  std::vector<float> all;
+  for (int start = 0; start < ROWS; start += chunk) {
+    std::vector<int> tokens(std::min(chunk, ROWS - start));
+    std::iota(tokens.begin(), tokens.end(), start);
+    program.run({{tokens, start, {}, int(tokens.size()), {}}});
+    for (int i = 0; i < int(tokens.size()); i++) all.insert(all.end(), out[i], out[i] + OUTPUTS);
+  }
+  return all;
+}
+
+// As a share of the largest value.
+float largest_error(const std::vector<float>& expected, const std::vector<float>& actual) {
+  float error = 0, peak = 0;
+  for (size_t i = 0; i < expected.size(); i++) {
+    error = std::isnan(actual[i]) ? INFINITY : std::max(error, std::abs(actual[i] - expected[i]));
+    peak = std::max(peak, std::abs(expected[i]));
+  }
+  return error / peak;
+}
+
 }  // namespace
 
-// Prints a line for each variant: the largest error as a share of the largest logit, whether chunks and
-// threads left every bit alone, and whether the sampled tokens agree.
+// Prints a line for each case: its kind, its largest error, and whether all that must agree exactly does.
+// That is the bits, whatever the chunks and threads, and the sampled tokens.
 int main() {
   for (const Variant& variant :
        {Variant{Activation::silu, true, false, 0, 0}, Variant{Activation::gelu, false, true, 37, 2},
         Variant{Activation::gelu_tanh, true, false, 270, 0}, Variant{Activation::relu, false, true, 0, 0}}) {
     Network reference(portable_kernels, 1, variant), tested(tested_kernels, 1, variant);
     const std::vector<float> expected = reference.logits(TOKENS), actual = tested.logits(TOKENS);
-    float error = 0, peak = 0;
-    for (size_t i = 0; i < expected.size(); i++) {
-      error = std::isnan(actual[i]) ? INFINITY : std::max(error, std::abs(actual[i] - expected[i]));
-      peak = std::max(peak, std::abs(expected[i]));
-    }
     const bool invariant = Network(tested_kernels, 3, variant).logits(1) == actual &&
                            Network(tested_kernels, 2, variant).logits(7) == actual;
-    std::printf("%g %d %d\n", error / peak, invariant,
-                tested.samples(expected) == reference.samples(expected));
+    const bool same_tokens = tested.samples(expected) == reference.samples(expected);
+    std::printf("int8 %g %d\n", largest_error(expected, actual), invariant && same_tokens);
+  }
+  for (Format format : {Format::w8a8, Format::q4_0, Format::q5_0, Format::q4_k, Format::q5_k, Format::q6_k}) {
+    const std::vector<float> actual = product(tested_kernels, format, 29);
+    const bool invariant =
+        product(tested_kernels, format, 1) == actual && product(tested_kernels, format, 7) == actual;
+    std::printf("%s %g %d\n", is_low_bit(format) ? "low-bit" : "w8a8",
+                largest_error(product(portable_kernels, format, 29), actual), invariant);
   }
 }

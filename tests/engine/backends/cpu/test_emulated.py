@@ -14,6 +14,9 @@ pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
 NATIVE = HERE.parents[3] / "engine/backends/cpu/native"
 
+# Without VNNI, x86 rounds w8a8 in a way of its own.
+LARGEST_ERRORS = {"int8": 2e-3, "w8a8": 2e-2, "low-bit": 1e-5}
+
 
 def compare_with_portable(folder, compiler, vector_flags, flags=(), emulator=()):
     base = [compiler, "-std=c++20", "-O1", "-ffp-contract=off", "-w", f"-I{NATIVE}", *flags]
@@ -39,15 +42,17 @@ def compare_with_portable(folder, compiler, vector_flags, flags=(), emulator=())
     subprocess.run([*base, *folder.glob("*.o"), "-pthread", "-o", folder / "compare"], check=True)
 
     lines = subprocess.check_output([*emulator, folder / "compare"], text=True).splitlines()
-    assert len(lines) == 4
-    for error, invariant, same_tokens in map(str.split, lines):
-        assert float(error) < 2e-3
-        assert (invariant, same_tokens) == ("1", "1")
+    assert len(lines) == 10
+    for kind, error, agrees in map(str.split, lines):
+        assert float(error) < LARGEST_ERRORS[kind]
+        assert agrees == "1"
 
 
-def test_neon(tmp_path):
+@pytest.mark.parametrize("architecture", ["armv8-a", "armv8.2-a+dotprod", "armv8.2-a+dotprod+i8mm"])
+def test_neon(tmp_path, architecture):
     need("aarch64-linux-gnu-g++", "qemu-aarch64")
-    compare_with_portable(tmp_path, "aarch64-linux-gnu-g++", ["-DVECTOR_NEON"], ["-static"], ["qemu-aarch64"])
+    vector_flags = ["-DVECTOR_NEON", f"-march={architecture}"]
+    compare_with_portable(tmp_path, "aarch64-linux-gnu-g++", vector_flags, ["-static"], ["qemu-aarch64"])
 
 
 @pytest.mark.skipif("avx512-vnni" in _native.instruction_sets(), reason="this CPU runs them itself")

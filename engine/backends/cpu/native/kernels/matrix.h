@@ -1,161 +1,30 @@
-// The matrix product: int8 weights times int16 activations, summed exactly within each group.
+// Hands each call on a matrix to the kernels of its format.
 #pragma once
 
-#include "arithmetic.h"
-#include "low_rank.h"
+#include "int8.h"
+#include "low_bit.h"
+#include "w8a8.h"
 
 namespace rushlight {
 namespace {
 
-constexpr int STEP_BYTES = 2 * PANEL;               // one pair of inputs, for a whole panel
-constexpr int RUN_BYTES = GROUP * PANEL / STREAMS;  // what one stream holds of one group
-constexpr int PREFETCH_BYTES = 1024;                // covers the memory's latency, per stream
-constexpr int NEAR_PREFETCH_BYTES = 256;            // covers the second-level cache's
-constexpr int LINE_BYTES = 64;
-
-INLINE size_t stream_bytes(const Matrix& m) { return size_t(m.panels) * m.groups * RUN_BYTES; }
-
-// Where a group's pair of inputs lies: successive pairs go to successive streams.
-INLINE int8_t* pair_weights(const Matrix& m, int panel, int group, int pair) {
-  size_t run = size_t(panel) * m.groups + group;
-  return m.weights + pair % STREAMS * stream_bytes(m) + run * RUN_BYTES + pair / STREAMS * STEP_BYTES;
-}
-
-INLINE uint16_t* group_scales(const Matrix& m, int panel, int group) {
-  return m.scales + (size_t(panel) * m.groups + group) * PANEL;
-}
-
-INLINE Shorts round_to_shorts(Floats x) { return __builtin_convertvector((Bits)(x + ROUNDER), Shorts); }
-
-void pack(const Matrix& matrix, int panel, const float* weights, int count) {
-  const Matrix m = matrix;  // or every byte that is written would make the compiler read it again
-  for (int group = 0; group < m.groups; group++) {
-    for (int output = 0; output < count; output++) {
-      const float* in = weights + size_t(output) * m.inputs + group * GROUP;
-      const int left = m.inputs - group * GROUP;
-      Floats x[GROUP / LANES], peak = splat(1e-20f);
-      for (int i = 0; i < GROUP / LANES; i++) {
-        x[i] = load(in + i * LANES, left - i * LANES);
-        peak = max(abs(x[i]), peak);
-      }
-      // The scale is rounded up to bfloat16 first, so storing it loses nothing.
-      const float exact = max_of(peak) / 127;
-      const uint32_t scale = (read<uint32_t>(&exact) + 0xffff) & 0xffff0000;
-      group_scales(m, panel, group)[output] = scale >> 16;
-
-      int16_t rounded[GROUP];
-      const float inverse = 1 / read<float>(&scale);
-      for (int i = 0; i < GROUP / LANES; i++) write(rounded + i * LANES, round_to_shorts(x[i] * inverse));
-      _Pragma("GCC unroll 32") for (int pair = 0; pair < GROUP / 2; pair++) {
-        int8_t* out = pair_weights(m, panel, group, pair) + 2 * output;
-        out[0] = int8_t(rounded[2 * pair]);
-        out[1] = int8_t(rounded[2 * pair + 1]);
-      }
-    }
-  }
+void pack(const Matrix& m, int panel, const void* weights, int count) {
+  if (is_low_bit(m.format)) return low_bit::pack(m, panel, static_cast<const uint8_t*>(weights), count);
+  (m.format == Format::int8 ? int8::pack : w8a8::pack)(m, panel, static_cast<const float*>(weights), count);
 }
 
 void unpack(const Matrix& m, int output, float scale, float* out) {
-  const int panel = output / PANEL, lane = output % PANEL;
-  for (int i = 0; i < m.inputs; i++) {
-    const uint32_t bits = uint32_t(group_scales(m, panel, i / GROUP)[lane]) << 16;
-    out[i] = pair_weights(m, panel, i / GROUP, i % GROUP / 2)[2 * lane + i % 2] * read<float>(&bits) * scale;
-  }
+  (is_low_bit(m.format) ? low_bit::unpack : int8::unpack)(m, output, scale, out);
 }
 
-INLINE int16_t* row_values(const Quantized& q, int groups, int row) {
-  return q.values + (size_t(row / q.height) * groups * TILE + row % q.height) * GROUP;
-}
-
-void quantize(const float* in, int width, const Quantized& q, int row) {
-  Floats peak = splat(1e-20f);
-  for (int i = 0; i < width; i += LANES) peak = max(abs(load(in + i, width - i)), peak);
-  q.scales[row] = max_of(peak) / 32767;
-
-  const float inverse = 1 / q.scales[row];
-  const int groups = ceil_div(width, GROUP);
-  int16_t* out = row_values(q, groups, row);
-  for (int group = 0; group < groups; group++, out += TILE * GROUP) {
-    UNROLL for (int i = 0; i < GROUP; i += LANES) {
-      const int at = group * GROUP + i;
-      write(out + i, round_to_shorts(load(in + at, width - at) * inverse));
-    }
-  }
-}
-
-// Sums ROWS rows against one panel, and meanwhile prefetches from `ahead`, `pace` bytes a step.
-template <int ROWS>
-void sum_tile(const Matrix& m, int panel, const int16_t* x, const int8_t* ahead, int pace, Floats* totals) {
-  // A tall tile's operands outgrow the first-level cache. Narrower vectors lose more to the extra
-  // instructions than they gain by fetching them back early.
-  constexpr bool FETCHES_NEAR = STEP_BYTES == LINE_BYTES && ROWS > 4;
-  constexpr int STEPS = RUN_BYTES / STEP_BYTES;
-  constexpr int LINES_A_STEP = ceil_div(ROWS * GROUP * sizeof *x / LINE_BYTES, STEPS);
-  const size_t stream = stream_bytes(m);
-  const int8_t* w = pair_weights(m, panel, 0, 0);
-  const uint16_t* scales = group_scales(m, panel, 0);
-  UNROLL for (int i = 0; i < 2 * ROWS; i++) totals[i] = Floats{};
-
-  for (int group = 0; group < m.groups; group++, x += (TILE - 1) * GROUP, scales += PANEL) {
-    Ints sums[ROWS][2] = {};
-    const char* next_x = reinterpret_cast<const char*>(x + TILE * GROUP);
-    __builtin_prefetch(scales + PREFETCH_BYTES / 2);
-    _Pragma("GCC unroll 1") for (int step = 0; step < STEPS; step++) {
-      UNROLL for (int s = 0; s < STREAMS; s++) {
-        __builtin_prefetch(ahead + s * stream);
-        if constexpr (FETCHES_NEAR) {
-          if (s < LINES_A_STEP) __builtin_prefetch(next_x + s * LINE_BYTES);
-          __builtin_prefetch(w + s * stream + NEAR_PREFETCH_BYTES);
-        }
-        const Weights low = widen(w + s * stream), high = widen(w + s * stream + PANEL);
-        UNROLL for (int row = 0; row < ROWS; row++) {
-          const Pair pair = repeat(x + row * GROUP + 2 * s);
-          sums[row][0] = dot(sums[row][0], low, pair);
-          sums[row][1] = dot(sums[row][1], high, pair);
-        }
-      }
-      w += STEP_BYTES, x += 2 * STREAMS, ahead += pace, next_x += LINES_A_STEP * LINE_BYTES;
-    }
-    UNROLL for (int half = 0; half < 2; half++) {
-      const Floats scale = from_bfloats(scales + half * LANES);
-      UNROLL for (int row = 0; row < ROWS; row++) {
-        Floats& total = totals[2 * row + half];
-        total = mul_add(__builtin_convertvector(sums[row][half], Floats), scale, total);
-      }
-    }
-  }
-}
-
-INLINE void finish_row(const Linear& op, int panel, int row, const Floats* totals) {
-  Floats y[2];
-  for (int half = 0; half < 2; half++) {
-    y[half] = totals[half] * op.in.scales[row];
-    if (op.matrix.bias) y[half] += load(op.matrix.bias + panel * PANEL + half * LANES);
-    if (op.deltas && op.deltas[row].delta) y[half] = adapted(y[half], op.deltas[row], 2 * panel + half);
-    if (op.offsets) y[half] += op.offsets[row];
-  }
-  auto emit = [&](int column, Floats value) {
-    const size_t at = row * op.stride + column;
-    write(op.out + at, op.residual ? value + load(op.residual + at) : value);
-  };
-  if (op.gated) return emit(panel * LANES, activate(y[0], op.activation) * y[1]);
-  for (int half = 0; half < 2; half++) emit(panel * PANEL + half * LANES, activate(y[half], op.activation));
+void quantize(const Matrix& m, const float* in, const Quantized& q, int row) {
+  if (is_low_bit(m.format)) return low_bit::quantize(m, in, q, row);
+  (m.format == Format::int8 ? int8::quantize : w8a8::quantize)(m, in, q, row);
 }
 
 void multiply(const Linear& op, int panel, int first_row, int rows) {
-  const Matrix& m = op.matrix;
-  // The tiles share the fetching of the next panel evenly, so memory and arithmetic overlap.
-  const int height = op.in.height, tiles = ceil_div(rows, height), share = m.groups * RUN_BYTES / tiles;
-  const int8_t* ahead = pair_weights(m, panel, 0, 0) + PREFETCH_BYTES + (tiles - 1) * share;
-
-  for (int row = first_row; row < first_row + rows; row += height, ahead += share) {
-    Floats totals[2 * TILE];
-    const int count = min(height, first_row + rows - row);
-    with_constant(count, [&]<int ROWS>() {
-      sum_tile<ROWS>(m, panel, row_values(op.in, m.groups, row), ahead, ceil_div(STEP_BYTES, tiles), totals);
-    });
-    for (int i = 0; i < count; i++) finish_row(op, panel, row + i, totals + 2 * i);
-  }
+  if (is_low_bit(op.matrix.format)) return low_bit::multiply(op, panel, first_row, rows);
+  (op.matrix.format == Format::int8 ? int8::multiply : w8a8::multiply)(op, panel, first_row, rows);
 }
 
 }  // namespace

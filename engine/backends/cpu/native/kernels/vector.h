@@ -95,8 +95,12 @@ INLINE Weights widen(const int8_t* p) { return _mm256_cvtepi8_epi16(read<__m128i
 INLINE Pair repeat(const int16_t* p) { return _mm256_set1_epi32(read<int32_t>(p)); }
 // In assembly, because given intrinsics GCC reorders the sums and spills the accumulators.
 INLINE Ints dot(Ints sum, Weights w, Pair x) {
+#if defined(__AVXVNNI__)
+  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));
+#else
   Ints products;
   asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(w), "x"(x));
+#endif
   return sum;
 }
 
