@@ -7,6 +7,7 @@ from tests.support.families import model_of
 from tests.support.models import Reply, engine_for, random_tokens, save_model
 from tests.support.puppets import record_steps
 
+pytestmark = pytest.mark.slow
 PROMPT = random_tokens(70)
 WAYS = {
     "plain": {},

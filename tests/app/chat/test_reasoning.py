@@ -9,6 +9,8 @@ from tests.support.models import engine_for
 from tests.support.serving import user
 from tests.support.tool_models import CITY, TOOLS, scripted, tool_model
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(
     scope="module", params=[("hermes", True), ("hermes", False), ("opens", True), ("opens", False)], ids=str

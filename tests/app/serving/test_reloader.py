@@ -23,6 +23,7 @@ from tests.support.home_made import Config, NanoGpt
 from tests.support.models import engine_for, perturbed, random_model, save_model
 from tests.support.serving import command, eventually, running_server, serving
 
+pytestmark = pytest.mark.slow
 LONG = "the value of " * 20
 
 
@@ -223,7 +224,6 @@ def test_a_model_on_the_hub_cannot_be_watched():
         RunningService(Settings(model="owner/model", watch=True))
 
 
-@pytest.mark.slow
 def test_twenty_reloads_under_load_fail_no_request_and_hold_memory_flat(tmp_path):
     shape = {"hidden_size": 516, "intermediate_size": 2048, "num_hidden_layers": 3}  # 10 MB at int8
     saves = [(save_version(tmp_path / str(number), number, **shape),) for number in range(2)]

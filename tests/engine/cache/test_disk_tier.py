@@ -11,6 +11,7 @@ from tests.support.families import model_of
 from tests.support.models import Reply, engine_for, random_model, random_tokens, save_model
 from tests.support.serving import command, eventually
 
+pytestmark = pytest.mark.slow
 PROMPT = random_tokens(330)
 
 
@@ -129,7 +130,6 @@ def test_a_folder_that_cannot_be_used_is_named(tiny):
         engine_for(tiny, cache_dir=str(tiny / "config.json"))
 
 
-@pytest.mark.slow
 def test_a_kill_in_mid_write_costs_only_what_was_not_written(tiny, tmp_path, client):
     texts = [f"{number} " + "the value of " * 150 for number in range(12)]
     with command(tiny, "--cache-dir", tmp_path) as killed:

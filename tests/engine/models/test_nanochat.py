@@ -8,6 +8,7 @@ from tests.support.families import expected_logits, model_of
 from tests.support.models import all_logits, engine_for, mean_kl, random_tokens, span_of
 from tests.support.nanochat import NEWEST, RELEASES, config_of, random_state, reference_logits, save_run
 
+pytestmark = pytest.mark.slow
 TOKENS = random_tokens(560)  # past the widest short window
 
 

@@ -9,6 +9,7 @@ from tests.support.models import engine_for
 from tests.support.real_templates import QUESTION, SOURCES, Reply, TemplateModel, calls_of
 from tests.support.serving import user
 
+pytestmark = pytest.mark.slow
 TYPES = {
     "text": "string", "digits": "string", "word": "string", "count": "integer", "ratio": "number",
     "flag": "boolean", "nothing": ["integer", "null"], "list": "array", "map": "object",

@@ -11,6 +11,7 @@ from tests.support.models import engine_for
 from tests.support.puppets import record_steps
 from tests.support.serving import serving, user
 
+pytestmark = pytest.mark.slow
 SYSTEM = {"role": "system", "content": "Be brief and kind. " * 3}
 DROPPED = "x-dropped-prompt-tokens"
 

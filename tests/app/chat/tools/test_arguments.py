@@ -18,6 +18,7 @@ from engine.sampling.grammar import GrammarState
 from tests.support.models import engine_for
 from tests.support.tool_models import hermes_call, scripted, tool_model
 
+pytestmark = pytest.mark.slow
 END = 2
 INTEGER = {"type": "integer"}
 READ = {"properties": {"path": {"type": "string"}, "offset": INTEGER, "limit": INTEGER}, "required": ["path"]}
@@ -166,7 +167,6 @@ def random_schema(dice, depth):
     return {key: dice.choice(VALUES) if dice.random() < 0.1 else makers[key]() for key in keywords}
 
 
-@pytest.mark.slow
 def test_no_schema_of_a_field_gets_the_chat_refused_or_frees_another_field(allows):
     dice = random.Random(0)
     for _ in range(200):

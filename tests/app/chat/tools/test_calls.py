@@ -12,6 +12,7 @@ from tests.support.models import engine_for
 from tests.support.serving import serving, user
 from tests.support.tool_models import CITY, TOOLS, scripted, tool_model
 
+pytestmark = pytest.mark.slow
 OSLO = '{"city": "Oslo"}'
 BOTH = [("weather", OSLO), ("clock", "{}")]
 HERMES = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'

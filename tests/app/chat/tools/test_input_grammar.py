@@ -10,6 +10,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from app.chat.tools.input_grammar import COMMON, json_escaped
 
+pytestmark = pytest.mark.slow
 BYTES = LLTokenizer("byte")
 CHARACTERS = 'abnNu01 +*/#-()[],"\\\n\r\t\f\b\x00\x1f\x7fé😀'
 EDITS = r"""

@@ -17,6 +17,7 @@ from tests.app.chat.tools.test_arguments import EMITTED, FULL
 from tests.support.models import engine_for
 from tests.support.real_templates import SOURCES, Reply, TemplateModel, calls_of
 
+pytestmark = pytest.mark.slow
 TEMPLATES = {
     "json": "mistral_medium_3_5",
     "tags": "qwen3_5_nothink",

@@ -13,6 +13,7 @@ from tests.support.models import engine_for
 from tests.support.serving import serving
 from tests.support.tool_models import CITY, scripted
 
+pytestmark = pytest.mark.slow
 SAFE = 2**53
 SHORT = {"type": "string", "maxLength": 6}
 SCHEMAS = {

@@ -24,6 +24,7 @@ from tests.support.models import (
     save_model,
 )
 
+pytestmark = pytest.mark.slow
 TOKENS = random_tokens(40)
 Q = {"target_modules": ["q_proj"]}
 TABLES = ["embed_tokens", "lm_head"]

@@ -12,6 +12,7 @@ from tests.support.families import expected_logits
 from tests.support.gguf_samples import SAMPLES, VOCABULARY, sample_file, sample_model
 from tests.support.models import all_logits, engine_for
 
+pytestmark = pytest.mark.slow
 # More than any sample's sliding window, and than Ministral's original context.
 TOKENS = torch.randint(VOCABULARY, (100,), generator=torch.Generator().manual_seed(0)).tolist()
 

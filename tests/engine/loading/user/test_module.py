@@ -12,6 +12,7 @@ from tests.support.home_made import Config, LastOnly, NanoGpt
 from tests.support.models import Reply, all_logits, engine_for, random_tokens
 from tests.support.puppets import record_steps
 
+pytestmark = pytest.mark.slow
 TABLE = torch.randn(403, 403, generator=torch.Generator().manual_seed(0))
 MODEL = """
 from torch import nn
