@@ -5,8 +5,11 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 Device = Literal["auto", "cpu", "cuda", "mps"]
-Precision = Literal["auto", "int8", "float32", "bfloat16", "float16"]
-InstructionSet = Literal["auto", "avx512-vnni", "avx512", "avx2", "neon", "portable"]
+Precision = Literal["auto", "w8a8", "int8", "float32", "bfloat16", "float16"]
+NATIVE_PRECISIONS = ("w8a8", "int8")
+InstructionSet = Literal[
+    "auto", "avx512-vnni", "avx512", "avx-vnni", "avx2", "neon-i8mm", "neon-dotprod", "neon", "portable"
+]
 
 
 class EngineOptions(Struct, frozen=True, kw_only=True):
@@ -48,10 +51,11 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
 
     device: Annotated[Device, Meta(description="Where the model runs; auto prefers a GPU.")] = "auto"
     precision: Annotated[
-        Precision, Meta(description="The weights' format; auto is int8 on a CPU and 16-bit on a GPU.")
+        Precision,
+        Meta(description="The weights' format; auto is 8-bit or less on a CPU, and 16-bit on a GPU."),
     ] = "auto"
     instruction_set: Annotated[
-        InstructionSet, Meta(description="The int8 kernels to use; auto is the fastest that the CPU has.")
+        InstructionSet, Meta(description="The CPU kernels to use; auto is the fastest that the CPU has.")
     ] = "auto"
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
@@ -78,3 +82,8 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
         Meta(description="A folder in which the KV cache outlives eviction and restarts; by default, none."),
     ] = None
     cache_dir_mb: Annotated[int, Meta(ge=1, description="That folder's limit in MiB.")] = 4096
+    weights_cache: Annotated[
+        Annotated[str, Meta(min_length=1)] | None,
+        Meta(description="A folder of packed weights, for a quick start; by default, in the user's cache."),
+    ] = None
+    weights_cache_mb: Annotated[int, Meta(ge=0, description="That folder's limit in MiB; 0 is off.")] = 16384

@@ -26,6 +26,8 @@ def own_data_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         folder = tmp_path_factory.mktemp("data")
         patch.setenv("RUSHLIGHT_DATA_DIR", str(folder))
+        patch.setenv("RUSHLIGHT_WEIGHTS_CACHE", str(folder / "weights"))
+        patch.setattr("engine.loading.weights_cache.user_cache_path", lambda _: folder)
         patch.setattr("app.serving.service.user_data_path", lambda _: folder)
         yield
 
@@ -44,6 +46,9 @@ def client(tiny):
 
 @pytest.fixture(scope="session")
 def real():
-    """The command itself, serving a real model with its default settings."""
-    with command(REAL_MODEL, "--device", "cpu") as client:
+    """The command itself, serving a real model.
+
+    Tests rely on what it says. w8a8 rounds in another way on another CPU, and so tips near ties.
+    """
+    with command(REAL_MODEL, "--precision", "int8") as client:
         yield client

@@ -17,7 +17,7 @@ from app.config.settings import Settings
 from app.errors import StartupError
 
 PREFIX = "RUSHLIGHT_"
-PATHS = ("model", "tokenizer", "model_class", "chat_template", "cache_dir", "data_dir")
+PATHS = ("model", "tokenizer", "model_class", "chat_template", "cache_dir", "data_dir", "weights_cache")
 
 
 class Setting(NamedTuple):

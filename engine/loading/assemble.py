@@ -19,10 +19,12 @@ from engine.loading.adapters.apply import merge_into_module, merged_network, sid
 from engine.loading.backend import Backend
 from engine.loading.backend_choice import load_backend
 from engine.loading.cache import CacheMemory, allocate_cache, build_manager
-from engine.loading.checkpoint import Checkpoint, Network, Vocabulary
+from engine.loading.checkpoint import Checkpoint, DecoderNetwork, Network, Vocabulary
 from engine.loading.end_tokens import find_endings
 from engine.loading.formats.detect import open_checkpoint
 from engine.loading.hub import locate_tokenizer
+from engine.loading.model_config import given_config
+from engine.loading.origin import Origin
 from engine.loading.placement import choose_device
 from engine.loading.sources import find_sources, model_name
 from engine.loading.tokenizers.files import read_vocabulary
@@ -53,7 +55,8 @@ def load_model(options: EngineOptions, limits: CacheLimits | None = None) -> Loa
     base_checkpoint = open_checkpoint(base.located.path, options)
     checkpoints = checkpoints_of(adapters, base_checkpoint)
     vocabularies = read_vocabularies(checkpoints, options)
-    backend, vocab_sizes = load_weights(base_checkpoint.network(), adapters, options)
+    network = with_origin(base_checkpoint, adapters, options)
+    backend, vocab_sizes = load_weights(network, adapters, options)
     if codes:
         codes.check_within(min(vocab_sizes))
     cache = allocate_cache(backend, options, limits)
@@ -101,6 +104,16 @@ def read_vocabularies(checkpoints: Sequence[Checkpoint], options: EngineOptions)
     if options.tokenizer:
         return [read_vocabulary(locate_tokenizer(options.tokenizer))] * len(checkpoints)
     return [checkpoint.vocabulary() for checkpoint in checkpoints]
+
+
+def with_origin(
+    checkpoint: Checkpoint, adapters: Sequence[Adapter | None], options: EngineOptions
+) -> Network:
+    # The files are opened first. If one is saved again after that, reading it fails, so no versions mix.
+    network = checkpoint.network()
+    digests = [adapter and adapter.digest for adapter in adapters]
+    origin = Origin.of(checkpoint.files, details=f"{digests} {given_config(options)}")
+    return dataclasses.replace(network, origin=origin) if isinstance(network, DecoderNetwork) else network
 
 
 def load_weights(

@@ -1,24 +1,24 @@
 """Loads a network's weights onto a back end."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import torch
 
-from engine.backends.cpu.runner import NativeRunner, choose_instruction_set
 from engine.backends.fallback.transformers import TransformersRunner
 from engine.backends.runner import Runner
 from engine.backends.torch.runner import TorchRunner
 from engine.loading.checkpoint import DecoderNetwork, TransformersNetwork
+from engine.loading.native import NativeLoader, Source, stays_low_bit
 from engine.loading.placement import Placement, check_fits, place
 from engine.loading.transformers_model import load_pretrained
-from engine.models.traced.graph import Graph
 from engine.models.weights import Weights
 from engine.options import EngineOptions
 
 # For a transformers model that declares no window, as recurrent ones do not.
 DEFAULT_WINDOW = 4096
+# The least that a weight takes in a low-bit format.
+LOW_BIT_BYTES = 4.5 / 8
 # Merges an adapter into a module that has just been loaded.
 Adapt = Callable[[torch.nn.Module], None]
 
@@ -38,48 +38,48 @@ class Backend:
     notices: tuple[str, ...] = ()
 
 
-class PagedRunner(NamedTuple):
+def paged_backend(source: Source, placement: Placement, options: EngineOptions) -> Backend:
+    """Loads a built-in family or a traced class onto the native back end, or onto torch's."""
+    network, (device, precision, threads) = source.network, placement
     runner: Runner
-    kernels: str  # what its bits depend on, beside the weights and the precision
-    runs_on: str
-
-
-def paged_runner(network: Weights | Graph, placement: Placement, options: EngineOptions) -> PagedRunner:
-    device, precision, threads = placement
+    notices: tuple[str, ...] = ()
     if precision == "int8":
-        kernels = choose_instruction_set(options.instruction_set)
-        runs_on = f"native, {kernels}, {threads} {'thread' if threads == 1 else 'threads'}"
-        return PagedRunner(NativeRunner(network, kernels, threads, options.max_batch), kernels, runs_on)
-    runner = TorchRunner(network, device, getattr(torch, precision), options.max_batch)
-    return PagedRunner(runner, f"{torch.__version__} {device.type}", f"torch, {device.type}")
-
-
-def decoder_backend(network: DecoderNetwork, options: EngineOptions) -> Backend:
-    weights = network.weights
-    shape = weights.architecture
-    placement = place(options, network.model_type, has_int8_kernels=True)
-    precision = placement.precision
-    check_fits(shape.matrix_parameters, placement)
-    fingerprint = weights.start_fingerprint() if options.cache_dir else None
-
-    runner, kernels, runs_on = paged_runner(weights, placement, options)
-
-    notices = list(network.notices)
-    if network.low_bit_format:
-        notices.append(
-            f"The file's {network.low_bit_format} are widened to {precision}. "
-            "A Q8_0 file would be as fast and as large in memory, and more accurate."
+        loader = NativeLoader(source, threads, options)
+        native = loader.load()
+        runner, precision, notices = native.runner, native.precision, native.notices
+        runs_on = f"native, {loader.kernels}, {threads} {'thread' if threads == 1 else 'threads'}"
+        identity = loader.identity(native) if options.cache_dir else None
+    else:
+        if options.cache_dir and isinstance(network, Weights):
+            network.start_fingerprint()
+        runner = TorchRunner(network, device, getattr(torch, precision), options.max_batch)
+        runs_on = f"torch, {device.type}"
+        kernels = f"{torch.__version__} {device.type}"
+        identity = f"{network.hexdigest()} {precision} {kernels}" if options.cache_dir else None
+    if source.low_bit_format and precision != source.low_bit_format.lower():
+        notices += (
+            f"The file's {source.low_bit_format} weights are widened to {precision}, so they save no memory.",
         )
     return Backend(
         runner=runner,
-        parameters=weights.parameters,
-        vocab_size=shape.vocab_size,
-        window=shape.window,
+        parameters=network.parameters if isinstance(network, Weights) else 0,
+        vocab_size=source.vocab_size,
+        window=source.window,
         precision=precision,
         runs_on=runs_on,
-        identity=f"{fingerprint.hexdigest()} {precision} {kernels}" if fingerprint else None,
-        notices=tuple(notices),
+        identity=identity,
+        notices=notices,
     )
+
+
+def decoder_backend(network: DecoderNetwork, options: EngineOptions) -> Backend:
+    shape, low_bit_format = network.weights.architecture, network.low_bit_format
+    placement = place(options, network.model_type, has_int8_kernels=True)
+    is_small = placement.precision == "int8" and stays_low_bit(low_bit_format, options)
+    check_fits(int(shape.matrix_parameters * (LOW_BIT_BYTES if is_small else 1)), placement)
+    source = Source(network.weights, shape.vocab_size, shape.window, network.origin, low_bit_format)
+    backend = paged_backend(source, placement, options)
+    return replace(backend, notices=network.notices + backend.notices)
 
 
 def transformers_backend(network: TransformersNetwork, options: EngineOptions, adapt: Adapt) -> Backend:

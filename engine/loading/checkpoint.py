@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from engine.loading.origin import Origin
 from engine.loading.pickles import StandIn
 from engine.models.weights import Tensors, Weights
 from engine.request import Sampling
@@ -43,8 +44,9 @@ class DecoderNetwork:
 
     weights: Weights
     model_type: str = ""  # as transformers names it
-    low_bit_format: str | None = None  # as in "4-bit weights (Q4_0)", if they are stored in under 8 bits
+    low_bit_format: str | None = None  # as in "Q4_K", if they are stored in under 8 bits
     notices: tuple[str, ...] = ()
+    origin: Origin | None = None  # if their packed form may be kept for the next start
 
 
 @dataclass(frozen=True)

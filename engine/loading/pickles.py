@@ -15,7 +15,7 @@ from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 
 from engine.errors import LoadError
 from engine.loading.stable_file import StableFile
-from engine.models.weights import StoredTensor
+from engine.models.stored_tensor import StoredTensor
 
 
 class StandIn:

@@ -6,21 +6,21 @@ import torch
 
 from engine.errors import LoadError
 from engine.loading.machine import free_memory, usable_cores
-from engine.options import EngineOptions
+from engine.options import NATIVE_PRECISIONS, EngineOptions
 
 MIB = 1 << 20
 
 
 class Placement(NamedTuple):
     device: torch.device
-    precision: str
+    precision: str  # "int8" stands for the native back end, which settles its own precision
     threads: int
 
 
 def place(options: EngineOptions, model_type: str, has_int8_kernels: bool) -> Placement:
     """Choose the device, the precision and the threads, and set torch up to suit."""
-    if options.precision == "int8" and not has_int8_kernels:
-        raise LoadError("int8 runs the built-in architectures only. Leave out --precision.")
+    if options.precision in NATIVE_PRECISIONS and not has_int8_kernels:
+        raise LoadError(f"{options.precision} runs the built-in architectures only. Leave out --precision.")
     device = choose_device(options)
     threads = options.threads or usable_cores()
     precision = choose_precision(options, device, model_type)
@@ -50,7 +50,7 @@ def choose_device(options: EngineOptions) -> torch.device:
         return torch.device("cpu")
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if options.device == "auto":
-        if options.precision == "int8" or options.instruction_set != "auto":
+        if options.precision in NATIVE_PRECISIONS or options.instruction_set != "auto":
             return torch.device("cpu")
         return torch.device(next(name for name in available if available[name]))
     if not available[options.device]:
@@ -59,8 +59,12 @@ def choose_device(options: EngineOptions) -> torch.device:
 
 
 def choose_precision(options: EngineOptions, device: torch.device, model_type: str) -> str:
-    if options.precision == "int8" and device.type != "cpu":
-        raise LoadError("int8 runs on the CPU only. Set --device cpu, or another --precision.")
+    if options.precision in NATIVE_PRECISIONS:
+        if device.type != "cpu":
+            raise LoadError(
+                f"{options.precision} runs on the CPU only. Set --device cpu, or another --precision."
+            )
+        return "int8"
     if options.precision != "auto":
         return options.precision
     if device.type == "cpu":

@@ -9,7 +9,8 @@ from torch import Tensor
 from engine.errors import LoadError
 from engine.loading.pickles import TorchFile
 from engine.loading.stable_file import StableFile
-from engine.models.weights import StoredTensor, Tensors
+from engine.models.stored_tensor import StoredTensor
+from engine.models.weights import Tensors
 
 
 def open_weights(paths: list[Path]) -> Tensors:

@@ -13,10 +13,12 @@ from torch import Tensor, nn
 from engine.audio import Codes
 from engine.backends.fallback.framed import FramedRunner
 from engine.backends.fallback.module import MODULE_CALLS, ModuleRunner, logits_in
+from engine.backends.torch.runner import TorchRunner
 from engine.errors import LoadError
-from engine.loading.backend import Adapt, Backend, decoder_backend, paged_runner
+from engine.loading.backend import Adapt, Backend, decoder_backend, paged_backend
 from engine.loading.checkpoint import DecoderNetwork, UserNetwork
 from engine.loading.machine import free_memory
+from engine.loading.native import Source
 from engine.loading.placement import Placement, check_fits, place
 from engine.loading.proof import Proof
 from engine.loading.tracing.lowering import trace
@@ -24,9 +26,9 @@ from engine.loading.tracing.reads import BRANCHES_ON_VALUES
 from engine.loading.tracing.screening import check_has_no_recurrence, watch
 from engine.loading.tracing.values import SHORT, Untraceable
 from engine.loading.user.module import build_module, settings_on, user_code_errors
-from engine.models.traced.fingerprint import graph_fingerprint
-from engine.models.weights import count_values
-from engine.options import EngineOptions
+from engine.models.traced.graph import Graph
+from engine.models.weights import Weights, count_values
+from engine.options import NATIVE_PRECISIONS, EngineOptions
 
 
 class Logits(nn.Module):
@@ -55,7 +57,9 @@ class UserClass:
 
 
 def user_backend(network: UserNetwork, options: EngineOptions, adapt: Adapt) -> Backend:
-    uncached = structs.replace(options, precision="auto") if options.precision == "int8" else options
+    uncached = (
+        structs.replace(options, precision="auto") if options.precision in NATIVE_PRECISIONS else options
+    )
     check_fits(count_values(network.tensors), place(uncached, model_type="", has_int8_kernels=False))
     module, declared_window = build_module(network, options.model_class or "")
     adapt(module)
@@ -66,9 +70,9 @@ def user_backend(network: UserNetwork, options: EngineOptions, adapt: Adapt) -> 
     try:
         return cached_backend(user_class, network, options)
     except Untraceable as reason:
-        if options.precision == "int8":
+        if options.precision in NATIVE_PRECISIONS:
             raise LoadError(
-                f"{user_class.name} cannot run at int8: {reason}. Leave out --precision."
+                f"{user_class.name} cannot run at {options.precision}: {reason}. Leave out --precision."
             ) from None
         notice = (
             f"This is the slower path: {user_class.name} reads the whole context again for every token, "
@@ -121,15 +125,15 @@ def as_family(
         weights = network.as_built_in(settings)
         if weights.architecture.window < proof.longest or weights.architecture.vocab_size != proof.vocab_size:
             return None
-        runner = paged_runner(weights, exact, options).runner
+        runner = exact_runner(weights, exact)
         if "state" in runner.cache_costs.block_bytes or proof.mismatch(runner):
             return None
         del runner
-        backend = decoder_backend(DecoderNetwork(network.as_built_in(settings)), options)
+        backend = decoder_backend(DecoderNetwork(weights), options)
         notice = (
             f"{user_class.name} computes the same as a built-in family, and runs as that. {proved(proof)}"
         )
-        return replace(backend, window=user_class.window, notices=(notice,))
+        return replace(backend, window=user_class.window, notices=(notice, *backend.notices))
     return None
 
 
@@ -143,37 +147,29 @@ def as_traced(
 ) -> Backend:
     with MODULE_CALLS:
         graph = trace(module, context, exact.device)
-    paged = paged_runner(graph, exact, options)
-    if mismatch := proof.mismatch(paged.runner):
+    if mismatch := proof.mismatch(exact_runner(graph, exact)):
         raise Untraceable(f"with a KV cache {mismatch}")
 
+    def loaded(options: EngineOptions) -> Backend:
+        placement = place(options, model_type="", has_int8_kernels=True)
+        return paged_backend(Source(graph, proof.vocab_size, context), placement, options)
+
     notices = [f"{user_class.name} is traced, and runs with a KV cache. {proved(proof)}"]
-    placement = place(options, model_type="", has_int8_kernels=True)
-    if placement.precision != "float32":
-        rounded = None
-        with suppress(LoadError):
-            rounded = paged_runner(graph, placement, options)
-        is_close = rounded is not None and proof.is_close(rounded.runner)
-        if rounded and (is_close or options.precision != "auto"):
-            paged = rounded
-        if not is_close:
-            outcome = "" if paged is rounded else ", so it runs in float32"
-            notices.append(f"At {placement.precision} it strays far from the class{outcome}.")
-        if paged is not rounded:
-            placement = place(structs.replace(options, precision="float32"), "", has_int8_kernels=False)
-    identity = (
-        f"{graph_fingerprint(graph)} {placement.precision} {paged.kernels}" if options.cache_dir else None
+    backend = loaded(options)
+    if backend.precision != "float32" and not proof.is_close(backend.runner):
+        finding = f"At {backend.precision} it strays far from the class"
+        if options.precision == "auto":
+            backend = loaded(structs.replace(options, precision="float32"))
+            finding += ", so it runs in float32"
+        notices.append(f"{finding}.")
+    notices += backend.notices
+    return replace(
+        backend, parameters=user_class.parameters, window=user_class.window, notices=tuple(notices)
     )
-    return Backend(
-        runner=paged.runner,
-        parameters=user_class.parameters,
-        vocab_size=len(graph.logits),
-        window=user_class.window,
-        precision=placement.precision,
-        runs_on=paged.runs_on,
-        identity=identity,
-        notices=tuple(notices),
-    )
+
+
+def exact_runner(network: Weights | Graph, exact: Placement) -> TorchRunner:
+    return TorchRunner(network, exact.device, torch.float32, max_batch=1)
 
 
 def uncached_backend(user_class: UserClass, options: EngineOptions, notice: str) -> Backend:

@@ -23,7 +23,8 @@ class CheckpointWatch:
     """Make it before the first load, so that a save during that load is noticed. One thread may use it."""
 
     def __init__(self, options: EngineOptions) -> None:
-        self._options = options
+        # A checkpoint that is soon replaced would only push lasting models out of the cache.
+        self._options = replace(options, weights_cache_mb=0)
         self._paths = [path for name in (options.model, *options.adapter) if (path := local_path(name))]
         if not self._paths:
             raise LoadError(f"--watch follows a local file or folder, and there is no {options.model}.")

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from engine.models.adapters import AdapterWeights, SplitMatrix, SplitTable
 from engine.models.architecture import Activation, Part
+from engine.models.lazy_matrix import LazyMatrix
 from engine.models.operations import Delta, Matrix, Operations, Rows, Table
 from engine.models.weights import Weights
 
@@ -47,18 +48,20 @@ class LayerBuilder(Generic[Rows]):
             shift = None if delta.shift is None else arranged(delta.shift)
             return Delta(delta.down, arranged(delta.up), scales, shift)
 
-        def build(weight: Tensor, bias: Tensor | None, deltas: Sequence[Delta | None] = ()) -> Matrix[Rows]:
+        def build(
+            weight: LazyMatrix, bias: Tensor | None, deltas: Sequence[Delta | None] = ()
+        ) -> Matrix[Rows]:
             bias = None if bias is None else arranged(bias)
-            return self.ops.matrix(arranged(weight), bias, activation, gated, deltas)
+            return self.ops.matrix(weight.scaled(scale).reordered(reorder), bias, activation, gated, deltas)
 
-        weight, bias = self.weights.take(part, self.layer, outputs, inputs)
+        weight, bias = self.weights.take_matrix(part, self.layer, outputs, inputs)
         deltas: list[Delta | None] = [None] * len(self.weights.adapters)
         own = {}
         for index, adapter in self._adapters_of(part).items():
             if delta := adapter.delta(part, self.layer, outputs, inputs, bias):
                 deltas[index] = arranged_delta(delta)
             else:
-                own[index] = build(*adapter.merged.take(part, self.layer, outputs, inputs))
+                own[index] = build(*adapter.merged.take_matrix(part, self.layer, outputs, inputs))
         shared = build(weight, bias, deltas if any(deltas) else ())
         return SplitMatrix(self.ops, self._branches(shared, own)) if own else shared
 
@@ -67,9 +70,9 @@ class LayerBuilder(Generic[Rows]):
 
         def own_table(adapter: AdapterWeights, own_part: Part) -> Table[Rows]:
             own_rows = adapter.merged.architecture.vocab_size if part in ("embedding", "head") else rows
-            return self.ops.table(adapter.merged.take(own_part, self.layer, (own_rows,), width)[0])
+            return self.ops.table(adapter.merged.take_matrix(own_part, self.layer, (own_rows,), width)[0])
 
-        shared = self.ops.table(self.weights.take(part, self.layer, (rows,), width)[0])
+        shared = self.ops.table(self.weights.take_matrix(part, self.layer, (rows,), width)[0])
         own = {index: own_table(adapter, part) for index, adapter in self._adapters_of(part).items()}
         own_products = own
         if part == "embedding" and self.weights.adapters and self.weights.head_is_tied():
@@ -89,7 +92,7 @@ class LayerBuilder(Generic[Rows]):
             return self.rms_norm(torch.full((width,), scale))
 
         def build(weights: Weights) -> Callable[[Rows], Rows]:
-            weight, bias = weights.take(part, self.layer, (width,))
+            weight, bias = weights.take_norm(part, self.layer, width)
             bias = None if bias is None else bias * scale
             return self.ops.norm(weight * scale, bias, self.shape.norm_epsilon, center=self.shape.layer_norm)
 

@@ -32,7 +32,7 @@ def experts(
     inputs = build.weights.take_experts("experts_in", build.layer, shape.count, (shape.width,) * 2, width)
     outputs = build.weights.take_experts("experts_out", build.layer, shape.count, (width,), shape.width)
     if scales is not None:
-        outputs = (weight.float() * scale for weight, scale in zip(outputs, scales, strict=True))
+        outputs = (weight.scaled(scale) for weight, scale in zip(outputs, scales.tolist(), strict=True))
     return build.ops.experts(shape, inputs, outputs, build.shape.activation)
 
 

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, Protocol, TypeVar
 from torch import Tensor
 
 from engine.models.architecture import Activation, DeltaNetShape, ExpertsShape, QueryGrowth, Rotary
+from engine.models.lazy_matrix import Weight
 
 Rows = TypeVar("Rows")
 Index = Literal["token", "position"]
@@ -56,7 +57,7 @@ class DeltaRule(Protocol[Rows]):
 class Operations(Protocol[Rows]):
     def matrix(
         self,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         activation: Activation | None = None,
         gated: bool = False,
@@ -67,7 +68,7 @@ class Operations(Protocol[Rows]):
         `deltas` is indexed by adapter. Each row gets that of its own sequence's adapter.
         """
 
-    def table(self, weight: Tensor) -> Table[Rows]:
+    def table(self, weight: Weight) -> Table[Rows]:
         """A matrix with a row for each token, or for each position."""
 
     def norm(
@@ -76,7 +77,7 @@ class Operations(Protocol[Rows]):
         """RMS norm, or layer norm if `center`, over each slice of a row that is as wide as the weight."""
 
     def experts(
-        self, shape: ExpertsShape, inputs: Iterable[Tensor], outputs: Iterable[Tensor], activation: Activation
+        self, shape: ExpertsShape, inputs: Iterable[Weight], outputs: Iterable[Weight], activation: Activation
     ) -> Callable[[Rows, Rows], Rows]:
         """Gated MLPs. Given x and the router's logits, it sums the top experts, weighted by their softmax."""
 

@@ -1,8 +1,9 @@
 """Finds the decoder's parts among a checkpoint's tensors. Each is read only when a back end takes it."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -12,16 +13,13 @@ from engine.errors import LoadError
 from engine.models.architecture import Architecture, AttentionShape, Part
 from engine.models.fingerprint import Fingerprint
 from engine.models.layout import Layout, TensorNames
+from engine.models.lazy_matrix import LazyMatrix
+from engine.models.stored_tensor import StoredTensor, joined
 
 if TYPE_CHECKING:
     from engine.models.adapters import AdapterWeights
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-
-
-class StoredTensor(NamedTuple):
-    shape: tuple[int, ...]
-    read: Callable[[], Tensor]
 
 
 Tensors = Mapping[str, StoredTensor]  # by name
@@ -50,13 +48,13 @@ def check_parameters(module: torch.nn.Module) -> None:
 class Weights:
     def __init__(self, architecture: Architecture, layout: Layout, tensors: Tensors) -> None:
         self.architecture = architecture
-        self.parameters = 0  # in the tensors taken so far
         self.layout = layout
         self.tensors = dict(tensors)
         # If adapters are served side by side, an entry for each model. The base's own is None.
         self.adapters: Sequence[AdapterWeights | None] = ()
         self._taken: set[str] = set()
         self._fingerprint: Fingerprint | None = None
+        self._hashes_matrices = False
         self.names = TensorNames(layout, self.tensors)
         [self._embedding], [self._head] = (
             self.names.weights("embedding", None),
@@ -67,18 +65,30 @@ class Weights:
             self.tensors[self._embedding] = self.tensors.pop(self._head)
         self._untaken = self.names.of_weights()
 
-    def start_fingerprint(self) -> Fingerprint:
-        """Hash every tensor that is taken from now on."""
-        self._fingerprint = Fingerprint(self.architecture, self.layout)
-        return self._fingerprint
+    @property
+    def parameters(self) -> int:
+        """In the tensors taken so far."""
+        return count_values({name: self.tensors[name] for name in self._taken})
 
-    def take(
-        self, part: Part, layer: int | None, outputs: tuple[int, ...], inputs: int | None = None
-    ) -> tuple[Tensor, Tensor | None]:
-        """A part's weight, [sum(outputs), inputs], and its bias if it has one. A norm has no `inputs`."""
-        weight = self._concatenated(part, layer, self.names.weights(part, layer), outputs, inputs)
-        if inputs is None:
-            weight = weight.float() + self.layout.norm_offset
+    def start_fingerprint(self, with_matrices: bool = True) -> None:
+        """Hash the tensors that are taken from now on. To be hashed, a matrix has to be read at once."""
+        self._fingerprint = Fingerprint(self.architecture, self.layout)
+        self._hashes_matrices = with_matrices
+
+    def hexdigest(self) -> str:
+        assert self._fingerprint, "no fingerprint was started"
+        return self._fingerprint.hexdigest()
+
+    def take_norm(self, part: Part, layer: int | None, width: int) -> tuple[Tensor, Tensor | None]:
+        """A norm's weight, and its bias if it has one."""
+        weight = self._vector(part, layer, self.names.weights(part, layer), (width,))
+        return weight.float() + self.layout.norm_offset, self.take_bias(part, layer, (width,))
+
+    def take_matrix(
+        self, part: Part, layer: int | None, outputs: tuple[int, ...], inputs: int
+    ) -> tuple[LazyMatrix, Tensor | None]:
+        """A part's weight, [sum(outputs), inputs], and its bias if it has one."""
+        weight = self._matrix(part, layer, self.names.weights(part, layer), outputs, inputs)
         return weight, self.take_bias(part, layer, outputs)
 
     def take_bias(self, part: Part, layer: int | None, outputs: tuple[int, ...]) -> Tensor | None:
@@ -87,29 +97,28 @@ class Weights:
         names = self.names.biases(part, layer)
         # Of fused projections, attention's gate has no bias even where the others do.
         if part == "qkv" and len(outputs) == 4:
-            return pad(self._concatenated(part, layer, names, outputs[:3], inputs=None), (0, outputs[3]))
-        return self._concatenated(part, layer, names, outputs, inputs=None)
+            return pad(self._vector(part, layer, names, outputs[:3]), (0, outputs[3]))
+        return self._vector(part, layer, names, outputs)
 
     def take_values(self, part: Part, layer: int | None, shape: tuple[int, ...]) -> Tensor:
         [name] = self.names.weights(part, layer)
-        return self._read(part, layer, name, shape)
+        return self._take(part, layer, name, shape).read()
 
     def take_experts(
         self, part: Part, layer: int | None, count: int, outputs: tuple[int, ...], inputs: int
-    ) -> Iterator[Tensor]:
+    ) -> Iterator[LazyMatrix]:
         """Each expert's [sum(outputs), inputs]. They may be stored one by one, or stacked."""
         names = self.names.weights(part, layer)
         if names != self.names.weights(part, layer, expert=1):
             for expert in range(count):
-                yield self._concatenated(
-                    part, layer, self.names.weights(part, layer, expert), outputs, inputs
-                )
+                yield self._matrix(part, layer, self.names.weights(part, layer, expert), outputs, inputs)
             return
         stacks = [
-            self._read(part, layer, name, (count, width, inputs))
+            self._take(part, layer, name, (count, width, inputs), is_matrix=True).read_once()
             for name, width in widths_by_name(names, outputs)
         ]
-        yield from map(torch.cat, zip(*stacks, strict=True))
+        for expert in range(count):
+            yield joined([stack.layer(expert) for stack in stacks]).as_matrix()
 
     def skip(self, layer: int, *parts: Part) -> None:
         """Allow what is left of these parts to stay untaken."""
@@ -120,7 +129,7 @@ class Weights:
         """A stored head that differs from the embedding is used, whatever the config says."""
         if self._head not in self.tensors:
             return self.architecture.tied_head
-        if not torch.equal(self.tensors[self._head].read(), self.tensors[self._embedding].read()):
+        if not self.tensors[self._head].equals(self.tensors[self._embedding]):
             return False
         self._untaken.discard(self._head)
         return True
@@ -138,39 +147,55 @@ class Weights:
             pieces = [*(deinterleaved(piece, mixer.head_width) for piece in pieces[:2]), *pieces[2:]]
         return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
-    def _concatenated(
-        self, part: Part, layer: int | None, names: list[str], outputs: tuple[int, ...], inputs: int | None
-    ) -> Tensor:
-        is_transposed = self.layout.transposed and layer is not None and inputs is not None
+    def _vector(self, part: Part, layer: int | None, names: list[str], outputs: tuple[int, ...]) -> Tensor:
+        widths = widths_by_name(names, outputs)
+        return self.fuse(
+            part, layer, [self._take(part, layer, name, (width,)).read() for name, width in widths]
+        )
+
+    def _matrix(
+        self, part: Part, layer: int | None, names: list[str], outputs: tuple[int, ...], inputs: int
+    ) -> LazyMatrix:
+        is_transposed = self.layout.transposed and layer is not None
         pieces = []
         for name, width in widths_by_name(names, outputs):
-            shape = (width,) if inputs is None else (width, inputs)
-            tensor = self._read(part, layer, name, shape[::-1] if is_transposed else shape)
-            pieces.append(tensor.T if is_transposed else tensor)
-        return self.fuse(part, layer, pieces)
+            shape = (inputs, width) if is_transposed else (width, inputs)
+            piece = self._take(part, layer, name, shape, is_matrix=True)
+            pieces.append(piece.transposed() if is_transposed else piece)
+        widths = [piece.shape[0] for piece in pieces]
+        stacked = joined(pieces).as_matrix()
+        in_order = stacked.reordered(lambda rows: self.fuse(part, layer, list(rows.split(widths))))
+        return replace(in_order, read=lambda: self.fuse(part, layer, [piece.read() for piece in pieces]))
 
-    def _read(self, part: Part, layer: int | None, name: str, shape: tuple[int, ...]) -> Tensor:
+    def _take(
+        self, part: Part, layer: int | None, name: str, shape: tuple[int, ...], is_matrix: bool = False
+    ) -> StoredTensor:
+        """The tensor in this shape. Its values are checked when they are read."""
         if name not in self.tensors:
             raise self._error(f"The weights lack the tensor {name}.")
-        tensor = self.tensors[name].read()
-        if without_ones(tensor.shape) != without_ones(shape):
+        stored = self.tensors[name]
+        if without_ones(stored.shape) != without_ones(shape):
             raise self._error(
-                f"The tensor {name} has the shape {list(tensor.shape)}, but the config gives {list(shape)}."
+                f"The tensor {name} has the shape {list(stored.shape)}, but the config gives {list(shape)}."
             )
-        if tensor.dtype not in FLOAT_TYPES:
-            raise LoadError(f"The tensor {name} is quantised ({tensor.dtype}). Serve the original weights.")
-        if not all(bound.isfinite() for bound in tensor.aminmax()):
-            raise not_finite(name)
-        tensor = tensor.reshape(shape)
         self._untaken.discard(name)
         self._taken.add(name)
-        self.parameters += tensor.numel()
-        if self._fingerprint:
-            self._fingerprint.add(part, layer, tensor)
-        return tensor
+        taken = StoredTensor(shape, lambda: checked(name, stored.read()).reshape(shape), stored.read_runs)
+        if self._fingerprint and (self._hashes_matrices or not is_matrix):
+            taken = taken.read_once()
+            self._fingerprint.add(part, layer, taken.read())
+        return taken
 
     def _error(self, fault: str) -> LoadError:
         return LoadError(f"{fault} {self.layout.way_out}")
+
+
+def checked(name: str, tensor: Tensor) -> Tensor:
+    if tensor.dtype not in FLOAT_TYPES:
+        raise LoadError(f"The tensor {name} is quantised ({tensor.dtype}). Serve the original weights.")
+    if not all(bound.isfinite() for bound in tensor.aminmax()):
+        raise not_finite(name)
+    return tensor
 
 
 def widths_by_name(names: list[str], outputs: tuple[int, ...]) -> list[tuple[str, int]]:

@@ -40,6 +40,8 @@ def test_logits_stay_close_to_float32(real, oracle, name):
 
     exact = all_logits(engine_for(REAL_MODEL, precision="float32"), tokens)
     torch.testing.assert_close(exact, expected, atol=5e-3, rtol=0)
-    divergence = mean_kl(expected, all_logits(engine_for(REAL_MODEL), tokens))
-    print(f"{name}: mean KL {divergence:.4f} over {len(tokens)} tokens")
-    assert divergence <= 0.004
+    for precision in ("auto", "int8"):
+        engine = engine_for(REAL_MODEL, precision=precision)
+        divergence = mean_kl(expected, all_logits(engine, tokens))
+        print(f"{name}, {engine.model.precision}: mean KL {divergence:.4f} over {len(tokens)} tokens")
+        assert divergence <= 0.004

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.models import REAL_MODEL
+from tests.support.models import REAL_MODEL, USUAL_PRECISION
 from tests.support.serving import command, eventually
 
 
@@ -58,7 +58,8 @@ def test_the_banners_curl_line_works(real):
 def test_a_downloaded_model_starts_without_the_hub(real):
     with socket.create_server(("127.0.0.1", 0)) as hub:
         environment = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}"}
-        with command(REAL_MODEL, env=environment) as client:
+        with command(REAL_MODEL, "--device", "cpu", env=environment) as client:
+            assert f"{USUAL_PRECISION} (native" in client.banner
             assert client.text()
 
 

@@ -22,7 +22,7 @@ WEATHER = {
 def granite(tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
     (folder / "sitecustomize.py").write_text("import sys; sys.modules['transformers'] = None")
-    with command(GRANITE, "--device", "cpu", env=os.environ | {"PYTHONPATH": str(folder)}) as client:
+    with command(GRANITE, "--precision", "int8", env=os.environ | {"PYTHONPATH": str(folder)}) as client:
         yield client
 
 

@@ -4,10 +4,13 @@ import pytest
 import torch
 
 from engine.backends.cpu import _native
+from tests.engine.loading.formats.test_gguf import SHAPE, TYPES, write_gguf
+from tests.support import models
 from tests.support.families import HYBRIDS, model_of
-from tests.support.models import Reply, all_logits, engine_for, random_tokens, save_model
+from tests.support.models import Reply, all_logits, random_tokens, save_model
 from tests.support.nanochat import save_run
 
+pytestmark = pytest.mark.slow
 PROMPTS = [random_tokens(length, seed=length) for length in (1, 16, 47, 250, 257, 530)]
 
 
@@ -15,11 +18,23 @@ def ask(engine, prompt, **fields):
     return Reply(engine, prompt, top_logprobs=3, seed=5, max_tokens=60, ignore_eos=True, **fields)
 
 
-@pytest.fixture(scope="module", params=["llama", *HYBRIDS, "nanochat"])
+def engine_for(tiny, **options):
+    """Each start packs the weights afresh, so calibration must not depend on the threads either."""
+    return models.engine_for(**tiny | options, weights_cache_mb=0)
+
+
+@pytest.fixture(scope="module", params=["llama", "int8", "q4_0", *HYBRIDS, "nanochat"])
 def tiny(request, tmp_path_factory):
-    if request.param == "nanochat":
-        return save_run(tmp_path_factory.mktemp("nanochat"))
-    return save_model(tmp_path_factory.mktemp("model"), model_of(request.param))
+    """The options that load a model."""
+    folder = tmp_path_factory.mktemp("model")
+    match request.param:
+        case "nanochat":
+            return {"model": save_run(folder), "precision": "w8a8"}
+        case "q4_0":
+            return {"model": write_gguf(folder / "model.gguf", models.random_model(**SHAPE), TYPES.Q4_0)}
+        case "int8":
+            return {"model": save_model(folder, model_of("llama")), "precision": "int8"}
+    return {"model": save_model(folder, model_of(request.param)), "precision": "w8a8"}
 
 
 @pytest.fixture(scope="module")

@@ -11,10 +11,14 @@ import transformers
 from tokenizers import decoders, pre_tokenizers, trainers
 
 from engine import Engine, EngineOptions, Failed, Output, Request, Sampling, Started
+from engine.backends.cpu import _native
 from engine.loading.assemble import build_loop, load_model
+from engine.loading.native import WITHOUT_BYTE_PRODUCTS
 from engine.sequence import EMPTY_STATE, Sequence, Span
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# What `auto` takes on this CPU, for a model that passes its check.
+USUAL_PRECISION = "int8" if _native.instruction_sets()[0] in WITHOUT_BYTE_PRODUCTS else "w8a8"
 PROSE = " ".join(" ".join(topics[name].split()) for name in sorted(topics))
 MARKERS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 CHATML = (

@@ -11,9 +11,11 @@ from torch.nn.functional import pad
 
 from engine.backends.cpu import _native
 from engine.backends.cpu.cache import TABLES
-from engine.backends.cpu.packing import as_floats, column_statistics, pack, pack_delta, pair_gates
+from engine.backends.cpu.packers import Packed, Packer, Request
+from engine.backends.cpu.packing import as_floats, pack_delta
 from engine.backends.kv_layout import KVLayout
 from engine.models.architecture import Activation, DeltaNetShape, ExpertsShape, QueryGrowth, Rotary
+from engine.models.lazy_matrix import LazyMatrix, Weight
 from engine.models.operations import Delta, DeltaRule, Index
 
 
@@ -26,8 +28,9 @@ class Recorded:
 
 
 class NativeOps:
-    def __init__(self, program: _native.Program, layout: KVLayout) -> None:
+    def __init__(self, program: _native.Program, layout: KVLayout, packer: Packer) -> None:
         self.program = program
+        self.packer = packer
         self._layout = layout
         self._idle: defaultdict[int, list[_native.Buffer]] = defaultdict(list)
 
@@ -40,29 +43,29 @@ class NativeOps:
 
     def matrix(
         self,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         activation: Activation | None = None,
         gated: bool = False,
         deltas: Sequence[Delta | None] = (),
     ) -> "NativeMatrix":
-        width = len(weight) // 2 if gated else len(weight)
-        if gated:
-            weight = pair_gates(weight, self.program.lanes)
-            bias = None if bias is None else pair_gates(bias[:, None], self.program.lanes)[:, 0]
-        packed = pack(self.program, weight, bias)
-        packed_deltas = [pack_delta(self.program, packed, each, gated) if each else None for each in deltas]
+        lazy = LazyMatrix.of(weight)
+        packed = self.packer.pack(
+            self.program, Request(lazy, bias, gated, may_split=not gated and not deltas)
+        )
+        matrix = packed.parts[0].matrix
+        packed_deltas = [pack_delta(self.program, matrix, each, gated) if each else None for each in deltas]
+        width = lazy.outputs // 2 if gated else lazy.outputs
         return NativeMatrix(self, packed, width, native_activation(activation), gated, packed_deltas)
 
-    def table(self, weight: Tensor) -> "NativeTable":
-        """The columns are standardised before they are quantised.
-
-        In GPT-2 some columns are nearly constant and are multiplied by huge activations.
-        Plain int8 would round away the small differences between their rows.
-        """
-        mean, spread = column_statistics(weight)
-        packed = pack(self.program, weight, None, lambda rows: as_floats((rows.float() - mean).div_(spread)))
-        return NativeTable(self, packed, len(weight), mean, spread)
+    def table(self, weight: Weight) -> "NativeTable":
+        lazy = LazyMatrix.of(weight)
+        packed = self.packer.pack(self.program, Request(lazy, is_table=True))
+        if packed.statistics is None:
+            mean, spread = torch.zeros(lazy.inputs), torch.ones(lazy.inputs)
+        else:
+            mean, spread = packed.statistics
+        return NativeTable(self, packed.parts[0].matrix, lazy.outputs, mean, spread)
 
     def norm(
         self, weight: Tensor, bias: Tensor | None, epsilon: float, center: bool
@@ -78,11 +81,14 @@ class NativeOps:
         return record
 
     def experts(
-        self, shape: ExpertsShape, inputs: Iterable[Tensor], outputs: Iterable[Tensor], activation: Activation
+        self, shape: ExpertsShape, inputs: Iterable[Weight], outputs: Iterable[Weight], activation: Activation
     ) -> Callable[[Recorded, Recorded], Recorded]:
+        def packed(weight: Weight, gated: bool) -> _native.Matrix:
+            return self.packer.pack(self.program, Request(LazyMatrix.of(weight), gated=gated)).parts[0].matrix
+
         mixture = _native.Mixture(
-            [self.matrix(weight, None, activation, gated=True).packed for weight in inputs],
-            [self.matrix(weight).packed for weight in outputs],
+            [packed(weight, gated=True) for weight in inputs],
+            [packed(weight, gated=False) for weight in outputs],
             native_activation(activation),
             shape.active,
             shape.renormalize,
@@ -193,7 +199,7 @@ class NativeOps:
 @dataclass(frozen=True)
 class NativeMatrix:
     ops: NativeOps
-    packed: _native.Matrix
+    packed: Packed
     outputs: int
     activation: _native.Activation
     gated: bool
@@ -201,10 +207,14 @@ class NativeMatrix:
 
     def __call__(self, x: Recorded, /, residual: Recorded | None = None) -> Recorded:
         out = self.ops.rows(self.outputs)
-        added = residual.buffer if residual else None
-        self.ops.program.linear(
-            x.buffer, self.packed, self.activation, self.gated, added, out.buffer, None, self.deltas
-        )
+        program, first = self.ops.program, 0
+        self.ops.packer.observe(program, self.packed, x.buffer)
+        for shape, matrix in self.packed.parts:
+            width = self.outputs if self.gated else shape.outputs
+            added = residual.buffer.columns(first, width) if residual else None
+            columns = out.buffer.columns(first, width)
+            program.linear(x.buffer, matrix, self.activation, self.gated, added, columns, None, self.deltas)
+            first += width
         return out
 
 

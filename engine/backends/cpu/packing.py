@@ -1,4 +1,4 @@
-"""Prepares weights for the int8 kernels."""
+"""Prepares weights for the native kernels."""
 
 from collections.abc import Callable
 
@@ -9,15 +9,17 @@ from torch.nn.functional import pad
 from engine.backends.cpu import _native
 from engine.models.operations import Delta
 
-# Weights are widened to float32 this many outputs at a time, never a whole table at once.
-PACKED_AT_ONCE = 1024
+# About this many weights are widened at a time. Larger pieces would each take fresh pages from the system.
+PACKED_AT_ONCE = 1 << 20
+# The rows of a table that are summed at a time. The bits of int8 depend on it.
+SUMMED_AT_ONCE = 1024
 # A column's spread is raised until no weight is further than this many spreads from the column's mean.
 # A larger outlier would coarsen the int8 scale of its whole group.
 MOST_SPREADS = 16
 
 
 def column_statistics(weight: Tensor) -> tuple[Tensor, Tensor]:
-    pieces = weight.split(PACKED_AT_ONCE)
+    pieces = weight.split(SUMMED_AT_ONCE)
     mean = torch.stack([piece.float().sum(dim=0) for piece in pieces]).sum(dim=0) / len(weight)
     total, peak = torch.zeros_like(mean), torch.zeros_like(mean)
     for piece in pieces:
@@ -28,9 +30,18 @@ def column_statistics(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 def pair_gates(weight: Tensor, lanes: int) -> Tensor:
     """Put each vector of gates beside the outputs that it multiplies, so that one panel holds both."""
-    halves: Tensor = weight.unflatten(0, (2, -1))
-    halves = pad(halves, (0, 0, 0, -halves.shape[1] % lanes))
+    return paired(weight.unflatten(0, (2, -1)), lanes)
+
+
+def paired(halves: Tensor, lanes: int) -> Tensor:
+    if padding := -halves.shape[1] % lanes:
+        halves = pad(halves, (0, 0, 0, padding))
     return torch.unflatten(halves, 1, (-1, lanes)).transpose(0, 1).flatten(0, 2)
+
+
+def packed_outputs(weight: Tensor, gated: bool, lanes: int) -> int:
+    """With a gated matrix's padding."""
+    return len(weight) + -len(weight) % (2 * lanes) if gated else len(weight)
 
 
 def as_floats(tensor: Tensor) -> Tensor:
@@ -39,14 +50,19 @@ def as_floats(tensor: Tensor) -> Tensor:
 
 def pack(
     program: _native.Program,
+    matrix: _native.Matrix,
     weight: Tensor,
-    bias: Tensor | None,
+    gated: bool = False,
     widen: Callable[[Tensor], Tensor] = as_floats,
-) -> _native.Matrix:
-    packed = program.matrix(len(weight), weight.shape[1], None if bias is None else as_floats(bias))
-    for first in range(0, len(weight), PACKED_AT_ONCE):
-        program.pack(packed, first, widen(weight[first : first + PACKED_AT_ONCE]))
-    return packed
+) -> None:
+    count = (PACKED_AT_ONCE // (weight.shape[1] * _native.MAX_PANEL) + 1) * _native.MAX_PANEL
+    if gated:
+        halves = weight.unflatten(0, (2, -1)).split(count // 2, dim=1)
+        pieces = (paired(each, program.lanes) for each in halves)
+    else:
+        pieces = (each for each in weight.split(count))
+    for index, piece in enumerate(pieces):
+        program.pack(matrix, index * count, widen(piece))
 
 
 def pack_delta(program: _native.Program, matrix: _native.Matrix, delta: Delta, gated: bool) -> _native.Delta:

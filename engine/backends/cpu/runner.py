@@ -8,6 +8,7 @@ from torch import Tensor
 from engine.backends.cpu import _native
 from engine.backends.cpu.cache import cache_costs, reserve
 from engine.backends.cpu.operations import NativeOps
+from engine.backends.cpu.packers import Packer
 from engine.backends.cpu.primitives import NativePrimitives
 from engine.backends.kv_layout import KVLayout
 from engine.backends.runner import Runner, SampleParams
@@ -23,6 +24,7 @@ from engine.sequence import Span
 MAX_PREFILL_TOKENS = 240
 # Measured with AVX2 on two cores, deep in a context too. Wider vectors and more cores pay less.
 ROW_COST = 0.3
+W8A8_ROW_COST = 0.15
 
 
 def choose_instruction_set(wanted: str) -> str:
@@ -35,39 +37,42 @@ def choose_instruction_set(wanted: str) -> str:
 
 
 class NativeRunner(Runner):
-    def __init__(self, network: Weights | Graph, instruction_set: str, threads: int, max_batch: int) -> None:
+    def __init__(
+        self, network: Weights | Graph, packer: Packer, instruction_set: str, threads: int, max_batch: int
+    ) -> None:
         kv_layers = network.kv_layers if isinstance(network, Graph) else network.architecture.kv_layers
         if any(layer.head_width > _native.MAX_HEAD for layer in kv_layers.values()):
             raise LoadError(f"int8 supports heads up to {_native.MAX_HEAD} wide. Set --precision float32.")
         self.max_rows = MAX_PREFILL_TOKENS + max_batch
-        self.row_cost = 1.0 if instruction_set == "portable" else ROW_COST
         self._reads_previous_tokens = (
             isinstance(network, Weights) and network.architecture.smear_gate_inputs > 0
         )
         self._has_adapters = isinstance(network, Weights) and bool(network.adapters)
         self._layout = KVLayout(kv_layers)
-        self._program = _native.Program(instruction_set, threads, self.max_rows)
-        ops = NativeOps(self._program, self._layout)
+        self.program = _native.Program(instruction_set, threads, self.max_rows)
+        ops = NativeOps(self.program, self._layout, packer)
         # Calling the network records it, and computes nothing.
         if isinstance(network, Graph):
             logits = TracedNetwork(ops, NativePrimitives(ops), network)()
         else:
             logits = Decoder(ops, network)()
-        self._logits = torch.from_numpy(self._program.view(logits.buffer))
-        self.cache_costs = cache_costs(self._program, self._layout)
+        self._logits = torch.from_numpy(self.program.view(logits.buffer))
+        self.cache_costs = cache_costs(self.program, self._layout)
+        if instruction_set != "portable":
+            self.row_cost = W8A8_ROW_COST if packer.share_in("w8a8") > 0.5 else ROW_COST
 
     def allocate_cache(self, sizes: Mapping[Kind, int]) -> CacheStores:
-        return reserve(self._program, self._layout, sizes)
+        return reserve(self.program, self._layout, sizes)
 
     def forward(self, spans: list[Span]) -> Tensor:
         if self._reads_previous_tokens:
-            self._program.set_previous_tokens([span.previous_token for span in spans])
-        self._program.run(spans, [span.sequence.adapter for span in spans] if self._has_adapters else ())
+            self.program.set_previous_tokens([span.previous_token for span in spans])
+        self.program.run(spans, [span.sequence.adapter for span in spans] if self._has_adapters else ())
         return self._logits[: sum(span.sampled for span in spans)]
 
     def sample(self, logits: Tensor, rows: list[int], params: list[SampleParams]) -> list[int]:
         # A tensor would be passed through DLPack, in Python, which costs more than a greedy sample.
-        return self._program.sample(logits.numpy(), rows, params)
+        return self.program.sample(logits.numpy(), rows, params)
 
     def finite_rows(self, logits: Tensor) -> list[bool]:
-        return self._program.finite_rows(logits.numpy())
+        return self.program.finite_rows(logits.numpy())

@@ -14,6 +14,7 @@ from engine.backends.torch.attention import Group, attend, plan_groups
 from engine.backends.torch.cache import PagedCache
 from engine.backends.torch.step import StepLayout
 from engine.models.architecture import Activation, DeltaNetShape, ExpertsShape, QueryGrowth, Rotary
+from engine.models.lazy_matrix import LazyMatrix, Weight
 from engine.models.operations import Delta, DeltaRule, Index
 from engine.sequence import NO_TOKEN, Span
 
@@ -51,7 +52,7 @@ class TorchOps:
 
     def matrix(
         self,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         activation: Activation | None = None,
         gated: bool = False,
@@ -59,7 +60,12 @@ class TorchOps:
     ) -> "TorchMatrix":
         placed = {adapter: self._place_delta(delta) for adapter, delta in enumerate(deltas) if delta}
         return TorchMatrix(
-            self, self.place(weight), None if bias is None else self.place(bias), activation, gated, placed
+            self,
+            self.place(LazyMatrix.of(weight).read()),
+            None if bias is None else self.place(bias),
+            activation,
+            gated,
+            placed,
         )
 
     def _place_delta(self, delta: Delta) -> Delta:
@@ -70,7 +76,7 @@ class TorchOps:
         )
         return Delta(down, up, scale, shift)
 
-    def table(self, weight: Tensor) -> "TorchMatrix":
+    def table(self, weight: Weight) -> "TorchMatrix":
         return self.matrix(weight)
 
     def norm(
@@ -89,7 +95,7 @@ class TorchOps:
         return normalize
 
     def experts(
-        self, shape: ExpertsShape, inputs: Iterable[Tensor], outputs: Iterable[Tensor], activation: Activation
+        self, shape: ExpertsShape, inputs: Iterable[Weight], outputs: Iterable[Weight], activation: Activation
     ) -> Callable[[Tensor, Tensor], Tensor]:
         gated_inputs = [self.matrix(weight, None, activation, gated=True) for weight in inputs]
         projections = [self.matrix(weight) for weight in outputs]

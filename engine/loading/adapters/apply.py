@@ -12,7 +12,8 @@ from engine.loading.adapters.adapter import Adapter
 from engine.loading.adapters.matching import Matching, Target
 from engine.loading.checkpoint import DecoderNetwork, Network, UserNetwork
 from engine.models.adapters import AdapterWeights
-from engine.models.weights import StoredTensor, Weights
+from engine.models.stored_tensor import StoredTensor
+from engine.models.weights import Weights
 
 
 def adapt_weights(adapter: Adapter, base: Weights) -> AdapterWeights:

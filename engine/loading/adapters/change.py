@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from engine.models.adapters import LowRank
-from engine.models.weights import StoredTensor
+from engine.models.stored_tensor import StoredTensor
 
 
 @dataclass

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from engine.errors import LoadError
 from engine.models.families.hub_config import Size
-from engine.models.weights import StoredTensor, Tensors
+from engine.models.stored_tensor import StoredTensor
+from engine.models.weights import Tensors
 
 SCALE_SUFFIX = "_scale_inv"
 

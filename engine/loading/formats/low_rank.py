@@ -7,7 +7,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from engine.errors import LoadError
-from engine.models.weights import StoredTensor, Tensors
+from engine.models.stored_tensor import StoredTensor
+from engine.models.weights import Tensors
 
 
 class Band(NamedTuple):

@@ -16,7 +16,8 @@ from engine.models.families.hyperparameters import Hyperparameters
 from engine.models.families.layouts import OWN_CLASS, gpt_with
 from engine.models.families.trainers import Heads, Keys, Sizes, Trainer
 from engine.models.rotary import Positive, Rope, rotary
-from engine.models.weights import StoredTensor, Tensors, Weights
+from engine.models.stored_tensor import StoredTensor
+from engine.models.weights import Tensors, Weights
 
 KEYS = Keys(
     layers="n_layer", width="n_embd", heads="n_head", kv_heads="n_query_groups", head_width="head_size",

@@ -13,7 +13,8 @@ from engine.models.families.hyperparameters import Hyperparameters
 from engine.models.families.layouts import OWN_CLASS, llama_with
 from engine.models.families.qwen import EXPERTS, SHARED_EXPERT
 from engine.models.families.trainers import Keys, Sizes, Trainer, shape_of
-from engine.models.weights import StoredTensor, Tensors, Weights
+from engine.models.stored_tensor import StoredTensor
+from engine.models.weights import Tensors, Weights
 
 DENSE = replace(llama_with(EXPERTS), way_out=OWN_CLASS)
 WITH_SHARED_EXPERT = replace(llama_with(EXPERTS | SHARED_EXPERT), way_out=OWN_CLASS)

@@ -17,7 +17,8 @@ from engine.models.families.layouts import OWN_CLASS, gpt_with
 from engine.models.families.nanochat import NanochatConfig, nanochat
 from engine.models.families.trainers import shape_of
 from engine.models.rotary import Positive
-from engine.models.weights import StoredTensor, Tensors, Weights
+from engine.models.stored_tensor import StoredTensor
+from engine.models.weights import Tensors, Weights
 
 EMBEDDING = "transformer.wte.weight"
 FIRST_QUERIES = "transformer.h.0.attn.c_q.weight"

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.support.models import engine_for
+from tests.support.models import USUAL_PRECISION, engine_for
 from tests.support.puppets import script
 from tests.support.serving import CHAT, serving, user
 
@@ -150,6 +150,6 @@ def test_defaults_come_from_the_settings_and_are_listed(tiny, client):
         assert [each["id"] for each in own.get("/v1/models").json()["data"]] == ["org/one", "two"]
     assert (card["context_length"], card["precision"], card["default_sampling"]["max_tokens"]) == (
         1024,
-        "int8",
+        USUAL_PRECISION,
         5,
     )

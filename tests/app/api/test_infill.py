@@ -104,6 +104,6 @@ def test_truncation_keeps_what_is_nearest_to_the_gap(tmp_path, before, after, ke
 @pytest.mark.slow
 def test_the_real_granite_fills_a_gap_with_a_name_that_only_the_suffix_has():
     suffix = "(n):\n    return n * factorial(n - 1) if n else 1\n"
-    with command("ibm-granite/granite-4.0-350m", "--device", "cpu") as client:
+    with command("ibm-granite/granite-4.0-350m", "--precision", "int8") as client:
         [choice] = complete(client, prompt="def", suffix=suffix).json()["choices"]
     assert (choice["text"], choice["finish_reason"]) == (" factorial", "stop")

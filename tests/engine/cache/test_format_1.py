@@ -26,6 +26,10 @@ def with_fixed_weights(model):
 @pytest.mark.parametrize(("family", "changes", "prefix"), WRITTEN_BY_FORMAT_1)
 def test_a_block_has_the_name_that_format_1_gave_it(tmp_path, family, changes, prefix):
     folder = save_model(tmp_path / "model", with_fixed_weights(random_model(family, **changes)))
-    with engine_for(folder, cache_dir=str(tmp_path / "cache"), instruction_set="portable") as engine:
-        Reply(engine, list(range(20)), max_tokens=1).wait()
+    # The second start takes its weights from the cache of packed ones.
+    for _ in range(2):
+        with engine_for(
+            folder, cache_dir=str(tmp_path / "cache"), instruction_set="portable", precision="int8"
+        ) as engine:
+            Reply(engine, list(range(20)), max_tokens=1).wait()
     assert [path.name for path in (tmp_path / "cache").iterdir()] == [f"{prefix}-{FIRST_BLOCK}.kv"]

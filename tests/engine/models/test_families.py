@@ -20,6 +20,7 @@ from tests.support.models import (
     span_of,
 )
 
+pytestmark = pytest.mark.slow
 NEW_SPELLINGS = {"rope_parameters", "layer_types", "no_rope_layers", "per_layer_config"}
 
 
@@ -37,11 +38,13 @@ def test_logits_match_transformers(tmp_path, case):
     model, tokens = model_of(case), random_tokens(300)
     expected = expected_logits(model, tokens)
     save_model(tmp_path, model, max_shard_size="100KB")
-    engine = engine_for(tmp_path)
-    assert engine.model.runs_on.startswith("native")
     # Some of these random networks magnify any rounding, as when it makes a token choose another expert.
     rounding_error = mean_kl(expected, expected_logits(rounded_to_int8(model), tokens))
-    assert mean_kl(expected, all_logits(engine, tokens)) < 2 * rounding_error
+    # w8a8 rounds the activations as coarsely as the weights, which doubles the error.
+    for precision, allowance in (("int8", 2), ("w8a8", 4)):
+        engine = engine_for(tmp_path, precision=precision)
+        assert engine.model.runs_on.startswith("native")
+        assert mean_kl(expected, all_logits(engine, tokens)) < allowance * rounding_error
 
     new = json.loads((tmp_path / "config.json").read_text())
     old = {key: new[key] for key in new.keys() - NEW_SPELLINGS} | CASES[case][1]

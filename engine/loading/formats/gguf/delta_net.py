@@ -1,8 +1,9 @@
 """Brings a Gated DeltaNet's tensors back to the form that transformers has."""
 
-from engine.loading.formats.gguf.tensors import joined, mapped, reordered, required
+from engine.loading.formats.gguf.tensors import joined_projections, mapped, reordered, required
 from engine.models.architecture import Architecture, DeltaNetShape
-from engine.models.weights import StoredTensor, Tensors
+from engine.models.stored_tensor import StoredTensor
+from engine.models.weights import Tensors
 
 # Newer converters fuse each of these pairs of input projections.
 PROJECTIONS = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
@@ -28,7 +29,7 @@ def restore_layer(tensors: dict[str, StoredTensor], prefix: str, shape: DeltaNet
 
     pieces = pop_projections(tensors, prefix)
     order = chained(qkv, values, heads, heads)  # then the gates, the strengths and the decays
-    tensors[f"{prefix}ssm_in.weight"] = reordered(" + ".join(pieces), joined(pieces), order)
+    tensors[f"{prefix}ssm_in.weight"] = reordered(" + ".join(pieces), joined_projections(pieces), order)
     reorder("ssm_conv1d.weight", qkv)
     reorder("ssm_out.weight", values, dim=-1)
     reorder("ssm_dt.bias", heads)

@@ -12,11 +12,15 @@ import torch
 from engine.errors import LoadError
 from engine.loading.formats.gguf.header import Header, TensorEntry, read_header
 from engine.loading.gguf_names import parts_of
-from engine.models.weights import StoredTensor, Tensors
+from engine.models.lazy_matrix import Run
+from engine.models.stored_tensor import StoredTensor
+from engine.models.weights import Tensors, not_finite
 
 # Gemma 4 E2B has over two billion values in this table, which would take 9 GB in float32.
 HUGE_TABLE = "per_layer_token_embd.weight"
 ROWS_AT_ONCE = 4096
+# The formats that the native kernels run as they are, and where a block of each has its float16 scales.
+SCALE_OFFSETS = {"Q4_0": (0,), "Q5_0": (0,), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}
 
 
 class GgufContent(NamedTuple):
@@ -30,7 +34,7 @@ def read_gguf(path: Path) -> GgufContent:
     """`path` may be any part of a split file. The first part holds the fields."""
     header = read_header(path)
     fields, entries = join_parts(path, header) if header.fields.get("split.count", 1) > 1 else header
-    tensors = {entry.name: StoredTensor(entry.shape, partial(read_tensor, entry)) for entry in entries}
+    tensors = {entry.name: stored(entry) for entry in entries}
     files = tuple(dict.fromkeys(entry.file.path for entry in entries))
     return GgufContent(fields, tensors, low_bit_format(entries), files)
 
@@ -57,13 +61,28 @@ def join_parts(named: Path, named_header: Header) -> Header:
 
 
 def low_bit_format(entries: list[TensorEntry]) -> str | None:
-    """The commonest format among the tensors of under 8 bits a weight."""
-    formats = Counter(
-        f"{8 * entry.size // math.prod(entry.shape)}-bit weights ({entry.kind.name})"
-        for entry in entries
-        if entry.size < math.prod(entry.shape)
+    """Of the formats with under 8 bits a weight, the one that holds the most weights."""
+    weights: Counter[str] = Counter()
+    for entry in entries:
+        weights[entry.kind.name] += math.prod(entry.shape)
+    low_bit = {entry.kind.name for entry in entries if entry.size < math.prod(entry.shape)}
+    return max(sorted(low_bit), key=weights.__getitem__, default=None)
+
+
+def stored(entry: TensorEntry) -> StoredTensor:
+    is_low_bit = entry.kind.name in SCALE_OFFSETS
+    return StoredTensor(
+        entry.shape, partial(read_tensor, entry), partial(read_blocks, entry) if is_low_bit else None
     )
-    return max(formats, key=formats.__getitem__, default=None)
+
+
+def read_blocks(entry: TensorEntry) -> list[Run]:
+    content = torch.from_numpy(entry.file.read_bytes(entry.offset, entry.size))
+    _, block_bytes = gguf.GGML_QUANT_SIZES[entry.kind]
+    halves = content.view(torch.float16).view(-1, block_bytes // 2)
+    if not all(halves[:, offset // 2].isfinite().all() for offset in SCALE_OFFSETS[entry.kind.name]):
+        raise not_finite(entry.name)
+    return [Run(entry.kind.name.lower(), content.view(math.prod(entry.shape[:-1]), -1))]
 
 
 def read_tensor(entry: TensorEntry) -> torch.Tensor:

@@ -1,14 +1,14 @@
 """Undoes what a converter did to tensors. Nothing is read until a back end takes the result."""
 
 from collections.abc import Callable, Mapping, Sequence
-from operator import itemgetter
 
 import torch
 from torch import Tensor
 
 from engine.loading.formats.gguf.keys import refusal
 from engine.models.architecture import Architecture, AttentionShape
-from engine.models.weights import StoredTensor, Tensors
+from engine.models.stored_tensor import StoredTensor, joined
+from engine.models.weights import Tensors
 
 
 def has_tensor(tensors: Tensors, ending: str) -> bool:
@@ -28,13 +28,10 @@ def mapped(
     return StoredTensor(shape or tensor.shape, lambda: change(tensor.read()))
 
 
-def joined(pieces: Mapping[str, StoredTensor]) -> StoredTensor:
-    """The rows of each, one after another."""
-    shapes = [piece.shape for piece in pieces.values()]
-    if len({shape[1:] for shape in shapes}) > 1:
+def joined_projections(pieces: Mapping[str, StoredTensor]) -> StoredTensor:
+    if len({piece.shape[1:] for piece in pieces.values()}) > 1:
         raise refusal(f"The tensors {' and '.join(pieces)} differ in width.")
-    rows = sum(shape[0] for shape in shapes)
-    return StoredTensor((rows, *shapes[0][1:]), lambda: torch.cat([each.read() for each in pieces.values()]))
+    return joined(list(pieces.values()))
 
 
 def reordered(name: str, tensor: StoredTensor, order: Sequence[int], dim: int = 0) -> StoredTensor:
@@ -42,6 +39,11 @@ def reordered(name: str, tensor: StoredTensor, order: Sequence[int], dim: int = 
         raise refusal(
             f"The tensor {name} has the shape {list(tensor.shape)}, but the keys give {len(order)}."
         )
+    if list(order) == list(range(len(order))):
+        return tensor
+    if dim == 0:
+        return tensor.rows(order)
+    # Low-bit blocks run along a row, so its columns can move only once it is widened.
     return mapped(tensor, lambda values: values.index_select(dim, torch.tensor(order)))
 
 
@@ -56,7 +58,5 @@ def with_separate_qkv(tensors: Tensors, shape: Architecture) -> Tensors:
         for kind in ("weight", "bias"):
             if fused := result.pop(f"blk.{index}.attn_qkv.{kind}", None):
                 for letter, span in spans.items():
-                    rows = len(range(fused.shape[0])[span])
-                    piece = mapped(fused, itemgetter(span), (rows, *fused.shape[1:]))
-                    result[f"blk.{index}.attn_{letter}.{kind}"] = piece
+                    result[f"blk.{index}.attn_{letter}.{kind}"] = fused.rows(range(fused.shape[0])[span])
     return result

@@ -104,7 +104,8 @@ def test_a_schema_that_proves_too_complex_in_mid_reply_is_the_clients_error(real
     assert ask(800).status_code == 200
     refusal = ask(2500)
     assert (refusal.status_code, refusal.json()["error"]["code"]) == (400, "invalid_json_schema")
-    assert "proved too complex" in refusal.text
+    # On a slow machine, the trial before the reply already runs out of time.
+    assert "too complex" in refusal.text
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_nothink", "gemma4"])

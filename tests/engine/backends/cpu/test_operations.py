@@ -6,6 +6,7 @@ import torch
 from engine.backends.cpu import _native
 from engine.backends.cpu.cache import cache_costs, reserve
 from engine.backends.cpu.operations import NativeOps
+from engine.backends.cpu.packers import Int8Packer
 from engine.backends.kv_layout import KVLayout
 from engine.backends.torch.cache import PagedCache
 from engine.backends.torch.operations import TorchOps
@@ -25,7 +26,7 @@ def compare(request):
     def run(network, widths, steps, kv_layer=None, tolerance=1e-5, has_state=False):
         layout = KVLayout({0: kv_layer} if kv_layer else {})
         program = _native.Program(request.param, 3, 400)
-        native = NativeOps(program, layout)
+        native = NativeOps(program, layout, Int8Packer())
         buffers = [native.rows(width) for width in widths]
         torch.manual_seed(0)
         recorded = network(native)(*buffers) if has_state else network(native, *buffers)
@@ -267,7 +268,7 @@ def test_attention_over_chunks_and_segments(compare, heads, kv_heads, width, win
 def test_indices_out_of_range_never_reach_a_kernel(bad):
     program = _native.Program("portable", 1, 4)
     layout = KVLayout({0: KVLayer(1, 2, None)})
-    ops = NativeOps(program, layout)
+    ops = NativeOps(program, layout, Int8Packer())
     ops.convolution(torch.ones(8, 2), None)(ops.table(torch.ones(64, 8)).embed("token"))
     reserve(program, layout, {"full": 4, "state": 4})
     with pytest.raises(ValueError, match=r"out of range|too few"):

@@ -14,6 +14,7 @@ from engine import LoadError, locate
 from engine.loading.tokenizers.gguf import gguf_vocabulary
 from tests.support.checkpoints import sentencepiece_processor
 from tests.support.families import LLAMA3, YARN, expected_logits
+from tests.support.low_bit import K_FORMATS, random_blocks
 from tests.support.models import (
     CHATML,
     REAL_MODEL,
@@ -48,6 +49,7 @@ def byte_level_fields(described, pre):
 
 
 def write_gguf(path, model, kind=TYPES.F32, family=None, **extra):
+    """`kind` may be a function of a matrix's name. A matrix in a K format gets random weights."""
     config = model.config
     writer = gguf.GGUFWriter(path, family or config.model_type)
     writer.add_block_count(config.num_hidden_layers)
@@ -78,9 +80,10 @@ def write_gguf(path, model, kind=TYPES.F32, family=None, **extra):
         if config.model_type == "llama" and ("q_proj" in name or "k_proj" in name):
             values = values.unflatten(0, (-1, 16))[:, side_by_side].flatten(0, 1)
         own = kind if values.dim() == 2 else TYPES.F32
-        writer.add_tensor(
-            names.get_name(name, (".weight", ".bias")), gguf.quantize(values.numpy(), own), raw_dtype=own
-        )
+        if callable(own):
+            own = own(name)
+        stored = random_blocks(own, *values.shape) if own in K_FORMATS else gguf.quantize(values.numpy(), own)
+        writer.add_tensor(names.get_name(name, (".weight", ".bias")), stored, raw_dtype=own)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -104,12 +107,15 @@ def test_logits_match_transformers(tmp_path, family, changes):
     assert (engine.model.chat_template, engine.model.end_tokens) == (CHATML, {0, 2})
 
 
-@pytest.mark.parametrize(("kind", "bound"), [(TYPES.BF16, 2e-3), (TYPES.Q8_0, 2e-3), (TYPES.Q4_0, 0.2)])
-def test_narrow_weights_are_widened_and_4_bit_ones_say_so(tmp_path, kind, bound):
+@pytest.mark.parametrize(
+    ("kind", "bound"), [(TYPES.BF16, 2e-3), (TYPES.Q8_0, 2e-3), (TYPES.Q4_0, 0.2), (TYPES.Q4_1, 0.2)]
+)
+def test_a_low_bit_format_without_kernels_is_widened_and_says_so(tmp_path, kind, bound):
     model, tokens = random_model(**SHAPE), random_tokens(100)
     engine = engine_for(write_gguf(tmp_path / "model.gguf", model, kind))
     assert mean_kl(expected_logits(model, tokens), all_logits(engine, tokens)) < bound
-    assert ("4-bit weights (Q4_0) are widened to int8" in str(engine.model.notices)) == (kind == TYPES.Q4_0)
+    assert ("weights are widened" in str(engine.model.notices)) == (kind == TYPES.Q4_1)
+    assert (engine.model.precision == "q4_0") == (kind == TYPES.Q4_0)
 
 
 @pytest.mark.parametrize(
@@ -127,6 +133,31 @@ def test_narrow_weights_are_widened_and_4_bit_ones_say_so(tmp_path, kind, bound)
 def test_what_is_not_supported_is_named(tmp_path, changes, cause):
     with pytest.raises(LoadError, match=cause):
         engine_for(write_gguf(tmp_path / "model.gguf", random_model(**SHAPE), **changes))
+
+
+def as_q4_k_m(name):
+    """llama.cpp's recipe gives some matrices more bits, among them a part of the fused projection."""
+    return TYPES.Q6_K if any(part in name for part in ("v_proj", "down_proj", "embed")) else TYPES.Q4_K
+
+
+def with_unlike_gates(name):
+    return {"gate_proj": TYPES.Q5_K, "k_proj": TYPES.Q8_0, "o_proj": TYPES.F16}.get(
+        name.split(".")[-2], TYPES.Q4_K
+    )
+
+
+@pytest.mark.parametrize("kind", [TYPES.Q4_0, TYPES.Q5_0, *K_FORMATS, as_q4_k_m, with_unlike_gates])
+def test_a_low_bit_file_keeps_its_own_rounding(tmp_path, kind):
+    shape = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 16, "num_attention_heads": 16}
+    model, tokens = random_model(**shape, tie_word_embeddings=True), random_tokens(60)
+    path = write_gguf(tmp_path / "model.gguf", model, kind)
+    engine = engine_for(path)
+    assert engine.model.precision == ("q4_k" if callable(kind) else kind.name.lower())
+    logits = all_logits(engine, tokens)
+    assert mean_kl(all_logits(engine_for(path, precision="float32"), tokens), logits) < 0.01
+    # This start takes the packed weights from the cache.
+    assert torch.equal(all_logits(engine_for(path, threads=3), tokens, chunk=1), logits)
+    assert engine_for(path, precision="int8").model.precision == "int8"
 
 
 def test_a_llama_file_may_have_keys_that_llama_cpp_ignores(tmp_path):

@@ -12,7 +12,7 @@ import torch
 from engine import LoadError
 from tests.support.checkpoints import save_checkpoint, write_tokenizer
 from tests.support.home_made import Config, Llama2c, NanoGpt, SmolGpt
-from tests.support.models import all_logits, engine_for, mean_kl, perturbed, random_tokens
+from tests.support.models import USUAL_PRECISION, all_logits, engine_for, mean_kl, perturbed, random_tokens
 
 LLAMA_ARGS = {"dim": 40, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2, "vocab_size": 403, "max_seq_len": 64}
 
@@ -70,7 +70,7 @@ def test_logits_match_the_trainers_own(tmp_path, case, prefix):
     )
     engine = engine_for(path)
     assert mean_kl(expected, all_logits(engine, tokens)) < 1e-3
-    assert (engine.model.context, engine.model.precision) == (64, "int8")
+    assert (engine.model.context, engine.model.precision) == (64, USUAL_PRECISION)
 
 
 class Trap:

@@ -9,7 +9,7 @@ from engine import LoadError
 from engine.backends.fallback.module import logits_in
 from tests.support import home_made, styles
 from tests.support.checkpoints import own_class, save_checkpoint
-from tests.support.models import Reply, all_logits, engine_for, mean_kl, random_tokens
+from tests.support.models import USUAL_PRECISION, Reply, all_logits, engine_for, mean_kl, random_tokens
 
 TRACED = [
     "HeadByHead", "TorchLayers", "MultiheadModule", "ComplexRotary", "Einsums", "Alibi", "Windowed",
@@ -56,7 +56,7 @@ def test_a_class_of_any_style_is_traced_and_matches_itself(tmp_path, name):
     torch.testing.assert_close(all_logits(exact, TOKENS, chunk=37), expected, atol=1e-4, rtol=1e-4)
 
     native = engine_for(**served)
-    assert (native.model.precision, native.model.runs_on.split(",")[0]) == ("int8", "native")
+    assert (native.model.precision, native.model.runs_on.split(",")[0]) == (USUAL_PRECISION, "native")
     logits = all_logits(native, TOKENS)
     assert mean_kl(expected, logits) < 1e-3
     assert torch.equal(all_logits(native, TOKENS, chunk=1), logits)

@@ -15,7 +15,8 @@ from engine.loading.formats.gguf.families.family import (
 from engine.loading.formats.gguf.keys import Keys, refusal
 from engine.loading.formats.gguf.tensors import has_tensor, required
 from engine.models.architecture import Architecture, Part
-from engine.models.weights import StoredTensor, Tensors
+from engine.models.stored_tensor import StoredTensor
+from engine.models.weights import Tensors
 
 LOCAL_ROPE_BASE = 10_000.0
 
