@@ -69,6 +69,10 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     draft_tokens: Annotated[
         int, Meta(ge=0, le=32, description="The most draft tokens a step in speculative decoding; 0 is off.")
     ] = 7
+    draft_model: Annotated[
+        Annotated[str, Meta(min_length=1)] | None,
+        Meta(description="A small model with the same tokenizer, which drafts tokens for this one."),
+    ] = None
     max_queue: Annotated[int, Meta(ge=0, description="Requests that may wait beyond the batch.")] = 2048
     stall_seconds: Annotated[
         float, Meta(gt=0, le=1e6, description="How long one step may take before the engine is given up.")

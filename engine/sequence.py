@@ -58,6 +58,12 @@ class Sequence:
         """The first position whose logits are needed. It has to be computed, even if it is cached."""
         return len(self.tokens) - 1 if self.score_from is None else self.score_from
 
+    def empty_copy(self) -> "Sequence":
+        """For another model's cache. It shares prefixes with the same others as this one does."""
+        copy = Sequence([], owner=self.owner)
+        copy._root_digest = self._root_digest
+        return copy
+
     def shift(self, start: int, count: int) -> None:
         """Drop tokens from the middle, always at the same `start`. The sequence must hold no blocks."""
         del self.tokens[start : start + count]

@@ -17,7 +17,16 @@ from app.config.settings import Settings
 from app.errors import StartupError
 
 PREFIX = "RUSHLIGHT_"
-PATHS = ("model", "tokenizer", "model_class", "chat_template", "cache_dir", "data_dir", "weights_cache")
+PATHS = (
+    "model",
+    "draft_model",
+    "tokenizer",
+    "model_class",
+    "chat_template",
+    "cache_dir",
+    "data_dir",
+    "weights_cache",
+)
 
 
 class Setting(NamedTuple):

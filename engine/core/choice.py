@@ -55,10 +55,14 @@ class Choice:
         kept = min(self.job.request.keeps or 0, 3 * length // 4)
         self.sequence.shift(kept, (length - kept + 1) // 2)
 
-    def draft(self, limit: int, min_acceptance: float) -> list[int]:
+    @property
+    def draft_room(self) -> int:
         room = min(self._tokens_left, self._context - len(self.sequence.tokens))
         # The reply's last token is sampled but never computed, so it needs no row.
-        limit = max(min(limit, room - 1), 0)
+        return max(room - 1, 0)
+
+    def draft(self, limit: int, min_acceptance: float) -> list[int]:
+        limit = min(limit, self.draft_room)
         forced = self.sampler_state.forced_tokens()[:limit]
         return forced or self._drafter.draft(self.sampler_state.tokens, limit, min_acceptance)
 

@@ -25,7 +25,7 @@ DISK_WAIT_SECONDS = 0.05
 
 class Loop:
     def __init__(
-        self, models: tuple[Model, ...], executor: Executor, scheduler: Scheduler, draft_tokens: int
+        self, models: tuple[Model, ...], executor: Executor, scheduler: Scheduler, speculator: Speculator
     ) -> None:
         self.models = models
         self.scheduler = scheduler
@@ -33,7 +33,7 @@ class Loop:
         self.steps = 0
         self._executor = executor
         self._pacer = Pacer(executor.runner.max_rows - scheduler.max_batch)
-        self._speculator = Speculator(draft_tokens, executor.runner.row_cost)
+        self._speculator = speculator
 
     def run(self, next_arrivals: Callable[[], list[Job] | None]) -> None:
         """Step until `next_arrivals` returns None. It blocks while there is nothing to do."""
@@ -80,7 +80,10 @@ class Loop:
         ]
         began = time.perf_counter()
         result = self._executor.launch(batch).result()
-        self._pacer.record(sum(chunks), time.perf_counter() - began)
+        seconds = time.perf_counter() - began
+        self._pacer.record(sum(chunks), seconds)
+        if not chunks:
+            self._speculator.record_step(seconds)
         return result
 
     def _postprocess(self, batch: list[BatchEntry], step: StepResult) -> None:

@@ -10,16 +10,19 @@ from msgspec.structs import replace
 from engine.audio import Codes
 from engine.backends.runner import Runner
 from engine.cache.limits import CacheLimits
+from engine.core.draft_model import DraftModel
 from engine.core.executor import Executor
 from engine.core.loop import Loop
 from engine.core.scheduler import Scheduler
 from engine.core.serial_scheduler import SerialScheduler
+from engine.core.speculation import Speculator
 from engine.loading.adapters.adapter import Adapter, Vocabularies, read_adapter
 from engine.loading.adapters.apply import merge_into_module, merged_network, side_by_side
 from engine.loading.backend import Backend
 from engine.loading.backend_choice import load_backend
 from engine.loading.cache import CacheMemory, allocate_cache, build_manager
 from engine.loading.checkpoint import Checkpoint, DecoderNetwork, Network, Vocabulary
+from engine.loading.draft import MAX_DRAFTED_REPLIES, check_can_draft, check_can_verify, draft_options
 from engine.loading.end_tokens import find_endings
 from engine.loading.formats.detect import open_checkpoint
 from engine.loading.hub import locate_tokenizer
@@ -31,6 +34,7 @@ from engine.loading.tokenizers.files import read_vocabulary
 from engine.loading.tokenizers.fit import fit_to_embedding
 from engine.model import Model
 from engine.options import EngineOptions
+from engine.sequence import Sequence as CachedSequence
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class LoadedModel:
     models: tuple[Model, ...]  # the one that was named, and any adapters that are served beside it
     runner: Runner
     cache: CacheMemory
+    draft: "LoadedModel | None" = None
 
     @property
     def model(self) -> Model:
@@ -49,6 +54,9 @@ def load_model(options: EngineOptions, limits: CacheLimits | None = None) -> Loa
     # The settings are checked first, so that a mistake in them is reported before a download.
     choose_device(options)
     codes = Codes.of(options)
+    drafting = draft_options(options)
+    # It goes first, since it is quick to load, and so that the served model's cache is sized by what is left.
+    draft = load_model(drafting) if drafting else None
 
     base, sources = find_sources(options)
     adapters = [read_adapter(each.name, each.adapter) if each.adapter else None for each in sources]
@@ -70,6 +78,8 @@ def load_model(options: EngineOptions, limits: CacheLimits | None = None) -> Loa
         if index == 0:
             notices = (*source.notices, *base_checkpoint.notices, *backend.notices)
             notices += (*vocabulary.notices, *cache.notices)
+            if draft:
+                notices += (f"{draft.model.name} drafts for it, at {draft.model.precision}.",)
         return Model(
             name=source.name,
             parameters=backend.parameters,
@@ -90,7 +100,11 @@ def load_model(options: EngineOptions, limits: CacheLimits | None = None) -> Loa
             adapter_digest=adapter.digest if adapter else "",
         )
 
-    return LoadedModel(tuple(map(describe, range(len(sources)))), backend.runner, cache)
+    models = tuple(map(describe, range(len(sources))))
+    if draft:
+        check_can_verify(models[0], backend.runner)
+        check_can_draft(draft.model, draft.runner, models[0])
+    return LoadedModel(models, backend.runner, cache, draft)
 
 
 def checkpoints_of(adapters: Sequence[Adapter | None], base: Checkpoint) -> list[Checkpoint]:
@@ -137,8 +151,22 @@ def load_weights(
 
 def build_loop(loaded: LoadedModel, options: EngineOptions) -> Loop:
     end_tokens = frozenset[int]().union(*(model.end_tokens for model in loaded.models))
-    cache = build_manager(loaded.cache, loaded.runner, end_tokens)
+    draft_model = build_draft_model(loaded.draft, loaded.models) if loaded.draft else None
+
+    def release(sequence: CachedSequence) -> None:
+        loaded.runner.release(sequence)
+        if draft_model:
+            draft_model.release(sequence)
+
+    cache = build_manager(loaded.cache, loaded.runner, end_tokens, release)
     scheduler = Scheduler(cache, options.max_batch)
     if loaded.runner.serial:
         scheduler = SerialScheduler(cache, options.max_batch, *loaded.runner.serial)
-    return Loop(loaded.models, Executor(loaded.models, loaded.runner), scheduler, options.draft_tokens)
+    speculator = Speculator(options.draft_tokens, loaded.runner.row_cost, draft_model)
+    return Loop(loaded.models, Executor(loaded.models, loaded.runner), scheduler, speculator)
+
+
+def build_draft_model(draft: LoadedModel, served: Sequence[Model]) -> DraftModel:
+    cache = build_manager(draft.cache, draft.runner, draft.model.end_tokens, draft.runner.release)
+    vocab_size = min(model.size for model in (draft.model, *served))
+    return DraftModel(draft.runner, Scheduler(cache, MAX_DRAFTED_REPLIES), vocab_size, draft.model.context)

@@ -1,6 +1,7 @@
 """Sizes a model's cache, and builds it around the back end's memory."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from engine.loading.backend import Backend
 from engine.loading.machine import free_memory
 from engine.loading.placement import MIB, choose_device
 from engine.options import EngineOptions
-from engine.sequence import BLOCK_TOKENS, blocks_for
+from engine.sequence import BLOCK_TOKENS, Sequence, blocks_for
 
 # A CPU's memory is shared with everything else on the machine. A GPU's is ours, less the activations.
 CACHE_SHARE = {"cpu": 0.4, "mps": 0.4, "cuda": 0.7}
@@ -85,7 +86,9 @@ def size_cache(options: EngineOptions, window: int, runner: Runner, available: i
     return sizer.fill(budget, context), context
 
 
-def build_manager(memory: CacheMemory, runner: Runner, end_tokens: frozenset[int]) -> CacheManager:
+def build_manager(
+    memory: CacheMemory, runner: Runner, end_tokens: frozenset[int], on_free: Callable[[Sequence], None]
+) -> CacheManager:
     pools = {
         kind: BlockPool(size, caches_prefixes=memory.stores is not None)
         for kind, size in memory.sizes.items()
@@ -96,4 +99,4 @@ def build_manager(memory: CacheMemory, runner: Runner, end_tokens: frozenset[int
     if "state" in pools:
         parts.append(RecurrentStates(pools["state"], pools["full"], end_tokens))
     disk = DiskTier(memory.files, parts, memory.stores) if memory.files and memory.stores else None
-    return CacheManager(parts, disk, on_free=runner.release)
+    return CacheManager(parts, disk, on_free)

@@ -1,0 +1,158 @@
+"""Drafts with a small model, which follows each sequence in a cache of its own."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from statistics import fmean, median
+from time import perf_counter
+
+from torch import Tensor
+
+from engine.backends.runner import Runner
+from engine.core.scheduler import Scheduler
+from engine.sequence import Sequence, Span
+
+# The draft model reads a prompt only once drafts are wanted, and this much of it in each step.
+CATCH_UP_TOKENS = 128
+# Drafts that pay make each step worth more than one token, so a further one must repay more than its cost.
+MARGIN = 1.5
+# While drafts do not pay, about this share of the time goes on trials, so that they can start again.
+TRIAL_SHARE = 0.02
+PRIOR_ACCEPTANCE = 0.6
+PRIOR_WEIGHT = 4.0  # in observed tokens
+DECAY = 0.97  # of earlier observations, at each new one
+# What a pass of the draft model is taken to cost, as a share of a step, until both have been timed.
+PRIOR_COST = 0.1
+TIMINGS_KEPT = 15
+
+
+@dataclass
+class Follower:
+    """The draft model's copy of a sequence, and how well it has guessed that sequence so far."""
+
+    sequence: Sequence
+    guesses: list[tuple[int, float]] = field(default_factory=list)  # each token, with its probability
+    _proposed: float = PRIOR_WEIGHT
+    _accepted: float = PRIOR_WEIGHT * PRIOR_ACCEPTANCE
+    _probabilities: float = PRIOR_WEIGHT * PRIOR_ACCEPTANCE
+
+    @property
+    def acceptance(self) -> float:
+        return self._accepted / self._proposed
+
+    def chance_of(self, probability: float) -> float:
+        """The draft model's own probability, corrected by its record."""
+        return min(probability * self._accepted / self._probabilities, 1.0)
+
+    def extend(self, tokens: list[int]) -> None:
+        """Guesses that were never verified are scored too."""
+        for (guess, probability), token in zip(self.guesses, tokens, strict=False):
+            self._proposed = self._proposed * DECAY + 1
+            self._probabilities = self._probabilities * DECAY + probability
+            self._accepted *= DECAY
+            if guess != token:
+                break
+            self._accepted += 1
+        self.guesses = []
+        self.sequence.tokens += tokens
+
+
+class DraftModel:
+    def __init__(self, runner: Runner, scheduler: Scheduler, vocab_size: int, context: int) -> None:
+        """`vocab_size` counts the tokens that both models have."""
+        self._runner = runner
+        self._scheduler = scheduler
+        self._vocab_size = vocab_size
+        self._context = context
+        self._followers: dict[Sequence, Follower] = {}
+        self._pass_seconds: deque[float] = deque(maxlen=TIMINGS_KEPT)
+        self._step_seconds: deque[float] = deque(maxlen=TIMINGS_KEPT)
+        self._steps_until_trial = 0
+
+    def record_step(self, seconds: float) -> None:
+        """The time of one of the served model's decode steps."""
+        self._step_seconds.append(seconds)
+
+    def release(self, sequence: Sequence) -> None:
+        """The sequence has finished or been preempted. Its full blocks stay in the prefix cache."""
+        if follower := self._followers.pop(sequence, None):
+            self._scheduler.finish(follower.sequence)
+
+    def drafts(self, sequences: list[Sequence], limit: int, rows_cost: float) -> list[list[int]]:
+        """Equally long drafts, or none. Verifying one more token of each adds `rows_cost` to a step."""
+        limit = min(limit, self._context - max(len(sequence.tokens) for sequence in sequences))
+        if limit <= 0 or len(sequences) > self._scheduler.max_batch:
+            return []
+        followers = [self._follow(sequence) for sequence in sequences]
+        acceptance = fmean(follower.acceptance for follower in followers)
+        token_cost = MARGIN * (self._pass_cost + rows_cost)
+        if acceptance < token_cost and not self._is_trial_due():
+            return []
+
+        spans = self._scheduler.schedule(CATCH_UP_TOKENS)
+        logits = self._forward(spans)
+        ready = [span for span in spans if span.sampled]
+        if {span.sequence for span in ready} != {follower.sequence for follower in followers}:
+            return []
+        by_sequence = {follower.sequence: follower for follower in followers}
+        in_row_order = [by_sequence[span.sequence] for span in ready]
+        rooms = [self._room_after(span, limit - 1) for span in ready]
+
+        length, chances = 0, [1.0] * len(followers)
+        while True:
+            probabilities, tokens = logits[:, : self._vocab_size].softmax(dim=1).nan_to_num(0).max(dim=1)
+            for row, guess in enumerate(zip(tokens.tolist(), probabilities.tolist(), strict=True)):
+                in_row_order[row].guesses.append(guess)
+                chances[row] *= in_row_order[row].chance_of(guess[1])
+            if fmean(chances) < MARGIN * rows_cost:
+                break
+            length += 1
+            if fmean(chances) * acceptance < token_cost or length > min(len(room.tokens) for room in rooms):
+                break
+            logits = self._forward(list(map(next_span, rooms, in_row_order)))
+        return [[token for token, _ in each.guesses[:length]] for each in followers] if length else []
+
+    @property
+    def _pass_cost(self) -> float:
+        if len(self._pass_seconds) < 3 or len(self._step_seconds) < 3:
+            return PRIOR_COST
+        return median(self._pass_seconds) / median(self._step_seconds)
+
+    def _is_trial_due(self) -> bool:
+        self._steps_until_trial -= 1
+        if self._steps_until_trial > 0:
+            return False
+        self._steps_until_trial = int(self._pass_cost / TRIAL_SHARE)
+        return True
+
+    def _follow(self, sequence: Sequence) -> Follower:
+        is_new = sequence not in self._followers
+        if is_new:
+            self._followers[sequence] = Follower(sequence.empty_copy())
+        follower = self._followers[sequence]
+        unseen = sequence.tokens[len(follower.sequence.tokens) :]
+        follower.extend([token if token < self._vocab_size else 0 for token in unseen])
+        if is_new:
+            self._scheduler.add(follower.sequence)
+        return follower
+
+    def _forward(self, spans: list[Span]) -> Tensor:
+        began = perf_counter()
+        logits = self._runner.forward(spans)
+        if spans and all(len(span.tokens) < CATCH_UP_TOKENS // 8 for span in spans):
+            self._pass_seconds.append(perf_counter() - began)
+        return logits
+
+    def _room_after(self, span: Span, tokens: int) -> Span:
+        """Cache for up to this many draft tokens, as a span of placeholders."""
+        whole = self._scheduler.add_draft(span, [0] * tokens)
+        taken = len(span.tokens)
+        return whole._replace(tokens=whole.tokens[taken:], start=span.end, states=whole.states[taken:])
+
+
+def next_span(room: Span, follower: Follower) -> Span:
+    """The newest guess, in its place. It never joins the sequence, so nothing has to be undone."""
+    offset = len(follower.guesses) - 1
+    token, _ = follower.guesses[offset]
+    return room._replace(
+        tokens=[token], start=room.start + offset, sampled=1, states=room.states[offset : offset + 2]
+    )
