@@ -24,6 +24,7 @@ namespace {
 namespace w8a8 {
 
 constexpr int STEP_BYTES = 4 * PANEL;  // one quad of inputs, for a whole panel
+constexpr int PREFETCH_STEPS = 8;      // covers the memory's latency
 static_assert(sizeof(Inputs) <= GROUP * sizeof(int16_t), "it lies where int8's activations would");
 
 // Where a quad of inputs lies: successive quads go to successive streams.
@@ -101,11 +102,12 @@ void sum_tile(const Matrix& m, int panel, const Inputs* x, const int32_t* starts
   }
 }
 
-void multiply(const Linear& op, int panel, int first_row, int rows) {
+void multiply(const Linear& linear, int panel, int first_row, int rows) {
+  const Linear op = linear;  // or every vector that is written would make the compiler read it again
   const Matrix& m = op.matrix;
   // The tiles share the fetching of the next panel evenly, so memory and arithmetic overlap.
   const int height = op.in.height, tiles = ceil_div(rows, height), share = m.groups * RUN_BYTES / tiles;
-  const int8_t* ahead = quad_weights(m, panel, 0) + PREFETCH_BYTES + (tiles - 1) * share;
+  const int8_t* ahead = quad_weights(m, panel, 0) + PREFETCH_STEPS * STEP_BYTES + (tiles - 1) * share;
 
   for (int row = first_row; row < first_row + rows; row += height, ahead += share) {
     Floats totals[2 * TILE];
