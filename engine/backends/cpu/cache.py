@@ -43,10 +43,12 @@ def cache_costs(program: _native.Program, layout: KVLayout) -> CacheCosts:
     return CacheCosts(block_bytes, layout.window)
 
 
-def reserve(program: _native.Program, layout: KVLayout, sizes: Mapping[Kind, int]) -> CacheStores:
+def reserve(
+    program: _native.Program, layout: KVLayout, sizes: Mapping[Kind, int], kv_format: _native.KVFormat
+) -> CacheStores:
     stores = {}
     for kind, layers in layout.by_kind.items():
-        program.reserve_cache(TABLES[kind], list(map(shape_of, layers)), sizes[kind])
+        program.reserve_cache(TABLES[kind], list(map(shape_of, layers)), sizes[kind], kv_format)
         stores[kind] = NativeBlocks(program.blocks(TABLES[kind]))
     if "state" in sizes:
         program.reserve_states(sizes["state"])

@@ -58,11 +58,13 @@ class NativeRunner(Runner):
             logits = Decoder(ops, network)()
         self._logits = torch.from_numpy(self.program.view(logits.buffer))
         self.cache_costs = cache_costs(self.program, self._layout)
+        # int8 keeps float16, so that its bits and its KV block files stay as they were released.
+        self._kv_format = _native.KVFormat.integer if packer.share_in("w8a8") else _native.KVFormat.float16
         if instruction_set != "portable":
             self.row_cost = W8A8_ROW_COST if packer.share_in("w8a8") > 0.5 else ROW_COST
 
     def allocate_cache(self, sizes: Mapping[Kind, int]) -> CacheStores:
-        return reserve(self.program, self._layout, sizes)
+        return reserve(self.program, self._layout, sizes, self._kv_format)
 
     def forward(self, spans: list[Span]) -> Tensor:
         if self._reads_previous_tokens:

@@ -153,6 +153,10 @@ NB_MODULE(_native, module) {
       .value("sigmoid", Activation::sigmoid)
       .value("relu_squared", Activation::relu_squared);
 
+  nb::enum_<KVFormat>(module, "KVFormat")
+      .value("float16", KVFormat::float16)
+      .value("integer", KVFormat::integer);
+
   nb::enum_<Format>(module, "Format")
       .value("int8", Format::int8)
       .value("w8a8", Format::w8a8)

@@ -66,11 +66,15 @@ struct Linear {
   const RowDelta* deltas = nullptr;  // likewise
 };
 
-// One KV head of one layer. Each block holds keys [width][BLOCK], then values [BLOCK][padded].
+// A block takes the same room in both. The kernels of each know the layout within.
+enum class KVFormat { float16, integer };
+
+// One KV head of one layer.
 struct HeadCache {
   Half* base;
   size_t block_stride;
   int width, padded;
+  KVFormat format;
 };
 
 // Up to a tile of queries that read one head of one sequence, in order of position.
@@ -84,9 +88,9 @@ struct Queries {
   int first[MAX_TILE], last[MAX_TILE];  // the positions that each may see, inclusive
 };
 
-// Keys that the calling thread expects to read next. Only a hint for prefetching.
+// Blocks that the calling thread expects to read next. Only a hint for prefetching.
 struct Lookahead {
-  const Half* base;
+  Half* base;
   const int* blocks;
   int count;
 };

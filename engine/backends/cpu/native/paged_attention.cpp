@@ -20,10 +20,11 @@ size_t block_halves(const std::vector<LayerShape>& layers) {
 }
 
 PagedAttention::PagedAttention(const Kernels& kernels, Pool& pool, int table, std::vector<LayerShape> layers,
-                               int blocks)
+                               int blocks, KVFormat format)
     : kernels_(kernels),
       pool_(pool),
       table_(table),
+      format_(format),
       layers_(std::move(layers)),
       block_stride_(block_halves(layers_)),
       blocks_(blocks),
@@ -39,7 +40,7 @@ PagedAttention::PagedAttention(const Kernels& kernels, Pool& pool, int table, st
 HeadCache PagedAttention::head_cache(int layer, int head) const {
   const LayerShape& shape = layers_[layer];
   Half* base = storage_ + layer_offsets_[layer] + head * shape.head_halves();
-  return {base, block_stride_, shape.width, shape.padded()};
+  return {base, block_stride_, shape.width, shape.padded(), format_};
 }
 
 void PagedAttention::store(int layer, const Row& row, const float* keys, const float* values) const {
@@ -89,7 +90,7 @@ void PagedAttention::plan(const AttentionOp& op, const Batch& batch) {
   if (partials > partials_.size()) partials_.resize(partials);
 }
 
-Lookahead PagedAttention::keys_ahead(const AttentionOp& op, const Tile& tile, int segment) const {
+Lookahead PagedAttention::blocks_ahead(const AttentionOp& op, const Tile& tile, int segment) const {
   const int first = segment * SEGMENT / BLOCK;
   const std::vector<int>& blocks = tile.span->blocks[table_];
   return {head_cache(op.layer, tile.head).base, blocks.data() + first, int(blocks.size()) - first};
@@ -121,9 +122,9 @@ void PagedAttention::run_task(const AttentionOp& op, int index) {
   auto attend_to = [&](int segment, Partial* out) {
     Lookahead next{};
     if (segment + 1 < task.first_segment + task.segments) {
-      next = keys_ahead(op, tile, segment + 1);
+      next = blocks_ahead(op, tile, segment + 1);
     } else if (index + 1 < int(tasks_.size())) {
-      next = keys_ahead(op, tiles_[tasks_[index + 1].tile], tasks_[index + 1].first_segment);
+      next = blocks_ahead(op, tiles_[tasks_[index + 1].tile], tasks_[index + 1].first_segment);
     }
     kernels_.attend(queries, segment, next, out);
   };

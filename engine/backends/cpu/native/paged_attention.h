@@ -32,7 +32,8 @@ struct AttentionOp {
 
 class PagedAttention {
  public:
-  PagedAttention(const Kernels& kernels, Pool& pool, int table, std::vector<LayerShape> layers, int blocks);
+  PagedAttention(const Kernels& kernels, Pool& pool, int table, std::vector<LayerShape> layers, int blocks,
+                 KVFormat format);
 
   int blocks() const { return blocks_; }
   size_t block_stride() const { return block_stride_; }
@@ -57,12 +58,13 @@ class PagedAttention {
 
   HeadCache head_cache(int layer, int head) const;
   void plan(const AttentionOp& op, const Batch& batch);
-  Lookahead keys_ahead(const AttentionOp& op, const Tile& tile, int segment) const;
+  Lookahead blocks_ahead(const AttentionOp& op, const Tile& tile, int segment) const;
   void run_task(const AttentionOp& op, int index);
 
   const Kernels& kernels_;
   Pool& pool_;
   int table_;
+  KVFormat format_;
   std::vector<LayerShape> layers_;
   std::vector<size_t> layer_offsets_;  // within a block
   size_t block_stride_;

@@ -92,9 +92,9 @@ void Program::pack(const Matrix& matrix, int first_output, const void* weights, 
   });
 }
 
-void Program::reserve_cache(int table, std::vector<LayerShape> layers, int blocks) {
+void Program::reserve_cache(int table, std::vector<LayerShape> layers, int blocks, KVFormat format) {
   for (const LayerShape& layer : layers) require(layer.width <= MAX_HEAD, "the attention heads are too wide");
-  caches_.at(table).emplace(kernels_, pool_, table, std::move(layers), blocks);
+  caches_.at(table).emplace(kernels_, pool_, table, std::move(layers), blocks, format);
 }
 
 void Program::record_per_row(RowOp op) {

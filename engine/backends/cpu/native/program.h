@@ -61,7 +61,7 @@ class Program {
   void calibrate(const Matrix& matrix, const float* factors);
   // `weights` are floats, or for a low-bit format the file's blocks.
   void pack(const Matrix& matrix, int first_output, const void* weights, int outputs);
-  void reserve_cache(int table, std::vector<LayerShape> layers, int blocks);
+  void reserve_cache(int table, std::vector<LayerShape> layers, int blocks, KVFormat format);
 
   // Recording.
   void embed(const Matrix& table, bool by_position, float scale, Buffer out);

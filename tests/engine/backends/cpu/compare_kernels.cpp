@@ -24,12 +24,13 @@ struct Variant {
   bool gated, center;
   int window;
   float soft_cap;
+  KVFormat kv_format = KVFormat::float16;
 };
 
 class Network {
  public:
   Network(const Kernels& kernels, int threads, const Variant& variant) : program_(kernels, threads, TOKENS) {
-    program_.reserve_cache(FULL_TABLE, {{KV_HEADS, HEAD}}, BLOCKS);
+    program_.reserve_cache(FULL_TABLE, {{KV_HEADS, HEAD}}, BLOCKS, variant.kv_format);
     const Buffer x = program_.buffer(WIDTH), normed = program_.buffer(WIDTH), sum = program_.buffer(WIDTH);
     const Buffer angles = program_.buffer(HEAD), mixed = program_.buffer(QUERIES);
     program_.embed(matrix(VOCABULARY, WIDTH), false, 8, x);
@@ -215,13 +216,16 @@ float largest_error(const std::vector<float>& expected, const std::vector<float>
 int main() {
   for (const Variant& variant :
        {Variant{Activation::silu, true, false, 0, 0}, Variant{Activation::gelu, false, true, 37, 2},
-        Variant{Activation::gelu_tanh, true, false, 270, 0}, Variant{Activation::relu, false, true, 0, 0}}) {
+        Variant{Activation::gelu_tanh, true, false, 270, 0}, Variant{Activation::relu, false, true, 0, 0},
+        Variant{Activation::silu, true, false, 0, 0, KVFormat::integer},
+        Variant{Activation::silu, true, false, 37, 2, KVFormat::integer}}) {
     Network reference(portable_kernels, 1, variant), tested(tested_kernels, 1, variant);
     const std::vector<float> expected = reference.logits(TOKENS), actual = tested.logits(TOKENS);
     const bool invariant = Network(tested_kernels, 3, variant).logits(1) == actual &&
                            Network(tested_kernels, 2, variant).logits(7) == actual;
     const bool same_tokens = tested.samples(expected) == reference.samples(expected);
-    std::printf("int8 %g %d\n", largest_error(expected, actual), invariant && same_tokens);
+    std::printf("%s %g %d\n", variant.kv_format == KVFormat::integer ? "integer-kv" : "int8",
+                largest_error(expected, actual), invariant && same_tokens);
   }
   for (Format format : {Format::w8a8, Format::q4_0, Format::q5_0, Format::q4_k, Format::q5_k, Format::q6_k}) {
     const std::vector<float> actual = product(tested_kernels, format, 29);

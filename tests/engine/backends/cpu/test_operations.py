@@ -23,7 +23,7 @@ def compare(request):
     """Runs `network(ops, *inputs)` on both back ends, a step at a time."""
 
     @torch.inference_mode()
-    def run(network, widths, steps, kv_layer=None, tolerance=1e-5, has_state=False):
+    def run(network, widths, steps, kv_layer=None, tolerance=1e-5, has_state=False, kv_format="float16"):
         layout = KVLayout({0: kv_layer} if kv_layer else {})
         program = _native.Program(request.param, 3, 400)
         native = NativeOps(program, layout, Int8Packer())
@@ -32,7 +32,7 @@ def compare(request):
         recorded = network(native)(*buffers) if has_state else network(native, *buffers)
         result = torch.from_numpy(program.view(recorded.buffer))
         sizes = dict.fromkeys(cache_costs(program, layout).block_bytes, BLOCKS)
-        reserve(program, layout, sizes)
+        reserve(program, layout, sizes, _native.KVFormat[kv_format])
 
         cache = PagedCache(layout, torch.device("cpu"), torch.float32)
         reference = TorchOps(cache)
@@ -45,6 +45,8 @@ def compare(request):
             torch.manual_seed(seed)
             # Already float16's values, so that storing them as keys loses nothing.
             inputs = [torch.randn(rows, width).half().float() for width in widths]
+            if kv_format == "integer":
+                inputs[-1] = exact_values(inputs[-1], kv_layer.head_width)
             for buffer, values in zip(buffers, inputs, strict=True):
                 torch.from_numpy(program.view(buffer.buffer))[:rows] = values
             program.run(spans, [each.sequence.adapter for each in spans])
@@ -67,6 +69,13 @@ def exact_weights(outputs, inputs):
     weights[:, ::64] = 127
     scales = 2.0 ** torch.randint(-11, -8, (outputs, -(-inputs // 64)))
     return weights * scales.repeat_interleave(64, dim=1)[:, :inputs]
+
+
+def exact_values(values, width):
+    """Values that int8 holds exactly, with another scale in each head."""
+    heads = values.reshape(-1, width)
+    steps = heads.abs().amax(dim=1, keepdim=True) / 127
+    return ((heads / steps).round() * steps).reshape(values.shape)
 
 
 def test_both_sides_agree_on_the_size_of_a_block():
@@ -237,7 +246,10 @@ def test_delta_rule(compare, key_heads, heads, key_width, width):
 
 @pytest.mark.parametrize(("window", "soft_cap"), [(None, None), (1, None), (37, 2.0), (300, None)])
 @pytest.mark.parametrize(("heads", "kv_heads", "width"), [(1, 1, 2), (6, 2, 22), (4, 4, 64), (14, 1, 80)])
-def test_attention_over_chunks_and_segments(compare, heads, kv_heads, width, window, soft_cap):
+@pytest.mark.parametrize(("kv_format", "tolerance"), [("float16", 1e-5), ("integer", 5e-4)])
+def test_attention_over_chunks_and_segments(
+    compare, heads, kv_heads, width, window, soft_cap, kv_format, tolerance
+):
     def network(ops, queries, keys, values):
         ops.store(keys, values, 0)
         return ops.attention(queries, 0, 0.3, soft_cap)
@@ -250,7 +262,26 @@ def test_attention_over_chunks_and_segments(compare, heads, kv_heads, width, win
         [span(4, start=554)],
     ]
     widths = [heads * width, kv_heads * width, kv_heads * width]
-    compare(network, widths, steps, KVLayer(kv_heads, width, window))
+    compare(network, widths, steps, KVLayer(kv_heads, width, window), tolerance, kv_format=kv_format)
+
+
+@pytest.mark.parametrize("kv_format", _native.KVFormat)
+@pytest.mark.parametrize("width", [7, _native.MAX_HEAD])
+@pytest.mark.parametrize("size", [0.0, 2.0**-12, 1.0, 2.0**15])
+@pytest.mark.parametrize("instruction_set", _native.instruction_sets())
+def test_attention_over_equal_tokens_gives_their_value(instruction_set, size, width, kv_format):
+    """All terms have one sign and the largest size, so this is where an integer sum would overflow."""
+    program, layout = _native.Program(instruction_set, 2, 300), KVLayout({0: KVLayer(1, width, None)})
+    ops = NativeOps(program, layout, Int8Packer())
+    x = ops.rows(width)
+    ops.store(x, x, 0)
+    result = torch.from_numpy(program.view(ops.attention(x, 0, 1.0, None).buffer))
+    reserve(program, layout, {"full": BLOCKS}, kv_format)
+    # The blocks first hold a faulty sequence, whose stale slots must not reach the next one.
+    for value, rows in ((torch.nan, 300), (size, 290)):
+        torch.from_numpy(program.view(x.buffer))[:] = value
+        program.run([span(rows)])
+    torch.testing.assert_close(result[:290], torch.full((290, width), size), rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -270,6 +301,6 @@ def test_indices_out_of_range_never_reach_a_kernel(bad):
     layout = KVLayout({0: KVLayer(1, 2, None)})
     ops = NativeOps(program, layout, Int8Packer())
     ops.convolution(torch.ones(8, 2), None)(ops.table(torch.ones(64, 8)).embed("token"))
-    reserve(program, layout, {"full": 4, "state": 4})
+    reserve(program, layout, {"full": 4, "state": 4}, _native.KVFormat.float16)
     with pytest.raises(ValueError, match=r"out of range|too few"):
         program.run([bad])

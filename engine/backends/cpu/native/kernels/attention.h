@@ -1,146 +1,19 @@
-// Attention over float16 keys and values, read where they lie in the blocks.
-// Each sum runs in order of position or dimension and masked positions add exact zeros, so a query
-// gets the same bits alone as in any tile.
+// Hands each call on the KV cache to the kernels of its format.
 #pragma once
 
-#include "arithmetic.h"
-#include "rows.h"
+#include "attention_float16.h"
+#include "attention_integer.h"
 
 namespace rushlight {
 namespace {
 
-INLINE Half* keys_of(const HeadCache& cache, int block) { return cache.base + block * cache.block_stride; }
-INLINE Half* values_of(const HeadCache& cache, int block) {
-  return keys_of(cache, block) + cache.padded * BLOCK;
-}
-
-// Stored numbers are finite, so that zero times a stale slot is zero.
-INLINE Shorts to_finite_halves(Floats x) { return to_halves(min(max(x, splat(-65504.f)), splat(65504.f))); }
-
 void store(const HeadCache& cache, int block, int slot, const float* key, const float* value) {
-  Half *keys = keys_of(cache, block) + slot, *values = values_of(cache, block) + slot * cache.padded;
-  for (int i = 0; i < cache.width; i += LANES) {
-    write(values + i, to_finite_halves(load(value + i, cache.width - i)));
-    Half halves[LANES];
-    write(halves, to_finite_halves(load(key + i, cache.width - i)));
-    UNROLL for (int lane = 0; lane < LANES; lane++) keys[(i + lane) * BLOCK] = halves[lane];
-  }
-}
-
-// The part of a segment that some query of a tile sees.
-struct Reach {
-  int origin;      // the segment's first position
-  int begin, end;  // whole panels, counted from the origin
-  int last_block;  // the last one that the sequence is sure to own
-};
-
-// sums[n] += factors[n × stride] × (low, high), for each of N queries
-template <int N>
-INLINE void accumulate(Floats (&sums)[N][2], const float* factors, int stride, const Half* low,
-                       const Half* high) {
-  const Floats a = from_halves(low), b = from_halves(high);
-  UNROLL for (int n = 0; n < N; n++) {
-    const Floats factor = splat(factors[n * stride]);
-    sums[n][0] = mul_add(factor, a, sums[n][0]);
-    sums[n][1] = mul_add(factor, b, sums[n][1]);
-  }
-}
-
-// Rows of the packed queries are a little apart, so that they fall in different cache sets.
-constexpr int QUERY_STRIDE = MAX_HEAD + 16;
-
-// Scores a panel of positions at a time, and fetches their values for the next phase.
-template <int N>
-void score(const Queries& q, const Reach& reach, const float* packed, float* scores) {
-  for (int at = reach.begin; at < reach.end; at += PANEL) {
-    const Half* keys[2];
-    for (int half = 0; half < 2; half++) {
-      const int position = reach.origin + at + half * LANES;
-      keys[half] = keys_of(q.cache, q.blocks[min(position / BLOCK, reach.last_block)]) + position % BLOCK;
-    }
-    const int to_values = q.cache.padded * BLOCK;
-    Floats sums[N][2] = {};
-    for (int d = 0; d < q.cache.width; d++) {
-      __builtin_prefetch(keys[0] + d * BLOCK + to_values);
-      if constexpr (PANEL > BLOCK) __builtin_prefetch(keys[1] + d * BLOCK + to_values);
-      accumulate(sums, packed + d, QUERY_STRIDE, keys[0] + d * BLOCK, keys[1] + d * BLOCK);
-    }
-    UNROLL for (int n = 0; n < N; n++) {
-      write(scores + n * SEGMENT + at, sums[n][0]);
-      write(scores + n * SEGMENT + at + LANES, sums[n][1]);
-    }
-  }
-}
-
-// Turns one query's scores into weights, in place. `first` and `last` count from the origin.
-INLINE void weigh(float* scores, const Reach& reach, int first, int last, Partial& out) {
-  for (int at = reach.begin; at < min(first, reach.end); at++) scores[at] = -INF;
-  for (int at = max(last + 1, reach.begin); at < reach.end; at++) scores[at] = -INF;
-  Floats peak = splat(-INF), total{};
-  for (int at = reach.begin; at < reach.end; at += LANES) peak = max(load(scores + at), peak);
-  const float top = max_of(peak);
-  for (int at = reach.begin; at < reach.end; at += LANES) {
-    const Floats weight = exp(load(scores + at) - top);
-    write(scores + at, weight);
-    total += weight;
-  }
-  out.peak = top;
-  out.total = sum_of(total);
-}
-
-// Sums the weighted values a panel of dimensions at a time, and fetches the keys that come next.
-template <int N>
-void mix(const Queries& q, const Reach& reach, const float* weights, const Lookahead& next, Partial* out) {
-  const int end = min(reach.end, (reach.last_block + 1) * BLOCK - reach.origin);
-  for (int d = 0; d < q.cache.width; d += PANEL) {
-    Floats sums[N][2] = {};
-    for (int at = reach.begin / BLOCK * BLOCK; at < end; at += BLOCK) {
-      const Half* values = values_of(q.cache, q.blocks[(reach.origin + at) / BLOCK]) + d;
-      const Half* ahead = values;
-      if (at / BLOCK < next.count)
-        ahead = next.base + next.blocks[at / BLOCK] * q.cache.block_stride + d * BLOCK;
-      _Pragma("GCC unroll 2") for (int slot = 0; slot < BLOCK; slot++, values += q.cache.padded) {
-        __builtin_prefetch(ahead + slot * PANEL);
-        accumulate(sums, weights + at + slot, SEGMENT, values, values + LANES);
-      }
-    }
-    UNROLL for (int n = 0; n < N; n++) {
-      write(out[n].sum + d, sums[n][0]);
-      write(out[n].sum + d + LANES, sums[n][1]);
-    }
-  }
+  (cache.format == KVFormat::integer ? integer_kv::store : float16_kv::store)(cache, block, slot, key, value);
 }
 
 void attend(const Queries& q, int segment, const Lookahead& next, Partial* out) {
-  constexpr int UNIT = PANEL > BLOCK ? PANEL : BLOCK;
-  const int origin = segment * SEGMENT, last = q.last[q.count - 1];
-  const Reach reach{origin, max(q.first[0] - origin, 0) / UNIT * UNIT,
-                    min(round_up(last + 1 - origin, UNIT), SEGMENT), last / BLOCK};
-
-  alignas(64) float packed[TILE * QUERY_STRIDE], scores[TILE * SEGMENT];
-  for (int n = 0; n < q.count; n++) {
-    for (int d = 0; d < q.cache.width; d += LANES) {
-      write(packed + n * QUERY_STRIDE + d, load(q.values[n] + d, q.cache.width - d) * q.scale);
-    }
-  }
-  with_constant(q.count, [&]<int N>() { score<N>(q, reach, packed, scores); });
-  for (int n = 0; n < q.count; n++) {
-    if (q.soft_cap) soft_cap(scores + n * SEGMENT + reach.begin, reach.end - reach.begin, q.soft_cap);
-    weigh(scores + n * SEGMENT, reach, q.first[n] - origin, q.last[n] - origin, out[n]);
-  }
-  with_constant(q.count, [&]<int N>() { mix<N>(q, reach, scores, next, out); });
-}
-
-// A segment that the query does not see has a peak of -inf, so a factor of exactly 0 beside 1.
-void fold(Partial& into, const Partial& next, int width) {
-  const float peak = max(into.peak, next.peak);
-  const Floats factors = exp((lane_numbers() == 0 ? splat(into.peak) : splat(next.peak)) - peak);
-  const float kept = factors[0], added = factors[1];
-  for (int d = 0; d < width; d += LANES) {
-    write(into.sum + d, load(into.sum + d) * kept + load(next.sum + d) * added);
-  }
-  into.total = into.total * kept + next.total * added;
-  into.peak = peak;
+  const Reach reach = reach_of(q, segment);
+  (q.cache.format == KVFormat::integer ? integer_kv::attend : float16_kv::attend)(q, reach, next, out);
 }
 
 }  // namespace

@@ -14,6 +14,7 @@ namespace {
 //   widened(sum)           such a sum as plain integers
 //   negated(sum)           minus such a sum
 //   to_bytes(p, values)    stores each lane as one byte
+//   to_shorts(p, values)   or as two
 // A weight from 0 to 127 may be stored as it is, on every set.
 INLINE Bits repeat_quad(const void* p) { return read<uint32_t>(p) - Bits{}; }
 
@@ -22,12 +23,17 @@ using Bytes = int8_t __attribute__((vector_size(LANES)));
 
 #if defined(VECTOR_AVX2)
 // GCC would narrow these a lane at a time.
-INLINE void to_bytes(int8_t* p, Ints values) {
+INLINE __m128i narrowed(Ints values) {
   const __m256i whole = (__m256i)values;
-  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
+  return _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
+}
+INLINE void to_shorts(int16_t* p, Ints values) { write(p, narrowed(values)); }
+INLINE void to_bytes(int8_t* p, Ints values) {
+  const __m128i shorts = narrowed(values);
   _mm_storel_epi64(reinterpret_cast<__m128i*>(p), _mm_packs_epi16(shorts, shorts));
 }
 #else
+INLINE void to_shorts(int16_t* p, Ints values) { write(p, __builtin_convertvector(values, Shorts)); }
 INLINE void to_bytes(int8_t* p, Ints values) { write(p, __builtin_convertvector(values, Bytes)); }
 #endif
 

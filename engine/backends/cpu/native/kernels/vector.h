@@ -54,6 +54,7 @@ INLINE void write(void* to, T value) {
 //   from_halves, to_halves float16 conversions
 //   from_bfloats(p)        bfloat16 to float32
 //   widen(p)               LANES pairs of int8 weights, as `Weights`
+//   load_pairs(p)          LANES pairs of int16, likewise
 //   repeat(p)              one pair of int16 activations, as `Pair`
 //   dot(sum, w, x)         sum + w.first × x.first + w.second × x.second, in each lane
 #if defined(VECTOR_AVX512)
@@ -67,6 +68,7 @@ INLINE Floats from_bfloats(const uint16_t* p) {
   return (Floats)((Bits)_mm512_cvtepu16_epi32(read<__m256i>(p)) << 16);
 }
 INLINE Weights widen(const int8_t* p) { return _mm512_cvtepi8_epi16(read<__m256i>(p)); }
+INLINE Weights load_pairs(const int16_t* p) { return read<Weights>(p); }
 INLINE Pair repeat(const int16_t* p) { return _mm512_set1_epi32(read<int32_t>(p)); }
 // In assembly, because given intrinsics GCC reorders the sums and spills the accumulators.
 INLINE Ints dot(Ints sum, Weights w, Pair x) {
@@ -92,6 +94,7 @@ INLINE Floats from_bfloats(const uint16_t* p) {
   return (Floats)((Bits)_mm256_cvtepu16_epi32(read<__m128i>(p)) << 16);
 }
 INLINE Weights widen(const int8_t* p) { return _mm256_cvtepi8_epi16(read<__m128i>(p)); }
+INLINE Weights load_pairs(const int16_t* p) { return read<Weights>(p); }
 INLINE Pair repeat(const int16_t* p) { return _mm256_set1_epi32(read<int32_t>(p)); }
 // In assembly, because given intrinsics GCC reorders the sums and spills the accumulators.
 INLINE Ints dot(Ints sum, Weights w, Pair x) {
@@ -114,6 +117,10 @@ INLINE Shorts to_halves(Floats x) { return vreinterpret_u16_f16(vcvt_f16_f32(x))
 INLINE Floats from_bfloats(const uint16_t* p) { return (Floats)vshll_n_u16(vld1_u16(p), 16); }
 INLINE Weights widen(const int8_t* p) {
   return vmovl_s8(vtbl1_s8(vld1_s8(p), int8x8_t{0, 2, 4, 6, 1, 3, 5, 7}));
+}
+INLINE Weights load_pairs(const int16_t* p) {
+  const int16x4x2_t halves = vld2_s16(p);
+  return vcombine_s16(halves.val[0], halves.val[1]);
 }
 INLINE Pair repeat(const int16_t* p) { return vreinterpret_s16_s32(vdup_n_s32(read<int32_t>(p))); }
 INLINE Ints dot(Ints sum, Weights w, Pair x) {
@@ -144,6 +151,10 @@ INLINE Floats from_bfloats(const uint16_t* p) {
   return (Floats)(__builtin_convertvector(read<Shorts>(p), Bits) << 16);
 }
 INLINE Weights widen(const int8_t* p) {
+  return {__builtin_convertvector((Ints{p[0], p[2], p[4], p[6]}), Floats),
+          __builtin_convertvector((Ints{p[1], p[3], p[5], p[7]}), Floats)};
+}
+INLINE Weights load_pairs(const int16_t* p) {
   return {__builtin_convertvector((Ints{p[0], p[2], p[4], p[6]}), Floats),
           __builtin_convertvector((Ints{p[1], p[3], p[5], p[7]}), Floats)};
 }
