@@ -71,7 +71,8 @@ def test_a_tool_choice_reaches_into_namespaces(served, choice, names):
         input="Hi",
         tools=tools,
         tool_choice=choice,
-        max_output_tokens=60,
+        max_output_tokens=120,
+        temperature=0,
         reasoning={"effort": "none"},
     )
     assert list(offered_in(last_prompt(engine, requests))) == names
