@@ -13,9 +13,9 @@ serve: $(VENV)/.built
 test: lint
 	$(BIN)/pytest $(ARGS)
 
-# The tests that need no download, browser, cluster or compiler, on all cores.
+# The tests that need no download, browser, cluster or compiler. Each core runs one, on one thread.
 quick: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses auto --dist loadfile --ignore tests/end_to_end -m "not slow" $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist loadfile --ignore tests/end_to_end -m "not slow" $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
