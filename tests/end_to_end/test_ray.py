@@ -59,10 +59,11 @@ def cluster(tiny, adapter):
 
 
 def by_replica(cluster, name):
+    """The base model's series. The adapter has one of its own."""
     lines = httpx.get(
         cluster.metrics_url, headers={"authorization": f"Bearer {TOKEN}"}, trust_env=False
     ).text.splitlines()
-    own = [line for line in lines if line.startswith(f"ray_rushlight_{name}{{")]
+    own = [line for line in lines if line.startswith(f"ray_rushlight_{name}{{") and 'model="tiny"' in line]
     return {re.search(r'replica="(\w+)"', line)[1]: float(line.split()[-1]) for line in own}
 
 
