@@ -11,19 +11,28 @@ namespace {
 namespace low_bit {
 
 constexpr int QUADS = SLICE / 4;
+constexpr int AHEAD_BYTES =
+    512;  // a stream is read at half the pace of 8-bit weights, so this covers the latency
 
-// A record holds one slice for a whole panel, as [bits][panel] words and then [panel] pairs of bytes.
+// A record holds one slice for a whole panel, as [bits][panel] words of codes and then two bytes an output.
 // Each of the first four words has two quads' low nibbles, and any others have the high bits.
-// A pair is a K format's two factors, or else the scale. Successive records go to successive streams.
-struct Records {
-  int8_t* base;
-  size_t stream;
-  int bytes;
+// The two bytes are a K format's factors, or else the scale. Successive records go to successive streams.
+struct Cursor {
+  int8_t* record;
+  size_t stream_bytes;
+  int bytes, stream;
 
-  INLINE explicit Records(const Matrix& m)
-      : base(m.weights), stream(low_bit_stream_bytes(m, PANEL)), bytes(record_bytes(m.format, PANEL)) {}
-  INLINE int8_t* operator[](size_t index) const {
-    return base + index % STREAMS * stream + index / STREAMS * bytes;
+  INLINE Cursor(const Matrix& m, int panel, int slice = 0)
+      : stream_bytes(low_bit_stream_bytes(m, PANEL)), bytes(record_bytes(m.format, PANEL)) {
+    const size_t index = size_t(panel) * (m.inputs / SLICE) + slice;
+    stream = index % STREAMS;
+    record = m.weights + stream * stream_bytes + index / STREAMS * bytes;
+  }
+  INLINE void advance() {
+    record += stream_bytes;
+    if (++stream < STREAMS) return;
+    stream = 0;
+    record += bytes - STREAMS * stream_bytes;
   }
 };
 
@@ -46,9 +55,8 @@ INLINE Word codes_of(int bits, int quad, auto word_at) {
 template <int BITS>
 void pack_panel(const Matrix m, int panel, const uint8_t* blocks, int count) {
   const int slices = m.inputs / SLICE;
-  const Records records(m);
   for (int index = 0; index < slices; index++) {
-    int8_t* record = records[size_t(panel) * slices + index];
+    int8_t* record = Cursor(m, panel, index).record;
     for (int output = 0; output < count; output++) {
       const Slice slice = read_slice(m.format, blocks + output * row_bytes(m.format, m.inputs), index);
       uint32_t words[6] = {};
@@ -58,9 +66,14 @@ void pack_panel(const Matrix m, int panel, const uint8_t* blocks, int count) {
         words[BITS == 6 ? 4 + quad / 4 : 4] |= high << (BITS == 6 ? quad % 4 * 2 : quad);
       }
       UNROLL for (int word = 0; word < BITS; word++) write(record + (word * PANEL + output) * 4, words[word]);
-      const uint16_t pair = has_superblocks(m.format) ? slice.first | slice.second << 8 : slice.scale;
-      write(record + BITS * PANEL * 4 + 2 * output, pair);
-      if (!has_superblocks(m.format)) continue;
+      int8_t* scales = record + BITS * PANEL * 4;
+      if (!has_superblocks(m.format)) {
+        write(scales + 2 * output, slice.scale);
+        continue;
+      }
+      // One word has the factors of a lane in both halves of the panel, so that a single load brings them
+      // all.
+      write(scales + output % LANES * 4 + output / LANES * 2, uint16_t(slice.first | slice.second << 8));
       superblock_scales(m, panel, index)[output] = slice.scale;
       if (has_mins(m.format)) superblock_scales(m, panel, index)[PANEL + output] = slice.min_scale;
     }
@@ -68,31 +81,27 @@ void pack_panel(const Matrix m, int panel, const uint8_t* blocks, int count) {
 }
 
 template <class Body>
-INLINE void with_bits(Format format, Body body) {
-  if (bits_of(format) == 4) return body.template operator()<4>();
-  if (bits_of(format) == 5) return body.template operator()<5>();
-  body.template operator()<6>();
+INLINE void with_format(Format format, Body body) {
+  if (format == Format::q4_0) return body.template operator()<Format::q4_0>();
+  if (format == Format::q5_0) return body.template operator()<Format::q5_0>();
+  if (format == Format::q4_k) return body.template operator()<Format::q4_k>();
+  if (format == Format::q5_k) return body.template operator()<Format::q5_k>();
+  body.template operator()<Format::q6_k>();
 }
 
 void pack(const Matrix& m, int panel, const uint8_t* blocks, int count) {
-  with_bits(m.format, [&]<int BITS>() { pack_panel<BITS>(m, panel, blocks, count); });
+  with_format(m.format, [&]<Format FORMAT>() { pack_panel<bits_of(FORMAT)>(m, panel, blocks, count); });
 }
 
-// A slice's scales for a vector of outputs.
-struct Scales {
-  Floats first;
-  Floats second;  // the last 16 weights' scale in Q6_K, and the min in Q4_K and Q5_K
-};
-
-INLINE Scales scales_of(Format format, const int8_t* record, const Half* superblock, int half) {
-  const Half* pairs = reinterpret_cast<const Half*>(record + bits_of(format) * PANEL * 4) + half * LANES;
-  if (!has_superblocks(format)) return {from_halves(pairs), Floats{}};
-  const Bits high_pairs = (Bits)from_bfloats(pairs);
-  const Floats first = __builtin_convertvector((Ints)(high_pairs << 8) >> 24, Floats);
-  const Floats second = __builtin_convertvector((Ints)high_pairs >> 24, Floats);
-  const Floats scale = from_halves(superblock + half * LANES);
-  return {first * scale,
-          second * (has_mins(format) ? from_halves(superblock + PANEL + half * LANES) : scale)};
+// For a vector of outputs: a K format's first or second factor, or else the slice's scale.
+INLINE Floats factor_of(Format format, const int8_t* record, int half, int which) {
+  const int8_t* scales = record + bits_of(format) * PANEL * 4;
+  if (!has_superblocks(format)) return from_halves(reinterpret_cast<const Half*>(scales) + half * LANES);
+  const Bits words = read<Bits>(scales);
+  const int shift = 16 * half + 8 * which;
+  // Only Q6_K's factors have a sign.
+  const Ints factors = has_mins(format) ? (Ints)(words >> shift & 255) : (Ints)(words << (24 - shift)) >> 24;
+  return __builtin_convertvector(factors, Floats);
 }
 
 // A format without mins takes this off each code. Products do so in every format, which keeps sums in 16
@@ -102,9 +111,15 @@ constexpr int middle_code(int bits) { return 1 << (bits - 1); }
 void unpack(const Matrix& m, int output, float factor, float* out) {
   const int panel = output / PANEL, lane = output % PANEL, slices = m.inputs / SLICE;
   for (int index = 0; index < slices; index++) {
-    const int8_t* record = Records(m)[size_t(panel) * slices + index];
-    const Scales scales = scales_of(m.format, record, superblock_scales(m, panel, index), lane / LANES);
-    const float first = scales.first[lane % LANES], second = scales.second[lane % LANES];
+    const int8_t* record = Cursor(m, panel, index).record;
+    const int half = lane / LANES;
+    Floats firsts = factor_of(m.format, record, half, 0), seconds = factor_of(m.format, record, half, 1);
+    if (has_superblocks(m.format)) {
+      const Half* scales = superblock_scales(m, panel, index) + half * LANES;
+      firsts *= from_halves(scales);
+      seconds *= from_halves(has_mins(m.format) ? scales + PANEL : scales);
+    }
+    const float first = firsts[lane % LANES], second = seconds[lane % LANES];
     auto word_at = [&](int word) { return read<uint32_t>(record + (word * PANEL + lane) * 4); };
     for (int i = 0; i < SLICE; i++) {
       const int code = codes_of<uint32_t>(bits_of(m.format), i / 4, word_at) >> i % 4 * 8 & 255;
@@ -120,7 +135,7 @@ void unpack(const Matrix& m, int output, float factor, float* out) {
 struct Inputs {
   int8_t values[SLICE];
   float scale;
-  float negated_sum;  // for a format with mins
+  float middle_sum;   // the middle code times the sum of the activations, for a format with mins
   int32_t starts[2];  // what the middle code takes off the dot product, or off each half's in Q6_K
 };
 static_assert(sizeof(Inputs) <= SLICE * sizeof(int16_t), "it lies where int8's activations would");
@@ -151,58 +166,77 @@ void quantize(const Matrix& m, const float* in, const Quantized& q, int row) {
       sum = dot_bytes(sum, middle * EACH_BYTE - Bits{}, repeat_quad(out->values + 4 * quad));
     }
     out->scale = step;
-    out->negated_sum = step * widened(negated(sums[0]))[0] / middle;
+    out->middle_sum = step * widened(sums[0])[0];
     UNROLL for (int part = 0; part < 2; part++) out->starts[part] = negated(sums[part])[0];
   }
   q.scales[row] = m.factor + sum_of(faults);
 }
 
-template <int BITS, int ROWS>
+// A K format's float16 scales, for each half of the panel.
+struct Superblock {
+  Floats scale[2], min_scale[2];
+};
+
+// `totals` is [ROWS][2].
+template <Format FORMAT, int ROWS>
+INLINE void add_slice(const int8_t* record, const Superblock& superblock, const Inputs* x, Floats* totals) {
+  constexpr int BITS = bits_of(FORMAT), RECORD_BYTES = record_bytes(FORMAT, PANEL);
+  constexpr int PARTS = FORMAT == Format::q6_k ? 2 : 1;  // each has a factor of its own
+  UNROLL for (int part = 0; part < PARTS; part++) {
+    Ints sums[ROWS][2];
+    UNROLL for (int row = 0; row < ROWS; row++) sums[row][0] = sums[row][1] = x[row].starts[part] - Ints{};
+    UNROLL for (int quad = part * QUADS / PARTS; quad < (part + 1) * QUADS / PARTS; quad++) {
+      // In one burst, the prefetches would stall the core, and then leave memory idle while it computes.
+      UNROLL for (int line = quad * LINE_BYTES; line < RECORD_BYTES; line += QUADS * LINE_BYTES) {
+        __builtin_prefetch(record + AHEAD_BYTES + line);
+      }
+      Bits codes[2];
+      UNROLL for (int half = 0; half < 2; half++) {
+        auto word_at = [&](int word) { return read<Bits>(record + (2 * word + half) * VECTOR_BYTES); };
+        codes[half] = codes_of<Bits>(BITS, quad, word_at);
+      }
+      UNROLL for (int row = 0; row < ROWS; row++) {
+        const Bits inputs = repeat_quad(x[row].values + 4 * quad);
+        sums[row][0] = dot_bytes(sums[row][0], codes[0], inputs);
+        sums[row][1] = dot_bytes(sums[row][1], codes[1], inputs);
+      }
+    }
+    UNROLL for (int half = 0; half < 2; half++) {
+      Floats scale = factor_of(FORMAT, record, half, part);
+      if (has_superblocks(FORMAT)) scale *= superblock.scale[half];
+      // A format with mins has no middle code, so this puts back what that took off, and takes off the min.
+      const Floats offset = mul_add(factor_of(FORMAT, record, half, 1), superblock.min_scale[half], scale);
+      UNROLL for (int row = 0; row < ROWS; row++) {
+        Floats& total = totals[2 * row + half];
+        const Floats sum = __builtin_convertvector(widened(sums[row][half]), Floats);
+        total = mul_add(sum, scale * x[row].scale, total);
+        if (has_mins(FORMAT)) total = mul_add(offset, splat(x[row].middle_sum), total);
+      }
+    }
+  }
+}
+
+// One row's decoding is bound by the count of instructions as much as by memory. So the format is a constant,
+// and a superblock's scales are converted once for its eight slices.
+template <Format FORMAT, int ROWS>
 void sum_tile(const Matrix& m, int panel, const Inputs* x, Floats* __restrict totals) {
-  constexpr int PARTS = BITS == 6 ? 2 : 1, RECORD_BYTES = (4 * BITS + 2) * PANEL;
-  const int slices = m.inputs / SLICE;
-  const bool is_k = has_superblocks(m.format), is_offset = BITS < 6 && is_k;
-  const Records records(m);
+  constexpr int SCALES = superblock_halves(FORMAT) * PANEL;
+  constexpr float PER_MIDDLE = -1.f / middle_code(bits_of(FORMAT));
+  const int slices = m.inputs / SLICE, span = has_superblocks(FORMAT) ? SLICES_IN_SUPERBLOCK : slices;
+  const Half* scales = superblock_scales(m, panel, 0);
+  Cursor cursor(m, panel);
   UNROLL for (int i = 0; i < 2 * ROWS; i++) totals[i] = Floats{};
 
-  for (int index = 0; index < slices; index++, x += TILE) {
-    const int8_t* record = records[size_t(panel) * slices + index];
-    const Half* superblock = superblock_scales(m, panel, index);
-    __builtin_prefetch(superblock + PREFETCH_BYTES / 2 + index % 2 * PANEL);
-
-    UNROLL for (int part = 0; part < PARTS; part++) {
-      Ints sums[ROWS][2];
-      UNROLL for (int row = 0; row < ROWS; row++) sums[row][0] = sums[row][1] = x[row].starts[part] - Ints{};
-      UNROLL for (int quad = part * QUADS / PARTS; quad < (part + 1) * QUADS / PARTS; quad++) {
-        // In one burst, the prefetches would stall the core, and then leave memory idle while it computes.
-        UNROLL for (int line = quad * LINE_BYTES; line < RECORD_BYTES; line += QUADS * LINE_BYTES) {
-          __builtin_prefetch(record + PREFETCH_BYTES + line);
-        }
-        Bits codes[2];
-        UNROLL for (int half = 0; half < 2; half++) {
-          auto word_at = [&](int word) { return read<Bits>(record + (2 * word + half) * VECTOR_BYTES); };
-          codes[half] = codes_of<Bits>(BITS, quad, word_at);
-        }
-        UNROLL for (int row = 0; row < ROWS; row++) {
-          const Bits inputs = repeat_quad(x[row].values + 4 * quad);
-          sums[row][0] = dot_bytes(sums[row][0], codes[0], inputs);
-          sums[row][1] = dot_bytes(sums[row][1], codes[1], inputs);
-        }
-      }
-      UNROLL for (int half = 0; half < 2; half++) {
-        constexpr Format K = BITS == 4 ? Format::q4_k : BITS == 5 ? Format::q5_k : Format::q6_k;
-        constexpr Format PLAIN = BITS == 4 ? Format::q4_0 : Format::q5_0;
-        const Scales scales = BITS == 6 || is_k ? scales_of(K, record, superblock, half)
-                                                : scales_of(PLAIN, record, superblock, half);
-        const Floats scale = part ? scales.second : scales.first;
-        const Floats offset = mul_add(scale, splat(-middle_code(BITS)), scales.second);
-        UNROLL for (int row = 0; row < ROWS; row++) {
-          Floats& total = totals[2 * row + half];
-          total =
-              mul_add(__builtin_convertvector(widened(sums[row][half]), Floats), scale * x[row].scale, total);
-          if (is_offset) total = mul_add(offset, splat(x[row].negated_sum), total);
-        }
-      }
+  for (int first = 0; first < slices; first += span, scales += SCALES) {
+    UNROLL for (int i = 0; i < SCALES; i += LINE_BYTES / 2) __builtin_prefetch(scales + AHEAD_BYTES / 2 + i);
+    Superblock superblock{};
+    UNROLL for (int half = 0; half < 2; half++) {
+      const Half* own = scales + half * LANES;
+      if (has_superblocks(FORMAT)) superblock.scale[half] = from_halves(own);
+      if (has_mins(FORMAT)) superblock.min_scale[half] = from_halves(own + PANEL) * PER_MIDDLE;
+    }
+    _Pragma("GCC unroll 1") for (int index = 0; index < span; index++, x += TILE, cursor.advance()) {
+      add_slice<FORMAT, ROWS>(cursor.record, superblock, x, totals);
     }
   }
 }
@@ -213,8 +247,8 @@ void multiply(const Linear& op, int panel, int first_row, int rows) {
     Floats totals[2 * TILE];
     const int count = min(op.in.height, first_row + rows - row);
     const Inputs* x = row_inputs(op.in, m.inputs / SLICE, row);
-    with_bits(m.format, [&]<int BITS>() {
-      with_constant(count, [&]<int ROWS>() { sum_tile<BITS, ROWS>(m, panel, x, totals); });
+    with_format(m.format, [&]<Format FORMAT>() {
+      with_constant(count, [&]<int ROWS>() { sum_tile<FORMAT, ROWS>(m, panel, x, totals); });
     });
     for (int i = 0; i < count; i++) finish_row(op, panel, row + i, totals + 2 * i);
   }
