@@ -10,6 +10,8 @@ BLOCK_TOKENS = 16
 EMPTY_STATE = -1
 # What precedes a sequence's first token.
 NO_TOKEN = -1
+# While a sampled token is still on the device, a placeholder stands for it: this, less its index in its step.
+FIRST_PLACEHOLDER = -2
 
 
 def blocks_for(tokens: int) -> int:
@@ -57,6 +59,14 @@ class Sequence:
     def first_sampled(self) -> int:
         """The first position whose logits are needed. It has to be computed, even if it is cached."""
         return len(self.tokens) - 1 if self.score_from is None else self.score_from
+
+    @property
+    def ends_in_placeholder(self) -> bool:
+        return self.tokens[-1] <= FIRST_PLACEHOLDER
+
+    def has_digest(self, block: int) -> bool:
+        """A full block has none while its last token is a placeholder."""
+        return self.tokens[(block + 1) * BLOCK_TOKENS - 1] > FIRST_PLACEHOLDER
 
     def empty_copy(self) -> "Sequence":
         """For another model's cache. It shares prefixes with the same others as this one does."""
@@ -107,7 +117,3 @@ class Span(NamedTuple):
     @property
     def previous_token(self) -> int:
         return self.sequence.tokens[self.start - 1] if self.start else NO_TOKEN
-
-    def draft(self) -> list[int]:
-        """The draft tokens. Valid until a token is appended to the sequence."""
-        return self.tokens[len(self.sequence.tokens) - self.start :]

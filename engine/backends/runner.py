@@ -1,6 +1,5 @@
 """What the engine asks of a back end."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -33,8 +32,9 @@ class Runner(ABC):
     max_rows: int  # the most tokens that one step may hold
     cache_costs = CacheCosts({"full": 0})  # this default is for a runner that keeps no cache
     # What one more row adds to the time of a one-row step, as a share of it. From 1 up, nothing is drafted.
-    # A back end whose bits depend on the batch must leave it at 1, or drafts would change replies.
     row_cost = 1.0
+    # Whether it queues its work on a device and returns, and fills in placeholders from `feed_back`.
+    can_overlap = False
 
     @abstractmethod
     def forward(self, spans: list[Span]) -> Tensor:
@@ -45,15 +45,17 @@ class Runner(ABC):
         """
 
     @abstractmethod
-    def sample(self, logits: Tensor, rows: list[int], params: list[SampleParams]) -> list[int]:
-        """Sample a token from each of the given rows."""
+    def sample(self, logits: Tensor, rows: list[int], params: list[SampleParams]) -> Tensor:
+        """Sample a token from each of the given rows. Even a row of NaN gives a token of the vocabulary."""
 
-    def finite_rows(self, logits: Tensor) -> list[bool]:
+    def finite_rows(self, logits: Tensor) -> Tensor:
         """Whether each row can be sampled from. A model may mask tokens with -inf, as long as one is left."""
-        if not logits.numel():
-            return []
         # The maximum is NaN if any logit is.
-        return [math.isfinite(peak) for peak in logits.amax(dim=1).tolist()]
+        return logits.amax(dim=1).isfinite()
+
+    def feed_back(self, tokens: Tensor) -> None:
+        """Keep a step's sampled tokens on the device, for the placeholders of the next step."""
+        raise NotImplementedError
 
     def allocate_cache(self, sizes: Mapping[Kind, int]) -> CacheStores | None:
         """Called before any step. A later call starts afresh. Returns None if there is no paged KV cache."""

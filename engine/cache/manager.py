@@ -75,7 +75,9 @@ class CacheManager:
 
     def publish(self, sequence: Sequence) -> None:
         """Add the blocks that a sequence has filled, or fills in this step, to the prefix cache."""
-        while sequence.published < sequence.computed // BLOCK_TOKENS:
+        while sequence.published < sequence.computed // BLOCK_TOKENS and sequence.has_digest(
+            sequence.published
+        ):
             for part in self.parts:
                 part.publish(sequence, sequence.published)
             sequence.published += 1

@@ -56,7 +56,8 @@ class RecurrentStates(CachePart):
             position = prefix * BLOCK_TOKENS
             is_newest = position >= len(sequence.tokens) - BLOCK_TOKENS
             is_wanted = is_newest or self._is_lasting(slots, prefix)
-            if is_wanted and sequence.digest(prefix - 1) not in self.pool and (taken := self.pool.take(1)):
+            is_cached = sequence.has_digest(prefix - 1) and sequence.digest(prefix - 1) in self.pool
+            if is_wanted and not is_cached and (taken := self.pool.take(1)):
                 slots.others[position] = taken[0]
                 plan += taken * (position - start + 1 - len(plan))
         return plan + [slots.working] * (end - start + 1 - len(plan))

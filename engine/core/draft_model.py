@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from statistics import fmean, median
 from time import perf_counter
 
-from torch import Tensor
-
 from engine.backends.runner import Runner
 from engine.core.scheduler import Scheduler
 from engine.sequence import Sequence, Span
@@ -89,7 +87,7 @@ class DraftModel:
             return []
 
         spans = self._scheduler.schedule(CATCH_UP_TOKENS)
-        logits = self._forward(spans)
+        guesses = self._guess(spans)
         ready = [span for span in spans if span.sampled]
         if {span.sequence for span in ready} != {follower.sequence for follower in followers}:
             return []
@@ -99,8 +97,7 @@ class DraftModel:
 
         length, chances = 0, [1.0] * len(followers)
         while True:
-            probabilities, tokens = logits[:, : self._vocab_size].softmax(dim=1).nan_to_num(0).max(dim=1)
-            for row, guess in enumerate(zip(tokens.tolist(), probabilities.tolist(), strict=True)):
+            for row, guess in enumerate(guesses):
                 in_row_order[row].guesses.append(guess)
                 chances[row] *= in_row_order[row].chance_of(guess[1])
             if fmean(chances) < MARGIN * rows_cost:
@@ -108,7 +105,7 @@ class DraftModel:
             length += 1
             if fmean(chances) * acceptance < token_cost or length > min(len(room.tokens) for room in rooms):
                 break
-            logits = self._forward(list(map(next_span, rooms, in_row_order)))
+            guesses = self._guess(list(map(next_span, rooms, in_row_order)))
         return [[token for token, _ in each.guesses[:length]] for each in followers] if length else []
 
     @property
@@ -135,12 +132,18 @@ class DraftModel:
             self._scheduler.add(follower.sequence)
         return follower
 
-    def _forward(self, spans: list[Span]) -> Tensor:
+    def _guess(self, spans: list[Span]) -> list[tuple[int, float]]:
+        """Each sampled row's likeliest token, with its probability."""
+        if not spans:
+            return []
         began = perf_counter()
-        logits = self._runner.forward(spans)
-        if spans and all(len(span.tokens) < CATCH_UP_TOKENS // 8 for span in spans):
+        logits = self._runner.forward(spans)[:, : self._vocab_size]
+        probabilities, tokens = logits.softmax(dim=1).nan_to_num(0).max(dim=1)
+        # A GPU's pass is only over once its result has been read.
+        guesses = list(zip(tokens.tolist(), probabilities.tolist(), strict=True))
+        if all(len(span.tokens) < CATCH_UP_TOKENS // 8 for span in spans):
             self._pass_seconds.append(perf_counter() - began)
-        return logits
+        return guesses
 
     def _room_after(self, span: Span, tokens: int) -> Span:
         """Cache for up to this many draft tokens, as a span of placeholders."""
@@ -153,6 +156,9 @@ def next_span(room: Span, follower: Follower) -> Span:
     """The newest guess, in its place. It never joins the sequence, so nothing has to be undone."""
     offset = len(follower.guesses) - 1
     token, _ = follower.guesses[offset]
+    # A network may look up the token before a span, which here is the guess before.
+    guessed = Sequence(follower.sequence.tokens + [guess for guess, _ in follower.guesses])
+    states = room.states[offset : offset + 2]
     return room._replace(
-        tokens=[token], start=room.start + offset, sampled=1, states=room.states[offset : offset + 2]
+        tokens=[token], start=room.start + offset, sampled=1, sequence=guessed, states=states
     )

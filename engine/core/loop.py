@@ -1,23 +1,27 @@
-"""The engine's step: schedule, run, postprocess."""
+"""The engine's step: schedule, run, postprocess.
+
+On a GPU, steps overlap. A step is scheduled and launched while the one before is still running, with a
+placeholder for each token that is not known yet. The host then postprocesses that earlier step.
+"""
 
 import time
 from collections.abc import Callable
 
 import torch
 
+from engine.backends.runner import Runner
 from engine.core.choice import Choice
-from engine.core.executor import Executor, StepResult
+from engine.core.executor import LaunchedStep
 from engine.core.job import Job
 from engine.core.pacer import Pacer
+from engine.core.postprocessor import Postprocessor
 from engine.core.scheduler import Scheduler
 from engine.core.speculation import Speculator
 from engine.core.tracker import JobTracker
-from engine.errors import NonFiniteLogits
 from engine.model import Model
 from engine.request import Queued, Started
 from engine.sampling.sampler import BatchEntry
-from engine.sampling.state import SampledToken
-from engine.sequence import Span
+from engine.sequence import FIRST_PLACEHOLDER, Span
 
 # With nothing to run meanwhile, a step waits this long for blocks from the disk instead of spinning.
 DISK_WAIT_SECONDS = 0.05
@@ -25,15 +29,18 @@ DISK_WAIT_SECONDS = 0.05
 
 class Loop:
     def __init__(
-        self, models: tuple[Model, ...], executor: Executor, scheduler: Scheduler, speculator: Speculator
+        self, models: tuple[Model, ...], runner: Runner, scheduler: Scheduler, speculator: Speculator
     ) -> None:
         self.models = models
         self.scheduler = scheduler
         self.tracker = JobTracker(models, scheduler)
         self.steps = 0
-        self._executor = executor
-        self._pacer = Pacer(executor.runner.max_rows - scheduler.max_batch)
+        self._runner = runner
+        self._pacer = Pacer(runner.max_rows - scheduler.max_batch)
         self._speculator = speculator
+        self._postprocessor = Postprocessor(scheduler, self.tracker)
+        self._in_flight: LaunchedStep | None = None
+        self._last_finished_at = 0.0
 
     def run(self, next_arrivals: Callable[[], list[Job] | None]) -> None:
         """Step until `next_arrivals` returns None. It blocks while there is nothing to do."""
@@ -44,9 +51,15 @@ class Loop:
 
     def step(self, arrivals: list[Job]) -> None:
         batch = self._schedule(arrivals)
-        if batch:
-            result = self._run(batch)
-            self._postprocess(batch, result)
+        step = LaunchedStep(self.models, self._runner, batch) if batch else None
+        if self._in_flight:
+            self._finish_in_flight(self._in_flight, step)
+        if step:
+            step.launch_sampling()
+            if self._may_overlap(step):
+                self._leave_in_flight(step)
+            else:
+                self._finish(step)
 
     def _schedule(self, arrivals: list[Job]) -> list[BatchEntry]:
         has_work = self.scheduler.running or arrivals
@@ -55,18 +68,19 @@ class Loop:
             self.tracker.add(job)
         self.tracker.drop_cancelled()
 
-        decoding = [sequence for sequence in self.scheduler.running if sequence.is_decoding]
-        spans = self.scheduler.schedule(self._pacer.prefill_budget(len(decoding)))
+        spans = self.scheduler.schedule(self._pacer.prefill_budget(self.scheduler.decoding))
         if len(self.models) > 1:
             # An adapter's rows are sampled together. Only spans of one adapter can depend on each other.
             spans.sort(key=lambda span: span.sequence.adapter)
         choices = [self.tracker.choices[span.sequence] for span in spans]
         announce_prefills(choices, spans)
         self._announce_waits(arrivals)
-        is_decode_only = all(len(span.tokens) == 1 and not span.sequence.pending for span in spans)
-        if is_decode_only and (drafts := self._speculator.drafts(choices)):
+        if drafts := self._drafts(choices, spans):
             spans = list(map(self.scheduler.add_draft, spans, drafts))
-        return [BatchEntry(span, choice.sampler_state) for span, choice in zip(spans, choices, strict=True)]
+        return [
+            BatchEntry(span, choice.sampler_state, span.tokens[1:] if drafts else [])
+            for span, choice in zip(spans, choices, strict=True)
+        ]
 
     def _announce_waits(self, arrivals: list[Job]) -> None:
         admitted = self.tracker.running_jobs() if arrivals else set()
@@ -74,68 +88,61 @@ class Loop:
             if job not in admitted and not job.cancelled:
                 job.emit(Queued())
 
-    def _run(self, batch: list[BatchEntry]) -> StepResult:
+    def _drafts(self, choices: list[Choice], spans: list[Span]) -> list[list[int]]:
+        if self._in_flight or not self._speculator.may_pay(len(spans)):
+            return []
+        is_decode_only = all(len(span.tokens) == 1 and not span.sequence.pending for span in spans)
+        return self._speculator.drafts(choices) if is_decode_only else []
+
+    def _may_overlap(self, step: LaunchedStep) -> bool:
+        """Drafting needs the newest tokens on the host, so a step that drafts cannot overlap."""
+        if not self._runner.can_overlap or step.error:
+            return False
+        entries = [entry for entry in step.batch if not entry.is_dropped]
+        if not entries or any(entry.draft for entry in entries):
+            return False
+        if not self._speculator.may_pay(len(entries)) or any(each.span.sequence.pending for each in entries):
+            return True
+        return not self._speculator.expects_drafts(
+            [self.tracker.choices[each.span.sequence] for each in entries]
+        )
+
+    def _leave_in_flight(self, step: LaunchedStep) -> None:
+        self._in_flight = step
+        for index, entry in enumerate(step.feed_back()):
+            # A sequence gets no further row if this token is sure to end its reply or fill its window.
+            if self.tracker.choices[entry.span.sequence].draft_room:
+                entry.span.sequence.tokens.append(FIRST_PLACEHOLDER - index)
+
+    def _finish_in_flight(self, step: LaunchedStep, following: LaunchedStep | None) -> None:
+        self._in_flight = None
+        cache = self.scheduler.cache
+        if following and following.error:
+            cache.reset_prefix_cache()  # or the blocks that it was to fill would be saved to the disk now
+        for entry in step.batch:
+            if entry.span.sequence.ends_in_placeholder:
+                entry.span.sequence.tokens.pop()
+        self._finish(step)
+
+        for entry in following.batch if following else ():
+            sequence = entry.span.sequence
+            entry.is_dropped = not sequence.computed  # it has finished, failed or been preempted
+            if following and not following.error:
+                cache.publish(sequence)  # a block that ended in the placeholder has its digest now
+
+    def _finish(self, step: LaunchedStep) -> None:
+        step.wait()
+        now = time.perf_counter()
+        # An overlapped step could not begin before the last had ended.
+        seconds = now - max(step.launched_at, self._last_finished_at)
+        self._last_finished_at = now
         chunks = [
-            len(entry.span.tokens) for entry in batch if len(entry.span.tokens) > 1 and not entry.span.draft()
+            len(each.span.tokens) for each in step.batch if len(each.span.tokens) > 1 and not each.draft
         ]
-        began = time.perf_counter()
-        result = self._executor.launch(batch).result()
-        seconds = time.perf_counter() - began
         self._pacer.record(sum(chunks), seconds)
         if not chunks:
             self._speculator.record_step(seconds)
-        return result
-
-    def _postprocess(self, batch: list[BatchEntry], step: StepResult) -> None:
-        cache = self.scheduler.cache
-        if not step.kv_is_valid:
-            cache.reset_prefix_cache()
-        for entry, result in zip(batch, step.spans, strict=True):
-            span = entry.span
-            choice = self.tracker.choices.get(span.sequence)
-            if choice is None:
-                continue  # another choice of its request has just failed
-            try:
-                if result.prompt_logprobs:
-                    choice.add_prompt_logprobs(result.prompt_logprobs)
-                self._append_tokens(choice, result.tokens, span.draft())
-            except Exception as error:
-                self.tracker.fail(choice.job, error)
-                continue
-            failure = result.error or choice.error
-            if failure and span.sequence in self.tracker.choices:
-                if isinstance(failure, NonFiniteLogits):
-                    cache.discard(span.sequence)
-                self.tracker.fail(choice.job, failure)
-        if not step.kv_is_valid:
-            for sequence in self.scheduler.running[::-1]:
-                self.scheduler.preempt(sequence)
-        cache.save_new_blocks(self.scheduler.running)
-
-    def _append_tokens(self, choice: Choice, tokens: list[SampledToken], draft: list[int]) -> None:
-        """All of `tokens` but the last equal the draft. A stop string may end the reply before the last."""
-        for sampled in tokens:
-            output = choice.append(sampled)
-            if draft and draft[0] == sampled.token:
-                output.accepted = True
-                draft = draft[1:]
-            goes_on = output.accepted and not output.finish_reason and not choice.fills_window
-            if goes_on:
-                self.scheduler.accept_draft_token(choice.sequence)
-            else:
-                output.rejected = len(draft)
-
-            # The place is freed before the event is sent, so that a client's next request finds it free.
-            if output.finish_reason:
-                self.tracker.finish(choice)
-            elif choice.fills_window:
-                self.scheduler.preempt(choice.sequence)
-                choice.shift_context()
-            if output.prompt_logprobs is not None and not output.finish_reason:
-                self.tracker.start_choices(choice.job)
-            choice.job.emit(output)
-            if not goes_on:
-                return
+        self._postprocessor.process(step)
 
 
 def announce_prefills(choices: list[Choice], spans: list[Span]) -> None:

@@ -30,6 +30,12 @@ class Scheduler:
         self.preemptions = 0  # for lack of KV cache
         self.preemptions_by_adapter: Counter[int] = Counter()
         self._running_by_owner: Counter[str] = Counter()
+        # These sit out the step that is being planned, since their newest token may still be on the device.
+        self._just_preempted: set[Sequence] = set()
+
+    @property
+    def decoding(self) -> int:
+        return [sequence.pending for sequence in self.running].count(1)
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -45,6 +51,7 @@ class Scheduler:
         """Free a running sequence's blocks, and put it first in its owner's queue to be recomputed."""
         self._stop(sequence)
         self.waiting.prepend(sequence)
+        self._just_preempted.add(sequence)
 
     def schedule(self, prefill_budget: int) -> list[Span]:
         """Plan a step: one token for each decoding sequence, and up to `prefill_budget` prompt tokens."""
@@ -55,7 +62,7 @@ class Scheduler:
             self._admit_for_each_owner()
 
         decoding = [sequence for sequence in self.running if sequence.is_decoding]
-        prefilling = [sequence for sequence in self.running if not sequence.is_decoding]
+        prefilling = [sequence for sequence in self.running if sequence.pending > 1]
         spans = [self._advance(sequence, 1) for sequence in decoding]
         # The shortest goes first, so that what it leaves of its equal share passes to the longer ones.
         prefilling.sort(key=lambda sequence: sequence.pending)
@@ -91,6 +98,7 @@ class Scheduler:
     def _grow_running(self) -> bool:
         """Give each running sequence a slot for its next token. Returns False if that took a preemption."""
         preemptions = self.preemptions
+        self._just_preempted.clear()
         self.cache.trim(self.running)
         for sequence in self.running.copy():
             # A sequence with no blocks has just been preempted.
@@ -127,7 +135,7 @@ class Scheduler:
 
     def _candidate(self, owner: str) -> Sequence | None:
         queue = self.waiting.of(owner)
-        prefills = [each.pending for each in self.running if each.owner == owner and not each.is_decoding]
+        prefills = [each.pending for each in self.running if each.owner == owner and each.pending > 1]
         if not prefills:
             return queue[0]
         longest_allowed = min(prefills) // 2
@@ -139,7 +147,8 @@ class Scheduler:
         return bool(owners) and self._admit(self.waiting.of(owners[0])[0])
 
     def _admit(self, sequence: Sequence) -> bool:
-        if len(self.running) >= self.max_batch or not self.cache.allocate(sequence):
+        has_place = len(self.running) < self.max_batch and sequence not in self._just_preempted
+        if not has_place or not self.cache.allocate(sequence):
             return False
         self.waiting.take_turn(sequence)
         self.running.append(sequence)

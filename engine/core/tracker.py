@@ -3,6 +3,8 @@
 import logging
 from dataclasses import dataclass, field
 
+import torch
+
 from engine.core.choice import Choice
 from engine.core.job import Job
 from engine.core.scheduler import Scheduler
@@ -95,6 +97,12 @@ def failure_from(error: Exception, model: Model) -> Failed:
         else:
             message += "Its weights may have diverged. Serve an earlier checkpoint."
         log.error(message)
+        return Failed(message)
+    if isinstance(error, torch.OutOfMemoryError):
+        message = (
+            "The GPU ran out of memory. Lower --cache-mb or --max-batch, or stop others that use the card."
+        )
+        log.error("%s %s", message, error)
         return Failed(message)
     if isinstance(error, BadGrammar):
         # Some grammars reach llguidance's bound on work only in mid-reply.

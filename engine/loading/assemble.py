@@ -11,7 +11,6 @@ from engine.audio import Codes
 from engine.backends.runner import Runner
 from engine.cache.limits import CacheLimits
 from engine.core.draft_model import DraftModel
-from engine.core.executor import Executor
 from engine.core.loop import Loop
 from engine.core.scheduler import Scheduler
 from engine.core.serial_scheduler import SerialScheduler
@@ -162,8 +161,8 @@ def build_loop(loaded: LoadedModel, options: EngineOptions) -> Loop:
     scheduler = Scheduler(cache, options.max_batch)
     if loaded.runner.serial:
         scheduler = SerialScheduler(cache, options.max_batch, *loaded.runner.serial)
-    speculator = Speculator(options.draft_tokens, loaded.runner.row_cost, draft_model)
-    return Loop(loaded.models, Executor(loaded.models, loaded.runner), scheduler, speculator)
+    speculator = Speculator(options.draft_tokens, loaded.runner, draft_model)
+    return Loop(loaded.models, loaded.runner, scheduler, speculator)
 
 
 def build_draft_model(draft: LoadedModel, served: Sequence[Model]) -> DraftModel:

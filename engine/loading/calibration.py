@@ -34,7 +34,7 @@ class Sample:
                 self._logprobs.append(logits.log_softmax(dim=1))
             params = [SampleParams(1.0, 0, 1.0, 0.0, dice.random()) for _ in self._texts]
             # A faulty model is reported by the requests that meet the fault.
-            tokens = runner.sample(logits.nan_to_num(0, 0), list(range(TEXTS)), params)
+            tokens = runner.sample(logits.nan_to_num(0, 0), list(range(TEXTS)), params).tolist()
             for text, token in zip(self._texts, tokens, strict=True):
                 text.tokens.append(token)
 

@@ -44,26 +44,31 @@ class Attention(Generic[Rows]):
             parts["values"] = ops.add(parts["values"], self._value_embedding(normed))
 
         queries = self._query_norm(parts["queries"]) if shape.qk_norm else parts["queries"]
-        if shape.rotary:
+        if shape.kv_source is None:
+            queries = self._rotate_and_store(
+                queries, parts["keys"], parts.get("values", parts["keys"]), angles
+            )
+        elif shape.rotary:
             queries = ops.rotate(queries, shape.head_width, angles(shape.rotary))
         if shape.query_growth:
             queries = ops.gate(queries, ops.position_scale(shape.query_growth))
-        if shape.kv_source is None:
-            self._store(parts["keys"], parts.get("values", parts["keys"]), angles)
 
         scale = shape.scale or shape.head_width**-0.5
         mixed = ops.attention(queries, self._kv_layer, scale, shape.soft_cap)
         return ops.gate(mixed, parts["gates"], "sigmoid") if shape.gate else mixed
 
-    def _store(self, keys: Rows, values: Rows, angles: Callable[[Rotary], Rows]) -> None:
-        shape = self._shape
+    def _rotate_and_store(
+        self, queries: Rows, keys: Rows, values: Rows, angles: Callable[[Rotary], Rows]
+    ) -> Rows:
+        ops, shape, layer = self._ops, self._shape, self._kv_layer
         if shape.value_norm:
             values = self._value_norm(values)
         if shape.qk_norm:
             keys = self._key_norm(keys)
         if shape.rotary:
-            keys = self._ops.rotate(keys, shape.head_width, angles(shape.rotary))
-        self._ops.store(keys, values, self._kv_layer)
+            return ops.rotate_and_store(queries, keys, values, shape.head_width, angles(shape.rotary), layer)
+        ops.store(keys, values, layer)
+        return queries
 
     def _fused_projection(self, build: LayerBuilder[Rows]) -> Matrix[Rows]:
         shape = self._shape

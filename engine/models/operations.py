@@ -29,7 +29,7 @@ class Delta(NamedTuple):
 
 class Matrix(Protocol[Rows]):
     def __call__(self, x: Rows, /, residual: Rows | None = None) -> Rows:
-        """activation(x @ weight.T + bias) + residual"""
+        """activation(x @ weight.T + bias) + residual. May overwrite `residual`."""
 
 
 class Table(Protocol[Rows]):
@@ -120,6 +120,11 @@ class Operations(Protocol[Rows]):
 
     def store(self, keys: Rows, values: Rows, layer: int) -> None:
         """Put keys and values in the cache. `layer` is one of the architecture's `kv_layers`."""
+
+    def rotate_and_store(
+        self, queries: Rows, keys: Rows, values: Rows, head_width: int, angles: Rows, layer: int
+    ) -> Rows:
+        """Rotate the queries and the keys, and then `store`. Returns the queries. A GPU fuses these."""
 
     def attention(self, queries: Rows, layer: int, scale: float, soft_cap: float | None = None) -> Rows:
         """Attend causally over what each sequence has stored in that layer, as far back as its window."""

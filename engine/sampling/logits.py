@@ -1,13 +1,14 @@
 """Edits a batch of logits in place, with a few tensor operations however many rows there are."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from engine.backends.transfer import upload
 from engine.sampling.penalties import TokenValues
 from engine.sampling.state import LogitEdits
 
@@ -33,9 +34,14 @@ def add(logits: Tensor, addends: Mapping[int, TokenValues]) -> None:
 
 def mask(logits: Tensor, banned: Mapping[int, NDArray[numpy.bool_]]) -> None:
     if banned:
-        rows = torch.tensor(list(banned), device=logits.device)
-        masks = torch.from_numpy(numpy.stack(list(banned.values()))).to(logits.device)
+        rows = upload(list(banned), logits.device)
+        masks = upload(numpy.stack(list(banned.values())), logits.device)
         logits.index_copy_(0, rows, logits.index_select(0, rows).masked_fill_(masks, -math.inf))
+
+
+def ban_tokens(logits: Tensor, rows: list[int], tokens: Sequence[int]) -> None:
+    own_rows, own_tokens = upload(rows, logits.device), upload(list(tokens), logits.device)
+    logits[own_rows[:, None], own_tokens] = logits.new_full((), -math.inf)
 
 
 def as_coordinates(by_row: Mapping[int, TokenValues], device: torch.device) -> list[Tensor]:
@@ -44,4 +50,4 @@ def as_coordinates(by_row: Mapping[int, TokenValues], device: torch.device) -> l
     rows = numpy.repeat(list(by_row), [len(entry.tokens) for entry in entries])
     tokens = numpy.concatenate([entry.tokens for entry in entries])
     values = numpy.concatenate([entry.values for entry in entries])
-    return [torch.from_numpy(column).to(device) for column in (rows, tokens, values)]
+    return [upload(column, device) for column in (rows, tokens, values)]

@@ -1,133 +1,186 @@
-"""The batched sampler: turns a step's logits into tokens, and verifies draft tokens."""
+"""The batched sampler: turns a step's logits into tokens, and verifies draft tokens.
 
-import math
+Sampling is launched on the device first, and collected on the host later. So a GPU can be given the next step
+in between.
+"""
+
 from collections import defaultdict
+from collections.abc import Iterable
 
-import torch
 from msgspec import Struct
-from msgspec.structs import replace
 from torch import Tensor
 
 from engine.backends.runner import Runner
+from engine.backends.transfer import Download, upload
 from engine.errors import NonFiniteLogits
 from engine.model import Model
 from engine.request import Logprob
 from engine.sampling.audio import sample_codes
-from engine.sampling.logits import apply_edits
-from engine.sampling.logprobs import LogprobTable, score
-from engine.sampling.state import SampledToken, SamplerState
-from engine.sequence import Sequence, Span
+from engine.sampling.logits import apply_edits, ban_tokens
+from engine.sampling.logprobs import LogprobTable, PendingLogprobs, score
+from engine.sampling.state import LogitEdits, SampledToken, SamplerState
+from engine.sequence import Span
 
 
 # These are made for every token, and a Struct costs a fraction of what a NamedTuple or a dataclass does.
 class BatchEntry(Struct):
+    """A span, and what the step makes of it."""
+
     span: Span
     state: SamplerState
-
-
-class SpanResult(Struct):
+    draft: list[int]  # the span's last tokens, if they are only a guess
+    is_dropped: bool = False  # its sequence has stopped since the step was scheduled, so its rows are ignored
     tokens: list[SampledToken] = []  # several if draft tokens were accepted
-    prompt_logprobs: list[Logprob] = []
+    prompt_logprobs: list[Logprob] | None = None
     error: Exception | None = None  # it fails this span's request alone
 
 
 class RowToSample(Struct):
-    state: SamplerState
-    sequence: Sequence
-    draft: list[int]  # the draft for this row's token and the next ones, whose rows follow this one
-    result: SpanResult
+    row: int  # of the logits
+    entry: BatchEntry
+    depth: int  # the draft tokens that must be accepted for this row to count
 
 
-Round = dict[int, RowToSample]  # by row of the logits
+class LaunchedRound(Struct):
+    """Rows that are sampled together."""
+
+    rows: list[RowToSample]
+    tokens: Tensor  # on the device
+    download: Download
+    logprobs: dict[int, PendingLogprobs]  # by the value of `top_logprobs`
 
 
 class Sampler:
-    """A draft token is accepted if it is the very token that is sampled, so drafts never change a reply."""
+    """One step's sampling. A draft token is accepted if it is the very token that is sampled there."""
 
-    def __init__(self, model: Model, runner: Runner) -> None:
+    def __init__(self, runner: Runner, model: Model, logits: Tensor, batch: list[BatchEntry]) -> None:
+        """Launches the sampling. `logits` has a row for each sampled row of each span, and is overwritten."""
         self._model = model
         self._runner = runner
-        self._gaps = torch.tensor(model.gaps, dtype=torch.long)
+        self._logits = logits
+        self._batch = batch
+        self._finite_rows = Download(runner.finite_rows(logits))
+        self.launched = self._launch(self._first_round())
 
-    def sample(self, logits: Tensor, batch: list[BatchEntry], results: list[SpanResult]) -> None:
-        """Fill in `results`. `logits` has a row for each sampled row of each span, and is overwritten."""
-        rows: Round = {}
-        is_finite = self._runner.finite_rows(logits)
-        first_row = 0
-        for entry, result in zip(batch, results, strict=True):
-            span, state = entry.span, entry.state
-            if not all(is_finite[first_row : first_row + span.sampled]):
-                result.error = NonFiniteLogits()
-                first_row += span.sampled
+    def collect(self) -> None:
+        """Wait for the device, and fill in the entries. Only a batch with drafts reads the logits again."""
+        [is_finite] = self._finite_rows.wait()
+        if not all(is_finite):
+            self._fail_non_finite(is_finite)
+        launched = self.launched
+        while launched:
+            launched = self._launch(self._collect(launched))
+
+    def _first_round(self) -> list[RowToSample]:
+        rows = []
+        end_row = 0
+        for entry in self._batch:
+            span = entry.span
+            end_row += span.sampled
+            if not span.sampled or entry.is_dropped:
                 continue
-            # A span's rows first score its prompt, if that was asked for. One row then gives the next token.
-            end = span.end
-            scored_tokens = span.sequence.tokens[end - span.sampled + 1 : end + 1]
-            if scored_tokens:
-                scored_logits = logits[first_row : first_row + len(scored_tokens)]
-                top = state.top_logprobs or 0
-                result.prompt_logprobs = score(scored_logits, scored_tokens, self._model.size, top)
-            if not span.sequence.pending:
-                rows[first_row + len(scored_tokens)] = RowToSample(state, span.sequence, span.draft(), result)
-            first_row += span.sampled
-        while rows:
-            rows = self._sample_round(logits, rows)
+            if span.sequence.score_from is not None:
+                self._score_prompt(entry, end_row - span.sampled)
+            if span.sequence.pending:
+                continue
+            first_row = end_row - 1 - len(entry.draft)
+            rows.append(RowToSample(first_row, entry, 0))
+            # A draft's rows can all be sampled now, unless each depends on the tokens before it.
+            if entry.draft and not entry.state.is_stepwise:
+                rows += [RowToSample(row, entry, row - first_row) for row in range(first_row + 1, end_row)]
+        return rows
 
-    def _sample_round(self, logits: Tensor, rows: Round) -> Round:
-        """Sample a token from each row. Returns the next rows, for sequences whose draft was accepted."""
-        edits = {}
-        for row, each in rows.items():
-            try:
-                if each.state.edits_logits:
-                    edits[row] = each.state.edits()
-            except Exception as error:
-                each.result.error = error
-        rows = {row: each for row, each in rows.items() if not each.result.error}
+    def _score_prompt(self, entry: BatchEntry, first_row: int) -> None:
+        span = entry.span
+        tokens = span.sequence.tokens[span.end - span.sampled + 1 : span.end + 1]
+        logits = self._logits[first_row : first_row + len(tokens)]
+        entry.prompt_logprobs = score(logits, tokens, self._model.size, entry.state.top_logprobs or 0)
+
+    def _launch(self, rows: list[RowToSample]) -> LaunchedRound | None:
         if not rows:
-            return {}
+            return None
+        size, device = self._model.size, self._logits.device
+        # Logprobs are the model's own, so their tables are made before any edit.
+        tables = self._logprob_tables(rows)
+        candidates = self._logits if self._logits.shape[1] == size else self._logits[:, :size]
+        stepwise = {index: each for index, each in enumerate(rows) if each.entry.state.is_stepwise}
+        if stepwise:
+            apply_edits(candidates, edits_of(stepwise.values()))
+        indices = [each.row for each in rows]
+        if self._model.gaps:
+            ban_tokens(candidates, indices, self._model.gaps)
 
-        tables = self._logprob_tables(logits, rows)
-        size = self._model.size
-        candidates = logits if logits.shape[1] == size else logits[:, :size]
-        if edits:
-            apply_edits(candidates, edits)
-        self._mask_gaps(candidates, list(rows))
-        params = [each.state.params(size) for each in rows.values()]
-        drawn = zip(rows, self._runner.sample(candidates, list(rows), params), strict=True)
-        tokens = {row: rows[row].state.unless_forced(token) for row, token in drawn}
+        params = [each.entry.state.params(size, each.depth - len(each.entry.tokens)) for each in rows]
+        tokens = self._runner.sample(candidates, indices, params)
+        for index, each in stepwise.items():
+            if (calculated := each.entry.state.calculated_token()) is not None:
+                tokens[index].fill_(calculated)
+        logprobs = {
+            top: table.look_up(tokens.index_select(0, upload(members, device)), top)
+            for top, members, table in tables
+        }
+        return LaunchedRound(rows, tokens, Download(tokens), logprobs)
 
-        logprobs: dict[int, Logprob] = {}
-        for top, members, table in tables:
-            logprobs.update(zip(members, table.look_up([tokens[row] for row in members], top), strict=True))
-
-        next_rows = {}
-        for row, each in rows.items():
-            try:
-                sampled = self._advance(row, each, tokens[row], logprobs.get(row))
-            except Exception as error:
-                each.result.error = error
-                continue
-            each.result.tokens.append(sampled)
-            if each.draft and each.draft[0] == sampled.token and not sampled.ends_reply:
-                next_rows[row + 1] = replace(each, draft=each.draft[1:])
-        return next_rows
-
-    def _logprob_tables(self, logits: Tensor, rows: Round) -> list[tuple[int, list[int], LogprobTable]]:
+    def _logprob_tables(self, rows: list[RowToSample]) -> list[tuple[int, list[int], LogprobTable]]:
         """A table for each value of `top_logprobs`, because the order of tied tokens depends on it."""
         by_top: defaultdict[int, list[int]] = defaultdict(list)
-        for row, each in rows.items():
-            if each.state.top_logprobs is not None:
-                by_top[each.state.top_logprobs].append(row)
-        return [
-            (top, members, LogprobTable(logits[members], self._model.size)) for top, members in by_top.items()
-        ]
+        for index, each in enumerate(rows):
+            if each.entry.state.top_logprobs is not None:
+                by_top[each.entry.state.top_logprobs].append(index)
+        tables = []
+        for top, members in by_top.items():
+            own_rows = upload([rows[index].row for index in members], self._logits.device)
+            tables.append(
+                (top, members, LogprobTable(self._logits.index_select(0, own_rows), self._model.size))
+            )
+        return tables
 
-    def _mask_gaps(self, logits: Tensor, rows: list[int]) -> None:
-        if self._model.gaps:
-            logits[torch.tensor(rows)[:, None], self._gaps] = -math.inf
+    def _collect(self, launched: LaunchedRound) -> list[RowToSample]:
+        """Returns the next rows to sample, for stepwise sequences whose draft token was accepted."""
+        [tokens] = launched.download.wait()
+        logprobs = {top: iter(pending.wait()) for top, pending in launched.logprobs.items()}
+        next_rows = []
+        for each, token in zip(launched.rows, tokens, strict=True):
+            entry, state = each.entry, each.entry.state
+            logprob = None if state.top_logprobs is None else next(logprobs[state.top_logprobs])
+            if entry.error or (each.depth and not is_accepted(entry, each.depth)):
+                continue
+            try:
+                entry.tokens.append(self._advance(each.row, entry, token, logprob))
+            except Exception as error:
+                entry.error = error
+            if entry.draft and state.is_stepwise and is_accepted(entry, each.depth + 1):
+                next_rows.append(RowToSample(each.row + 1, entry, each.depth + 1))
+        return next_rows
 
-    def _advance(self, row: int, each: RowToSample, token: int, logprob: Logprob | None) -> SampledToken:
-        codes = []
-        if self._model.codes:
-            codes = sample_codes(self._model.codes, self._runner, token, row, each.state, each.sequence)
-        return SampledToken(token, logprob, codes, ends_reply=each.state.advance(token))
+    def _advance(self, row: int, entry: BatchEntry, token: int, logprob: Logprob | None) -> SampledToken:
+        if not self._model.codes:
+            return SampledToken(token, logprob, (), entry.state.advance(token))
+        codes = sample_codes(self._model.codes, self._runner, token, row, entry.state, entry.span.sequence)
+        return SampledToken(token, logprob, codes, entry.state.advance(token))
+
+    def _fail_non_finite(self, is_finite: list[bool]) -> None:
+        end_row = 0
+        for entry in self._batch:
+            end_row += entry.span.sampled
+            if not all(is_finite[end_row - entry.span.sampled : end_row]):
+                entry.error = NonFiniteLogits()
+                entry.prompt_logprobs = None
+
+
+def edits_of(rows: Iterable[RowToSample]) -> dict[int, LogitEdits]:
+    edits = {}
+    for each in rows:
+        try:
+            edits[each.row] = each.entry.state.edits()
+        except Exception as error:
+            each.entry.error = error
+    return edits
+
+
+def is_accepted(entry: BatchEntry, depth: int) -> bool:
+    """Whether the entry's first `depth` draft tokens have just been sampled, and the reply goes on."""
+    if len(entry.tokens) != depth or depth > len(entry.draft):
+        return False
+    last = entry.tokens[-1]
+    return last.token == entry.draft[depth - 1] and not last.ends_reply

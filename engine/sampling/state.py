@@ -67,7 +67,10 @@ class SamplerState:
         self._grammar = GrammarState(request.grammar, plan.end_tokens) if request.grammar else None
         self._budget = ThinkingBudget.of(request, plan.model.tokenizer)
         self._calculator = Calculator.of(request, plan.model)
-        self.edits_logits = bool(self._penalties or plan.bias or self._grammar or self._budget)
+        # Whether sampling takes more than `params`, so that each token must be known before the next.
+        self.is_stepwise = bool(
+            self._penalties or plan.bias or self._grammar or self._budget or self._calculator
+        )
 
     def edits(self) -> LogitEdits:
         """What to change in the next token's logits."""
@@ -79,24 +82,24 @@ class SamplerState:
             banned=self._banned_tokens(),
         )
 
-    def params(self, candidates: int, stream: int = 0) -> SampleParams:
-        """How to sample the next token. `stream` tells apart several samples at one position.
+    def params(self, candidates: int, ahead: int = 0, stream: int = 0) -> SampleParams:
+        """How to sample the next token, or a later one. `stream` tells apart several samples at one position.
 
         The random number depends on the seed, the choice and the position alone, so scheduling cannot
         change a reply.
         """
-        key = struct.pack("<QQII", self._seed, self._choice_index, len(self.tokens), stream)
+        key = struct.pack("<QQII", self._seed, self._choice_index, len(self.tokens) + ahead, stream)
         random_bits = int.from_bytes(hashlib.blake2b(key, digest_size=8).digest())
         uniform = (random_bits >> 11) / 2**53
         sampling = self._plan.request.sampling
         top_k = sampling.top_k if sampling.top_k < candidates else 0
         return SampleParams(self._plan.temperature, top_k, sampling.top_p, sampling.min_p, uniform)
 
-    def unless_forced(self, sampled: int) -> int:
+    def calculated_token(self) -> int | None:
         """A calculator's result takes the sampled token's place, so no penalty or bias can change it."""
         if self._calculator and self._calculator.forced:
             return self._calculator.forced[0]
-        return sampled
+        return None
 
     def advance(self, token: int) -> bool:
         """Take in a sampled token. Returns whether it ends the reply."""

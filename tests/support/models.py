@@ -15,6 +15,7 @@ from engine.backends.cpu import _native
 from engine.loading.assemble import build_loop, load_model
 from engine.loading.native import WITHOUT_BYTE_PRODUCTS
 from engine.sequence import EMPTY_STATE, Sequence, Span
+from tests.support.puppets import Overlapping
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # What `auto` takes on this CPU, for a model that passes its check.
@@ -101,15 +102,16 @@ def save_model(folder, model, template=CHATML, tokenizer=None, **options):
     return folder
 
 
-def engine_for(model, blocks=None, states=None, **options):
+def engine_for(model, blocks=None, states=None, overlaps=False, **options):
     """An engine that also hands the test its `runner`. `blocks` and `states` shrink the cache."""
     options = EngineOptions(model=str(model), **{"device": "cpu"} | options)
     loaded = load_model(options)
     for kind, limit in {"full": blocks, "window": blocks, "state": states}.items():
         if limit and kind in loaded.cache.sizes:
             loaded.cache.sizes[kind] = min(limit, loaded.cache.sizes[kind])
+    overlapping = Overlapping(loaded.runner) if overlaps else None
     engine = Engine(build_loop(loaded, options), options)
-    engine.runner = loaded.runner
+    engine.runner, engine.overlapping = loaded.runner, overlapping
     return engine
 
 
@@ -149,8 +151,10 @@ class Reply:
         prediction=(),
         cache_salt="",
         adapter=0,
+        request=None,
         **sampling,
     ):
+        """`request` has any further fields of the `Request`."""
         self._inbox, self._unfinished = queue.Queue(), choices
         self.events = []
         request = Request(
@@ -161,6 +165,7 @@ class Reply:
             top_logprobs=top_logprobs,
             prediction=prediction,
             cache_salt=cache_salt,
+            **request or {},
         )
         self.job = engine.submit(request, self._inbox.put)
 

@@ -1,7 +1,10 @@
 """Ways to take hold of an engine's runner."""
 
+import math
 import threading
 from functools import partial
+
+from engine.sequence import FIRST_PLACEHOLDER
 
 
 class Gate:
@@ -53,3 +56,30 @@ def script(engine, text):
 
     engine.runner.forward = leaning
     return engine
+
+
+class Overlapping:
+    """Lends a runner on the CPU what it takes for steps to overlap, and a GPU's way with stale logits."""
+
+    def __init__(self, runner):
+        self.placeholders = 0  # that it has filled in
+        self._forward, self._fed_back = runner.forward, []
+        self._last_logits = None
+        runner.can_overlap, runner.forward, runner.feed_back = (
+            True,
+            self._fill_in_and_forward,
+            self._feed_back,
+        )
+
+    def _feed_back(self, tokens):
+        self._fed_back[: len(tokens)] = tokens.tolist()
+
+    def _fill_in_and_forward(self, spans):
+        self.placeholders += sum(span.tokens[-1] <= FIRST_PLACEHOLDER for span in spans)
+        if self._last_logits is not None:
+            self._last_logits.fill_(math.nan)
+        self._last_logits = self._forward([span._replace(tokens=self._filled(span.tokens)) for span in spans])
+        return self._last_logits
+
+    def _filled(self, tokens):
+        return [token if token >= 0 else self._fed_back[FIRST_PLACEHOLDER - token] for token in tokens]

@@ -180,6 +180,18 @@ class NativeOps:
         kind, index, _ = self._layout.places[layer]
         self.program.store(keys.buffer, values.buffer, TABLES[kind], index)
 
+    def rotate_and_store(
+        self,
+        queries: Recorded,
+        keys: Recorded,
+        values: Recorded,
+        head_width: int,
+        angles: Recorded,
+        layer: int,
+    ) -> Recorded:
+        self.store(self.rotate(keys, head_width, angles), values, layer)
+        return self.rotate(queries, head_width, angles)
+
     def attention(
         self, queries: Recorded, layer: int, scale: float, soft_cap: float | None = None
     ) -> Recorded:

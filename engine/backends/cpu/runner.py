@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -72,9 +73,9 @@ class NativeRunner(Runner):
         self.program.run(spans, [span.sequence.adapter for span in spans] if self._has_adapters else ())
         return self._logits[: sum(span.sampled for span in spans)]
 
-    def sample(self, logits: Tensor, rows: list[int], params: list[SampleParams]) -> list[int]:
+    def sample(self, logits: Tensor, rows: list[int], params: list[SampleParams]) -> Tensor:
         # A tensor would be passed through DLPack, in Python, which costs more than a greedy sample.
-        return self.program.sample(logits.numpy(), rows, params)
+        return torch.from_numpy(numpy.array(self.program.sample(logits.numpy(), rows, params)))
 
-    def finite_rows(self, logits: Tensor) -> list[bool]:
-        return self.program.finite_rows(logits.numpy())
+    def finite_rows(self, logits: Tensor) -> Tensor:
+        return torch.from_numpy(numpy.array(self.program.finite_rows(logits.numpy())))

@@ -38,9 +38,10 @@ class FramedRunner(ModuleRunner):
         codebooks = list(range(self._codebooks))
         if frame.is_floating_point():
             logits = self._codebook_logits(frame)
-            if not all(self.finite_rows(logits)):
+            if not self.finite_rows(logits).all():
                 raise NonFiniteLogits
-            codes = self.sample(logits, codebooks, [params_for(logits.shape[1], book) for book in codebooks])
+            params = [params_for(logits.shape[1], book) for book in codebooks]
+            codes = self.sample(logits, codebooks, params).tolist()
         elif self._offset:
             codes = (frame % self._offset).tolist()
         else:

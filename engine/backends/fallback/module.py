@@ -41,7 +41,7 @@ class ModuleRunner(Runner):
                 logits += [self._predict(span.sequence, length, rows=1) for length in lengths]
         return torch.cat([rows.float() for rows in logits])
 
-    def sample(self, logits: Tensor, rows: list[int], params: list[SampleParams]) -> list[int]:
+    def sample(self, logits: Tensor, rows: list[int], params: list[SampleParams]) -> Tensor:
         return sample(logits, rows, params)
 
     def _predict(self, sequence: Sequence, length: int, rows: int) -> Tensor:

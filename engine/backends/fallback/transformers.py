@@ -41,7 +41,7 @@ class TransformersRunner(Runner):
         logits = [rows for span in spans for rows in self._run_span(span)]
         return torch.cat(logits) if logits else torch.empty(0, 0)
 
-    def sample(self, logits: Tensor, rows: list[int], params: list[SampleParams]) -> list[int]:
+    def sample(self, logits: Tensor, rows: list[int], params: list[SampleParams]) -> Tensor:
         return sample(logits, rows, params)
 
     def release(self, sequence: Sequence) -> None:

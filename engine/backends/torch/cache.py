@@ -31,6 +31,11 @@ class PagedTensors(BlockStore):
     def layer_bytes(self, index: int) -> int:
         return math.prod(self.layers[index].shape[1:]) * self._dtype.itemsize
 
+    def allocate(self, blocks: int) -> None:
+        """Take the memory for this many blocks at once, and keep none of the content."""
+        for index, layer in enumerate(self.layers):
+            self.layers[index] = layer.new_empty(blocks, *layer.shape[1:])
+
     @torch.inference_mode()
     def prepare(self, blocks: Sequence[int]) -> None:
         """Take memory as blocks come into use. It doubles, one layer at a time to keep the peak low."""

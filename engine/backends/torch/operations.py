@@ -1,8 +1,6 @@
 """The operations in plain torch, on any device. The tests hold the native path to these."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache, partial
 
 import torch
@@ -12,39 +10,27 @@ from torch.nn import functional
 from engine.backends.torch import recurrent
 from engine.backends.torch.attention import Group, attend, plan_groups
 from engine.backends.torch.cache import PagedCache
+from engine.backends.torch.matrix import TorchMatrix, activated
 from engine.backends.torch.step import StepLayout
 from engine.models.architecture import Activation, DeltaNetShape, ExpertsShape, QueryGrowth, Rotary
 from engine.models.lazy_matrix import LazyMatrix, Weight
-from engine.models.operations import Delta, DeltaRule, Index
-from engine.sequence import NO_TOKEN, Span
-
-ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "relu": functional.relu,
-    "sigmoid": torch.sigmoid,
-    "relu_squared": lambda x: functional.relu(x).square(),
-}
+from engine.models.operations import Delta, DeltaRule
 
 
 class TorchOps:
     step: StepLayout
+    matrix_type = TorchMatrix
 
     def __init__(self, cache: PagedCache) -> None:
         self.cache = cache
         self._frequencies: dict[Rotary, Tensor] = {}
 
-    def begin(self, spans: Sequence[Span]) -> None:
+    def begin(self, step: StepLayout) -> None:
         """Call this before each pass through the network."""
-        self.cache.prepare(spans)
-        self._set_step(StepLayout(spans, self.cache.device, self.cache.dtype))
-
-    def _set_step(self, step: StepLayout) -> None:
         self.step = step
         # Each is planned by the first layer that needs it.
         self._groups: Callable[[int | None], list[Group]] = cache(partial(plan_groups, step))
-        self._waves = cache(partial(recurrent.plan_waves, step))
+        self._waves: Callable[[], list[recurrent.Wave]] = cache(partial(recurrent.plan_waves, step))
 
     def place(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         # A copy, so that a slice does not keep the whole of a checkpoint's tensor in memory.
@@ -57,9 +43,9 @@ class TorchOps:
         activation: Activation | None = None,
         gated: bool = False,
         deltas: Sequence[Delta | None] = (),
-    ) -> "TorchMatrix":
+    ) -> TorchMatrix:
         placed = {adapter: self._place_delta(delta) for adapter, delta in enumerate(deltas) if delta}
-        return TorchMatrix(
+        return self.matrix_type(
             self,
             self.place(LazyMatrix.of(weight).read()),
             None if bias is None else self.place(bias),
@@ -76,7 +62,7 @@ class TorchOps:
         )
         return Delta(down, up, scale, shift)
 
-    def table(self, weight: Weight) -> "TorchMatrix":
+    def table(self, weight: Weight) -> TorchMatrix:
         return self.matrix(weight)
 
     def norm(
@@ -101,15 +87,13 @@ class TorchOps:
         projections = [self.matrix(weight) for weight in outputs]
 
         def mix(x: Tensor, router_logits: Tensor) -> Tensor:
-            weights, chosen = router_logits.float().softmax(dim=1).topk(shape.active)  # each [rows, active]
-            if shape.renormalize:
-                weights /= weights.sum(dim=1, keepdim=True)
+            weights, chosen = choose_experts(router_logits, shape)
             picks_by_expert = chosen.flatten().argsort().split(chosen.flatten().bincount().tolist())
             results = x.new_empty(chosen.numel(), x.shape[1])
             for expert, picks in enumerate(picks_by_expert):
                 if len(picks):
                     results[picks] = projections[expert](gated_inputs[expert](x[picks // shape.active]))
-            return (results.view(*chosen.shape, x.shape[1]) * weights[..., None]).sum(dim=1).to(x.dtype)
+            return sum_experts(results, weights)
 
         return mix
 
@@ -206,6 +190,12 @@ class TorchOps:
         slots = self.step.slots(is_sliding=self.cache.layout.places[layer].kind == "window")
         kv.index_copy_(0, slots, torch.cat([keys, values], dim=1).view(-1, *kv.shape[1:]))
 
+    def rotate_and_store(
+        self, queries: Tensor, keys: Tensor, values: Tensor, head_width: int, angles: Tensor, layer: int
+    ) -> Tensor:
+        self.store(self.rotate(keys, head_width, angles), values, layer)
+        return self.rotate(queries, head_width, angles)
+
     def attention(self, queries: Tensor, layer: int, scale: float, soft_cap: float | None = None) -> Tensor:
         groups = self._groups(self.cache.layout.places[layer].layer.window)
         return attend(self.cache.kv(layer), groups, queries, scale, soft_cap)
@@ -214,56 +204,18 @@ class TorchOps:
         sampled = self.step.sampled
         if len(sampled) == len(self.step.tokens):
             return tables
-        self._set_step(self.step.sampled_only())
+        self.begin(self.step.sampled_only())
         return [table.index_select(0, sampled) for table in tables]
 
 
-def activated(x: Tensor, activation: Activation | None) -> Tensor:
-    return ACTIVATIONS[activation](x) if activation else x
+def choose_experts(router_logits: Tensor, shape: ExpertsShape) -> tuple[Tensor, Tensor]:
+    """Each row's weights and experts, both [rows, active]."""
+    weights, chosen = router_logits.float().softmax(dim=1).topk(shape.active)
+    if shape.renormalize:
+        weights /= weights.sum(dim=1, keepdim=True)
+    return weights, chosen
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not x.is_cpu or x.dtype != torch.float32:
-        return functional.linear(x, weight, bias)
-    # Given few rows, MKL may use one thread and repack the weights. A batch of slices avoids both.
-    slices = math.gcd(len(weight), torch.get_num_threads())
-    sliced = torch.bmm(weight.view(slices, -1, weight.shape[1]), x.T.expand(slices, -1, -1))
-    y = sliced.flatten(0, 1).T.contiguous()  # [rows, outputs]
-    return y if bias is None else y + bias
-
-
-def adapted(x: Tensor, y: Tensor, delta: Delta) -> Tensor:
-    result = y.float() if delta.scale is None else y * delta.scale
-    if delta.shift is not None:
-        result = result + delta.shift
-    return torch.addmm(result, x.float() @ delta.down.T, delta.up.T).to(y.dtype)
-
-
-@dataclass(frozen=True)
-class TorchMatrix:
-    ops: TorchOps
-    weight: Tensor
-    bias: Tensor | None
-    activation: Activation | None
-    gated: bool
-    deltas: Mapping[int, Delta]  # by adapter
-
-    def __call__(self, x: Tensor, /, residual: Tensor | None = None) -> Tensor:
-        y = product(x, self.weight, self.bias)
-        for adapter, delta in self.deltas.items():
-            if part := self.ops.step.part_of((adapter,)):
-                y[part.rows] = adapted(x[part.rows], y[part.rows], delta)
-        if self.activation and self.gated:
-            gates, y = y.chunk(2, dim=1)
-            y = ACTIVATIONS[self.activation](gates) * y
-        elif self.activation:
-            y = ACTIVATIONS[self.activation](y)
-        return y if residual is None else y + residual
-
-    def embed(self, index: Index, scale: float = 1.0) -> Tensor:
-        step = self.ops.step
-        return self.weight.index_select(0, step.tokens if index == "token" else step.positions) * scale
-
-    def embed_previous(self) -> Tensor:
-        tokens = self.ops.step.previous_tokens()
-        return self.weight.index_select(0, tokens.clamp(min=0)) * (tokens != NO_TOKEN)[:, None]
+def sum_experts(results: Tensor, weights: Tensor) -> Tensor:
+    """`results` is [rows × active, width]."""
+    return (results.view(*weights.shape, results.shape[1]) * weights[..., None]).sum(dim=1).to(results.dtype)

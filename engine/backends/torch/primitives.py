@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from engine.backends.torch.operations import ACTIVATIONS, TorchOps
+from engine.backends.torch.matrix import ACTIVATIONS
+from engine.backends.torch.operations import TorchOps
 from engine.models.operations import Index
 from engine.models.traced.primitives import Function, RowFunction
 

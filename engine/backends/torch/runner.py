@@ -11,6 +11,7 @@ from engine.backends.torch.cache import PagedCache
 from engine.backends.torch.operations import TorchOps
 from engine.backends.torch.primitives import TorchPrimitives
 from engine.backends.torch.sampling import sample
+from engine.backends.torch.step import StepLayout
 from engine.cache.stores import CacheStores, Kind
 from engine.models.decoder import Decoder
 from engine.models.traced.graph import Graph
@@ -31,11 +32,7 @@ class TorchRunner(Runner):
         kv_layers = network.kv_layers if isinstance(network, Graph) else network.architecture.kv_layers
         self._cache = PagedCache(KVLayout(kv_layers), device, dtype)
         self._ops = TorchOps(self._cache)
-        self._network: Callable[[], Tensor]
-        if isinstance(network, Graph):
-            self._network = TracedNetwork(self._ops, TorchPrimitives(self._ops), network)
-        else:
-            self._network = Decoder(self._ops, network)
+        self._network = build_network(self._ops, network)
         self.cache_costs = self._cache.costs()
 
     def allocate_cache(self, sizes: Mapping[Kind, int]) -> CacheStores:
@@ -43,8 +40,15 @@ class TorchRunner(Runner):
 
     @torch.inference_mode()
     def forward(self, spans: list[Span]) -> Tensor:
-        self._ops.begin(spans)
+        self._cache.prepare(spans)
+        self._ops.begin(StepLayout(spans, self._cache.device, self._cache.dtype))
         return self._network().float()
 
-    def sample(self, logits: Tensor, rows: list[int], params: list[SampleParams]) -> list[int]:
+    def sample(self, logits: Tensor, rows: list[int], params: list[SampleParams]) -> Tensor:
         return sample(logits, rows, params)
+
+
+def build_network(ops: TorchOps, network: Weights | Graph) -> Callable[[], Tensor]:
+    if isinstance(network, Graph):
+        return TracedNetwork(ops, TorchPrimitives(ops), network)
+    return Decoder(ops, network)

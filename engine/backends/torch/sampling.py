@@ -4,19 +4,20 @@ import torch
 from torch import Tensor
 
 from engine.backends.runner import SampleParams
+from engine.backends.transfer import upload
 
 # Weights lie in [0, 1], so their bits fit in three digits of this size.
 DIGIT_BITS = 10
 
 
-def sample(logits: Tensor, rows: list[int], params: list[SampleParams]) -> list[int]:
-    logits = logits[rows]
+def sample(logits: Tensor, rows: list[int], params: list[SampleParams]) -> Tensor:
+    logits = logits.index_select(0, upload(rows, logits.device))
     peaks, likeliest = logits.max(dim=1, keepdim=True)
     if not any(each.temperature for each in params):
-        return likeliest.flatten().tolist()
+        return likeliest.flatten()
 
     # Each of these is [rows, 1].
-    temperature, top_k, top_p, min_p, uniform = torch.tensor(params, device=logits.device).T[:, :, None]
+    temperature, top_k, top_p, min_p, uniform = upload(params, logits.device, torch.float32).T[..., None]
     # A weight is a token's probability relative to the likeliest token's.
     weights = ((logits - peaks) / temperature.clamp(min=1e-9)).exp().nan_to_num(0.0)
     if any(each.top_k for each in params):
@@ -31,7 +32,7 @@ def sample(logits: Tensor, rows: list[int], params: list[SampleParams]) -> list[
     found, sampled = past_threshold.to(torch.uint8).max(dim=1, keepdim=True)
     # Rounding may leave no token past the threshold, and then the likeliest is taken.
     tokens: Tensor = sampled.where((found > 0) & (temperature > 0), likeliest)
-    return tokens.flatten().tolist()
+    return tokens.flatten()
 
 
 def keep_heaviest(weights: Tensor, amounts: Tensor, wanted: Tensor) -> Tensor:

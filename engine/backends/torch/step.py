@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from engine.backends.transfer import upload
 from engine.sequence import BLOCK_TOKENS, Span
 
 
@@ -34,7 +35,10 @@ class StepLayout:
         return self.to_device(torch.tensor(values, dtype=torch.long))
 
     def to_device(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device, non_blocking=self.device.type == "cuda")
+        return upload(tensor, self.device)
+
+    def of_spans(self, spans: Sequence[Span]) -> "StepLayout":
+        return StepLayout(spans, self.device, self.dtype)
 
     def slots(self, is_sliding: bool) -> Tensor:
         """Where each row's key and value are stored."""
@@ -60,7 +64,7 @@ class StepLayout:
             self._parts[adapters] = None
             if own:
                 rows = [first + offset for first, span in own for offset in range(len(span.tokens))]
-                step = StepLayout([span for _, span in own], self.device, self.dtype)
+                step = self.of_spans([span for _, span in own])
                 self._parts[adapters] = StepPart(self.indices(rows), step)
         return self._parts[adapters]
 
@@ -70,7 +74,7 @@ class StepLayout:
             for _, span in self.spans
             if span.sampled
         ]
-        return StepLayout(spans, self.device, self.dtype)
+        return self.of_spans(spans)
 
 
 def block_table(span: Span, is_sliding: bool) -> list[int]:

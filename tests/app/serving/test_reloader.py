@@ -73,7 +73,7 @@ def reloads(client, outcome="loaded"):
 
 def hold_steps(client):
     """Returns the event that lets the current engine go on, and a weak reference to its runner."""
-    runner = client.models.current.engine._loop._executor.runner
+    runner = client.models.current.engine._loop._runner
     released, forward = threading.Event(), runner.forward
     runner.forward = lambda spans: released.wait(30) and forward(spans)
     return released, weakref.ref(runner)
@@ -166,7 +166,7 @@ def test_a_users_class_is_reloaded_and_freed(tmp_path):
     checkpoint = save_checkpoint(tmp_path, perturbed(NanoGpt(Config())))
     with watching(checkpoint, model_class=own_class("LastOnly")) as client:
         before = client.text()
-        old_runner = weakref.ref(client.models.current.engine._loop._executor.runner)
+        old_runner = weakref.ref(client.models.current.engine._loop._runner)
         save_checkpoint(tmp_path, perturbed(NanoGpt(Config())))
         eventually(lambda: client.text() != before)
         eventually(lambda: old_runner() is None)

@@ -11,7 +11,11 @@ from engine.backends.torch import sampling as torch_sampling
 
 @pytest.fixture(params=["torch", *_native.instruction_sets()])
 def sample(request):
-    return torch_sampling.sample if request.param == "torch" else _native.Program(request.param, 2, 1).sample
+    return (
+        (lambda *given: torch_sampling.sample(*given).tolist())
+        if request.param == "torch"
+        else _native.Program(request.param, 2, 1).sample
+    )
 
 
 @pytest.mark.parametrize(
@@ -54,7 +58,7 @@ def test_the_kernel_and_torch_agree_on_which_rows_are_finite(instruction_set):
     logits[4] = logits[5, :36] = logits[6, 1:] = -torch.inf
     expected = [True, False, False, False, False, True, True]
     assert _native.Program(instruction_set, 1, 1).finite_rows(logits.numpy()) == expected
-    assert Runner.finite_rows(None, logits) == expected
+    assert Runner.finite_rows(None, logits).tolist() == expected
 
 
 def test_a_row_of_nans_harms_no_other(sample):

@@ -14,6 +14,7 @@ from tests.support.models import (
     random_tokens,
     save_model,
 )
+from tests.support.nanochat import save_run
 
 PROMPTS = [random_tokens(length, seed=length) for length in (1, 40, 300)]
 
@@ -69,6 +70,14 @@ def test_replies_are_the_same_in_a_batch_with_preemptions(tmp_path, fields):
     assert drafted(replies)[0] > 0
 
 
+def test_a_draft_model_that_reads_the_previous_token_drafts_several(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(draft_model.Follower, "chance_of", lambda *_: 1.0)
+    run = save_run(tmp_path, n_layer=2)
+    with engine_for(run, draft_model=str(run)) as engine:
+        assert drafted([ask(engine, PROMPTS[1]).wait()])[0] > 50
+    assert "failed" not in caplog.text
+
+
 def test_drafting_backs_off_from_a_model_that_guesses_wrong(tiny, tmp_path):
     stranger = random_model()
     stranger.lm_head.weight.data *= -20
@@ -88,7 +97,7 @@ def test_a_draft_model_may_have_a_shorter_window_or_a_padded_embedding(tiny, tmp
 def test_a_failing_draft_model_fails_no_request(tiny, monkeypatch, caplog):
     with engine_for(tiny) as engine:
         expected = ask(engine, PROMPTS[1]).bits()
-    monkeypatch.setattr(draft_model.DraftModel, "_forward", lambda *_: 1 / 0)
+    monkeypatch.setattr(draft_model.DraftModel, "_guess", lambda *_: 1 / 0)
     with engine_for(tiny, draft_model=str(tiny)) as engine:
         assert [ask(engine, PROMPTS[1]).bits() for _ in range(2)] == [expected] * 2
     assert caplog.text.count("The draft model failed") == 1

@@ -10,6 +10,7 @@ from engine.backends.cpu.packers import Int8Packer
 from engine.backends.kv_layout import KVLayout
 from engine.backends.torch.cache import PagedCache
 from engine.backends.torch.operations import TorchOps
+from engine.backends.torch.step import StepLayout
 from engine.models.architecture import DeltaNetShape, ExpertsShape, KVLayer, QueryGrowth, Rotary
 from engine.models.operations import Delta
 from engine.sequence import BLOCK_TOKENS, Sequence
@@ -50,7 +51,8 @@ def compare(request):
             for buffer, values in zip(buffers, inputs, strict=True):
                 torch.from_numpy(program.view(buffer.buffer))[:rows] = values
             program.run(spans, [each.sequence.adapter for each in spans])
-            reference.begin(spans)
+            cache.prepare(spans)
+            reference.begin(StepLayout(spans, cache.device, cache.dtype))
             torch.manual_seed(0)
             expected = stateful(*inputs) if has_state else network(reference, *inputs)
             assert (result[: len(expected)] - expected).abs().max() <= tolerance * expected.abs().max()
