@@ -1,4 +1,11 @@
+import os
+
 import pytest
+import torch
+
+# Without a card, Triton's interpreter runs the kernels on the CPU. Triton reads this when it is imported.
+os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
+
 import transformers
 from hypothesis import settings
 

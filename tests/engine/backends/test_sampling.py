@@ -1,4 +1,4 @@
-"""Both samplers against transformers' filters."""
+"""Every sampler against transformers' filters."""
 
 import pytest
 import torch
@@ -7,27 +7,27 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 from engine.backends.cpu import _native
 from engine.backends.runner import Runner, SampleParams
 from engine.backends.torch import sampling as torch_sampling
+from tests.support.cuda import DEVICE, triton_module
 
 
-@pytest.fixture(params=["torch", *_native.instruction_sets()])
+@pytest.fixture(params=["torch", "triton", *_native.instruction_sets()])
 def sample(request):
-    return (
-        (lambda *given: torch_sampling.sample(*given).tolist())
-        if request.param == "torch"
-        else _native.Program(request.param, 2, 1).sample
-    )
+    if request.param not in ("torch", "triton"):
+        return _native.Program(request.param, 2, 1).sample
+    backend = torch_sampling if request.param == "torch" else triton_module("kernels.sampling")
+    return lambda logits, rows, params: backend.sample(logits.to(DEVICE), rows, params).tolist()
 
 
 @pytest.mark.parametrize(
     ("temperature", "top_k", "top_p", "min_p"),
     [(1, 0, 1, 0), (0.8, 0, 0.95, 0), (2, 40, 1, 0), (1.3, 20, 0.7, 0), (1, 0, 1, 0.1), (1.5, 90, 0.9, 0.03)],
 )
-def test_tokens_are_sampled_in_proportion(sample, temperature, top_k, top_p, min_p):
+def test_tokens_are_sampled_in_proportion(request, sample, temperature, top_k, top_p, min_p):
     logits = 3 * torch.randn(1, 1001, generator=torch.Generator().manual_seed(0))
     scores = TopKLogitsWarper(top_k or 1001)(None, logits / temperature)
     expected = MinPLogitsWarper(min_p)(None, TopPLogitsWarper(top_p)(None, scores)).softmax(1)[0]
 
-    count = 2000
+    count = 20 if "triton" in request.node.name and DEVICE.type == "cpu" else 2000  # the interpreter is slow
     params = [SampleParams(temperature, top_k, top_p, min_p, (i + 0.5) / count) for i in range(count)]
     seen = torch.tensor(sample(logits, [0] * count, params)).bincount(minlength=1001) / count
     assert seen[expected == 0].sum() == 0

@@ -3,10 +3,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from engine.backends.torch.runner import TorchRunner
-from engine.loading.files import read_json, weight_files
-from engine.loading.tensors import open_weights
-from engine.models.families.hub import describe
-from engine.models.weights import Weights
+from tests.support.cuda import weights_in
 from tests.support.models import span_of
 
 
@@ -21,8 +18,7 @@ class CountOperations(TorchDispatchMode):
 @pytest.fixture
 def runner(tiny):
     """The meta device holds no values, so reading one back or mixing in a CPU tensor raises."""
-    weights = Weights(*describe(read_json(tiny / "config.json")), open_weights(weight_files(tiny)))
-    runner = TorchRunner(weights, torch.device("meta"), torch.bfloat16, max_batch=32)
+    runner = TorchRunner(weights_in(tiny), torch.device("meta"), torch.bfloat16, max_batch=32)
     runner.allocate_cache({"full": 256})
     return runner
 

@@ -1,0 +1,1 @@
+"""The CUDA back end: Triton kernels, and decode steps replayed as CUDA graphs."""
