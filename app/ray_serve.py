@@ -11,7 +11,7 @@ from ray import serve
 from ray.serve.metrics import Gauge
 
 from app.api.table import ROUTES
-from app.config.settings import Settings
+from app.config.settings import LARGEST_BATCH, Settings
 from app.config.sources import configure
 from app.http.factory import create_app
 from app.process.server import set_up_process
@@ -31,7 +31,8 @@ def build(arguments: dict[str, Any]) -> serve.Application:
     deployment = serve.deployment(
         serve.ingress()(Replica),
         name="rushlight",
-        max_ongoing_requests=settings.max_batch + settings.max_queue + SPARE_REQUESTS,
+        # The replica chooses its own batch size if none is set, and refuses what it has no room for.
+        max_ongoing_requests=(settings.max_batch or LARGEST_BATCH) + settings.max_queue + SPARE_REQUESTS,
         request_router_config={"request_router_class": ROUTER},
         graceful_shutdown_timeout_s=settings.drain_seconds,
     )

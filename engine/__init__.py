@@ -34,7 +34,9 @@ def load_engine(options: EngineOptions, replacing: Engine | None = None) -> Engi
     """
     # This import brings in torch, which takes seconds. `--help` and a mistyped setting should not wait.
     from engine.loading.assemble import build_loop, load_model
+    from engine.loading.triton_backend import with_batch_size
 
+    options = with_batch_size(options)
     loaded = load_model(options, replacing.cache_limits if replacing else None)
     return Engine(build_loop(loaded, options), options, loaded.cache.limits)
 

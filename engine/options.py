@@ -10,6 +10,7 @@ NATIVE_PRECISIONS = ("w8a8", "int8")
 InstructionSet = Literal[
     "auto", "avx512-vnni", "avx512", "avx-vnni", "avx2", "neon-i8mm", "neon-dotprod", "neon", "portable"
 ]
+USUAL_BATCH = 32
 
 
 class EngineOptions(Struct, frozen=True, kw_only=True):
@@ -57,6 +58,10 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     instruction_set: Annotated[
         InstructionSet, Meta(description="The CPU kernels to use; auto is the fastest that the CPU has.")
     ] = "auto"
+    gpu_kernels: Annotated[
+        Literal["auto", "triton", "torch"],
+        Meta(description="The kernels for a CUDA card; auto is torch until triton has been proved on one."),
+    ] = "auto"
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
         Meta(description="Threads that compute; by default, the cores that the process may use."),
@@ -65,7 +70,9 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=2)] | None,
         Meta(description="Tokens of prompt and reply together; by default, the model's window."),
     ] = None
-    max_batch: Annotated[int, Meta(ge=1, le=1024, description="Replies generated at once.")] = 32
+    max_batch: Annotated[
+        int, Meta(ge=0, le=1024, description="Replies generated at once; 0 is as many as suit the device.")
+    ] = USUAL_BATCH
     draft_tokens: Annotated[
         int, Meta(ge=0, le=32, description="The most draft tokens a step in speculative decoding; 0 is off.")
     ] = 7

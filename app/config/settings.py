@@ -9,6 +9,7 @@ from app.limits import NgramSize, Penalty, RepetitionPenalty, Share, Stop, Tempe
 from engine import EngineOptions
 
 Text = Annotated[str, Meta(min_length=1)]
+LARGEST_BATCH = 1024
 
 
 def about(description: str) -> Meta:
@@ -16,6 +17,11 @@ def about(description: str) -> Meta:
 
 
 class Settings(EngineOptions, frozen=True, kw_only=True):
+    max_batch: Annotated[
+        int,
+        Meta(ge=0, le=LARGEST_BATCH),
+        about("Replies generated at once; 0 is as many as suit the device."),
+    ] = 0
     host: Annotated[Text, about("The address to listen on.")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535), about("The port to listen on; 0 picks a free one.")] = 8000
     served_name: Annotated[

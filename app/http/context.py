@@ -88,7 +88,7 @@ class RequestContext:
 
     def generate(self, lease: Lease, request: Request, dropped_tokens: int | None) -> Generation:
         # Each active choice has its own copies of its prompt.
-        active_choices = min(len(request.prompts) * request.choices, self.service.settings.max_batch // 2 + 1)
+        active_choices = min(len(request.prompts) * request.choices, lease.served.engine.max_batch // 2 + 1)
         choice_bytes = memory.CHOICE_BYTES + max(map(len, request.prompts)) * memory.BYTES_PER_PROMPT_TOKEN
         self.allowance.charge(active_choices * choice_bytes, "Lower 'n', or shorten the prompt.")
 

@@ -40,6 +40,7 @@ class Engine:
         self.cache_limits = cache_limits
         self.models = loop.models  # the one that was named, and then any adapters, which share its weights
         self.model = loop.models[0]
+        self.max_batch = options.max_batch
         self._loop = loop
         self._stall_seconds = options.stall_seconds
         self._capacity = options.max_batch + options.max_queue

@@ -31,6 +31,7 @@ from engine.loading.placement import choose_device
 from engine.loading.sources import find_sources, model_name
 from engine.loading.tokenizers.files import read_vocabulary
 from engine.loading.tokenizers.fit import fit_to_embedding
+from engine.loading.triton_backend import uses_triton
 from engine.model import Model
 from engine.options import EngineOptions
 from engine.sequence import Sequence as CachedSequence
@@ -52,6 +53,7 @@ def load_model(options: EngineOptions, limits: CacheLimits | None = None) -> Loa
     """`limits` are those of an engine that this one is to replace."""
     # The settings are checked first, so that a mistake in them is reported before a download.
     choose_device(options)
+    uses_triton(options)
     codes = Codes.of(options)
     drafting = draft_options(options)
     # It goes first, since it is quick to load, and so that the served model's cache is sized by what is left.

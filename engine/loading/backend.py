@@ -12,6 +12,7 @@ from engine.loading.checkpoint import DecoderNetwork, TransformersNetwork
 from engine.loading.native import NativeLoader, Source, stays_low_bit
 from engine.loading.placement import Placement, check_fits, place
 from engine.loading.transformers_model import load_pretrained
+from engine.loading.triton_backend import triton_runner, uses_triton
 from engine.models.weights import Weights
 from engine.options import EngineOptions
 
@@ -39,7 +40,7 @@ class Backend:
 
 
 def paged_backend(source: Source, placement: Placement, options: EngineOptions) -> Backend:
-    """Loads a built-in family or a traced class onto the native back end, or onto torch's."""
+    """Loads a built-in family or a traced class onto the native back end, Triton's or torch's."""
     network, (device, precision, threads) = source.network, placement
     runner: Runner
     notices: tuple[str, ...] = ()
@@ -52,9 +53,16 @@ def paged_backend(source: Source, placement: Placement, options: EngineOptions) 
     else:
         if options.cache_dir and isinstance(network, Weights):
             network.start_fingerprint()
-        runner = TorchRunner(network, device, getattr(torch, precision), options.max_batch)
-        runs_on = f"torch, {device.type}"
-        kernels = f"{torch.__version__} {device.type}"
+        if uses_triton(options):
+            library, runner = "triton", triton_runner(source, placement, options.max_batch)
+            kernels = f"triton {torch.__version__} {device.type}"
+        else:
+            library, runner = (
+                "torch",
+                TorchRunner(network, device, getattr(torch, precision), options.max_batch),
+            )
+            kernels = f"{torch.__version__} {device.type}"
+        runs_on = f"{library}, {device.type}"
         identity = f"{network.hexdigest()} {precision} {kernels}" if options.cache_dir else None
     if source.low_bit_format and precision != source.low_bit_format.lower():
         notices += (

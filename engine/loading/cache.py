@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from engine.backends.runner import Runner
 from engine.cache.block_files import BlockFiles, BlockFolder
 from engine.cache.blocks import BlockPool
@@ -58,7 +60,14 @@ def allocate_cache(backend: Backend, options: EngineOptions, limits: CacheLimits
         files = BlockFiles(folder, backend.identity)
     elif options.cache_dir:
         notices.append("--cache-dir has no effect on this path.")
-    return CacheMemory(sizes, context, backend.runner.allocate_cache(sizes), files, limits, tuple(notices))
+    try:
+        stores = backend.runner.allocate_cache(sizes)
+    except torch.OutOfMemoryError:
+        raise LoadError(
+            "The GPU has too little free memory for the KV cache and a step's work. "
+            "Lower --cache-mb or --max-batch."
+        ) from None
+    return CacheMemory(sizes, context, stores, files, limits, tuple(notices))
 
 
 def size_cache(options: EngineOptions, window: int, runner: Runner, available: int) -> tuple[Sizes, int]:

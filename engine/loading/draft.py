@@ -17,10 +17,12 @@ def draft_options(options: EngineOptions) -> EngineOptions | None:
         return None
     if not options.draft_tokens:
         raise LoadError("--draft-tokens 0 switches drafting off. Leave out that, or --draft-model.")
+    on_gpu = options.gpu_kernels == "triton"
     return EngineOptions(
         model=options.draft_model,
-        device="cpu",
-        precision=options.precision if options.precision in NATIVE_PRECISIONS else "auto",
+        device=options.device if on_gpu else "cpu",
+        gpu_kernels=options.gpu_kernels,
+        precision=options.precision if on_gpu or options.precision in NATIVE_PRECISIONS else "auto",
         instruction_set=options.instruction_set,
         threads=options.threads,
         max_batch=min(options.max_batch, MAX_DRAFTED_REPLIES),
@@ -33,8 +35,8 @@ def draft_options(options: EngineOptions) -> EngineOptions | None:
 def check_can_verify(model: Model, runner: Runner) -> None:
     if runner.row_cost >= 1:
         raise LoadError(
-            f"--draft-model needs the CPU's native kernels, but {model.name} runs on {model.runs_on}. "
-            "Leave it out."
+            f"--draft-model needs the CPU's native kernels, or Triton's for a model with no recurrent layers "
+            f"and no adapters beside it. {model.name} runs on {model.runs_on}. Leave it out."
         )
 
 
