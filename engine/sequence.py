@@ -52,10 +52,6 @@ class Sequence:
         return len(self.tokens) - self.computed
 
     @property
-    def is_decoding(self) -> bool:
-        return len(self.tokens) - self.computed == 1
-
-    @property
     def first_sampled(self) -> int:
         """The first position whose logits are needed. It has to be computed, even if it is cached."""
         return len(self.tokens) - 1 if self.score_from is None else self.score_from

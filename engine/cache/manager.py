@@ -63,7 +63,10 @@ class CacheManager:
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
         """Make room for the next step of a sequence this long. False if the cache is exhausted."""
-        return all(part.grow(sequence, tokens) for part in self.parts)
+        for part in self.parts:  # noqa: SIM110  This runs for every token, and a generator triples its cost.
+            if not part.grow(sequence, tokens):
+                return False
+        return True
 
     def plan_states(self, sequence: Sequence, start: int, end: int) -> list[int]:
         """A span's `states`. Call it before the span's blocks are published."""
@@ -75,9 +78,8 @@ class CacheManager:
 
     def publish(self, sequence: Sequence) -> None:
         """Add the blocks that a sequence has filled, or fills in this step, to the prefix cache."""
-        while sequence.published < sequence.computed // BLOCK_TOKENS and sequence.has_digest(
-            sequence.published
-        ):
+        filled = sequence.computed // BLOCK_TOKENS
+        while sequence.published < filled and sequence.has_digest(sequence.published):
             for part in self.parts:
                 part.publish(sequence, sequence.published)
             sequence.published += 1

@@ -81,22 +81,29 @@ class Choice:
 
         self.sequence.tokens.append(sampled.token)
         self._tokens_left -= 1
+        detokenizer = self._detokenizer
         released = self._detokenize(sampled)
         if sampled.ends_reply or self._tokens_left == 0:
-            released = released.then(self._detokenizer.finish())
+            released = released.then(detokenizer.finish())
+        stop_string = detokenizer.stop_string
+        finish_reason: FinishReason | None = None
+        if sampled.ends_reply or stop_string is not None:
+            finish_reason = "stop"
+        elif self._tokens_left == 0:
+            finish_reason = "length"
         return Output(
-            choice=self.index,
-            time=now,
-            token=sampled.token,
-            text=released.text,
-            logprobs=released.logprobs,
-            finish_reason=self._finish_reason(sampled),
-            codes=sampled.codes,
-            own_logprob=sampled.logprob,
-            prompt_logprobs=prompt_logprobs,
-            reasoning=released.reasoning,
-            reasoning_tokens=self._detokenizer.reasoning_tokens,
-            stop_string=self._detokenizer.stop_string,
+            self.index,
+            now,
+            sampled.token,
+            released.text,
+            released.logprobs,
+            finish_reason,
+            sampled.codes,
+            sampled.logprob,
+            prompt_logprobs,
+            released.reasoning,
+            detokenizer.reasoning_tokens,
+            stop_string,
         )
 
     def _detokenize(self, sampled: SampledToken) -> Released:
@@ -105,8 +112,3 @@ class Choice:
         if sampled.codes:
             return self._detokenizer.interrupt()
         return self._detokenizer.push(sampled.token, sampled.logprob)
-
-    def _finish_reason(self, sampled: SampledToken) -> FinishReason | None:
-        if sampled.ends_reply or self._detokenizer.stopped:
-            return "stop"
-        return "length" if self._tokens_left == 0 else None

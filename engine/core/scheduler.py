@@ -61,9 +61,13 @@ class Scheduler:
         if may_admit:
             self._admit_for_each_owner()
 
-        decoding = [sequence for sequence in self.running if sequence.is_decoding]
-        prefilling = [sequence for sequence in self.running if sequence.pending > 1]
-        spans = [self._advance(sequence, 1) for sequence in decoding]
+        spans, prefilling = [], []
+        for sequence in self.running:
+            pending = sequence.pending
+            if pending == 1:
+                spans.append(self._advance(sequence, 1))
+            elif pending > 1:
+                prefilling.append(sequence)
         # The shortest goes first, so that what it leaves of its equal share passes to the longer ones.
         prefilling.sort(key=lambda sequence: sequence.pending)
         for index, sequence in enumerate(prefilling):
@@ -160,7 +164,8 @@ class Scheduler:
         end = sequence.computed = start + tokens
         states = self.cache.plan_states(sequence, start, end)
         self.cache.publish(sequence)
-        sampled = max(end - max(sequence.first_sampled, start), 0)
+        unsampled = sequence.first_sampled - start
+        sampled = tokens if unsampled <= 0 else max(tokens - unsampled, 0)
         return Span(
             sequence.tokens[start:end],
             start,

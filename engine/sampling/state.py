@@ -1,9 +1,9 @@
 """What the sampler keeps on the host, for each request and for each of its choices."""
 
-import hashlib
 import secrets
 import struct
 from collections.abc import Sequence
+from hashlib import blake2b
 from typing import NamedTuple
 
 import numpy
@@ -20,6 +20,8 @@ from engine.sampling.thinking_budget import ThinkingBudget
 
 # Below this, dividing by the temperature only risks overflow.
 GREEDY_TEMPERATURE = 1e-5
+EMPTY_HASH = blake2b(digest_size=8)  # copying it is quicker than making a new one
+RANDOM_KEY = struct.Struct("<QQII")  # the seed, the choice, the position and the stream
 
 
 class SampledToken(Struct):
@@ -60,6 +62,12 @@ class SamplerState:
         self.top_logprobs = request.top_logprobs
         self.end_tokens = plan.end_tokens
         self._plan = plan
+        self._filters = (
+            plan.temperature,
+            request.sampling.top_k,
+            request.sampling.top_p,
+            request.sampling.min_p,
+        )
         # With a seed, a prompt gets the same replies wherever it stands in a batch. Without, all differ.
         seed = request.sampling.seed
         self._seed = secrets.randbits(64) if seed is None else seed % 2**64
@@ -88,12 +96,13 @@ class SamplerState:
         The random number depends on the seed, the choice and the position alone, so scheduling cannot
         change a reply.
         """
-        key = struct.pack("<QQII", self._seed, self._choice_index, len(self.tokens) + ahead, stream)
-        random_bits = int.from_bytes(hashlib.blake2b(key, digest_size=8).digest())
-        uniform = (random_bits >> 11) / 2**53
-        sampling = self._plan.request.sampling
-        top_k = sampling.top_k if sampling.top_k < candidates else 0
-        return SampleParams(self._plan.temperature, top_k, sampling.top_p, sampling.min_p, uniform)
+        temperature, top_k, top_p, min_p = self._filters
+        uniform = 0.0
+        if temperature:
+            hasher = EMPTY_HASH.copy()
+            hasher.update(RANDOM_KEY.pack(self._seed, self._choice_index, len(self.tokens) + ahead, stream))
+            uniform = (int.from_bytes(hasher.digest()) >> 11) * 2.0**-53
+        return SampleParams(temperature, top_k if top_k < candidates else 0, top_p, min_p, uniform)
 
     def calculated_token(self) -> int | None:
         """A calculator's result takes the sampled token's place, so no penalty or bias can change it."""
@@ -106,6 +115,8 @@ class SamplerState:
         self.tokens.append(token)
         if token in self.end_tokens:
             return True
+        if not self.is_stepwise:
+            return False
         if self._penalties:
             self._penalties.count_last(self.tokens)
         if self._budget:

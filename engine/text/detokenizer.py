@@ -48,6 +48,11 @@ class Detokenizer:
         self._tokens = 0
         self._decoded = 0  # characters of the answer, as is `_released`
         self._released = 0
+        # Most replies have nothing that could hold their text back, once their first token is out.
+        self._may_pass_through = (
+            not (self._notation or request.sampling.stop) and request.top_logprobs is None
+        )
+        self._passes_through = False
 
     @property
     def stopped(self) -> bool:
@@ -59,6 +64,8 @@ class Detokenizer:
 
     def push(self, token: int, logprob: Logprob | None = None) -> Released:
         self._tokens += 1
+        if self._passes_through:
+            return Released("", self._utf8.decode(self._tokenizer.reply_bytes(token, self._spoken)))
         if not self._notation:
             return self._push_own_text(token, logprob)
         released = self._push_marker(self._notation.end_expression(token), self._previous_logprob)
@@ -105,8 +112,10 @@ class Detokenizer:
 
     def _add_text(self, text: str, last: bool = False) -> Released:
         reasoning = ""
-        if self._splitter:
+        if self._splitter and not self._splitter.is_done:
             reasoning, text = self._split_reasoning(self._splitter, text, last)
+        if self._may_pass_through and not self._drops_space:
+            self._passes_through = not self._splitter or self._splitter.is_done
         self._decoded += len(text)
         return self._release(self._stops.push(text), reasoning)
 
@@ -124,6 +133,8 @@ class Detokenizer:
 
     def _release(self, text: str, reasoning: str = "") -> Released:
         self._released += len(text)
+        if not self._held_logprobs:
+            return Released(reasoning, text)
         logprobs = []
         while self._held_logprobs and self._held_logprobs[0].offset < self._released:
             logprobs.append(self._held_logprobs.popleft().logprob)

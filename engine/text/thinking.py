@@ -13,6 +13,7 @@ class ThinkingSplitter:
 
     def __init__(self, thinking: Thinking) -> None:
         self.has_thought = self.has_dropped_marker = thinking.is_open
+        self.is_done = False  # all further text is the answer, as it stands
         self._markers = thinking
         self._state: State = "thinking" if thinking.is_open else "undecided"
         self._held = ""
@@ -34,7 +35,9 @@ class ThinkingSplitter:
             text = self._look_for_answer_opening(text, last)
         if self._state == "answer" and self._markers.answer_close_marker:
             text = self._without_answer_closing(text, last)
-        return reasoning, self._without_leading_whitespace(text)
+        answer = self._without_leading_whitespace(text)
+        self.is_done = self._state == "answer" and bool(answer) and not self._markers.answer_close_marker
+        return reasoning, answer
 
     def _look_for_opening(self, text: str, last: bool) -> str:
         start = text.lstrip()

@@ -10,8 +10,14 @@ from tests.support.models import VOCABULARY, byte_level_tokenizer, metaspace_tok
 BYTE_LEVEL, METASPACE = byte_level_tokenizer(), metaspace_tokenizer()
 
 
-def detokenize(inner, tokens, stop=(), drops_space=False, thinking=None):
-    request = Request(prompts=[], sampling=Sampling(stop=stop), drops_space=drops_space, thinking=thinking)
+def detokenize(inner, tokens, stop=(), drops_space=False, thinking=None, top_logprobs=0):
+    request = Request(
+        prompts=[],
+        top_logprobs=top_logprobs,
+        sampling=Sampling(stop=stop),
+        drops_space=drops_space,
+        thinking=thinking,
+    )
     detokenizer = Detokenizer(JsonTokenizer(inner), request)
     released = [detokenizer.push(token, Logprob(token, 0, [])) for token in tokens if not detokenizer.stopped]
     released.append(detokenizer.finish())
@@ -52,3 +58,16 @@ def test_the_tokens_of_a_stop_have_no_logprobs():
     kept, stop = (BYTE_LEVEL.encode(text).ids for text in ("one", " 🦊 two"))
     pieces, with_logprobs = detokenize(BYTE_LEVEL, kept + stop, [" 🦊 t"])
     assert ("".join(pieces), with_logprobs) == ("one", kept)
+
+
+@given(
+    st.lists(st.sampled_from(["<think>", "</think>", "<a>", "</a>", " ", "\n", "x", "🦊", "<|im_start|>"])),
+    st.sampled_from(
+        [None, Thinking(), Thinking(True), Thinking(answer_open_markers=["<a>"], answer_close_marker="</a>")]
+    ),
+    st.booleans(),
+)
+def test_a_reply_without_logprobs_has_the_same_pieces(parts, thinking, drops_space):
+    tokens = BYTE_LEVEL.encode("".join(parts)).ids
+    plain, scored = (detokenize(BYTE_LEVEL, tokens, (), drops_space, thinking, top)[0] for top in (None, 0))
+    assert plain == scored
