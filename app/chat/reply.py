@@ -1,9 +1,11 @@
 """Parses one choice's outputs into reasoning, content, audio and tool calls, for any protocol's writer."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from app.chat.tools.parser import Arguments, CallParser, CallStart, Piece, Text
+from msgspec import Struct
+
+from app.chat.tools.parser import Arguments, CallParser, CallStart, Text
 from app.chat.tools.plan import ToolPlan
 from app.ids import new_id
 from engine import Logprob, Output
@@ -11,26 +13,26 @@ from engine import Logprob, Output
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
-class Reasoning(NamedTuple):
+class Reasoning(Struct, frozen=True):
     text: str
 
 
-class Content(NamedTuple):
+class Content(Struct, frozen=True):
     text: str
     logprobs: Sequence[Logprob]
 
 
-class AudioFrame(NamedTuple):
+class AudioFrame(Struct, frozen=True):
     codes: Sequence[int]
 
 
-class Call(NamedTuple):
+class Call(Struct, frozen=True):
     number: int  # within the reply
     id: str
     name: str
 
 
-class MoreArguments(NamedTuple):
+class MoreArguments(Struct, frozen=True):
     number: int
     text: str
 
@@ -42,6 +44,7 @@ class ReplyParser:
     def __init__(self, tools: ToolPlan, is_constrained: bool) -> None:
         self.finish_reason: FinishReason | None = None
         self._call_parser = CallParser(tools.syntax, tools.toolbox.tools) if tools.toolbox.tools else None
+        self.has_tools = self._call_parser is not None
         self._allows_text = not tools.toolbox.required
         self._is_constrained = is_constrained
         self._calls = 0
@@ -49,8 +52,23 @@ class ReplyParser:
 
     def parse(self, output: Output) -> list[Part]:
         parts: list[Part] = [Reasoning(output.reasoning)] if output.reasoning else []
+        if self._call_parser:
+            parts += self._text_and_calls(self._call_parser, output)
+        elif output.text:
+            parts.append(Content(output.text, output.logprobs))
+        if output.codes:
+            parts.append(AudioFrame(output.codes))
+        if output.finish_reason:
+            self.finish_reason = self._finish_reason(output)
+        return parts
+
+    def _text_and_calls(self, parser: CallParser, output: Output) -> list[Part]:
+        pieces = parser.push(output.text)
+        if output.finish_reason:
+            pieces += parser.finish()
         self._held_logprobs += output.logprobs
-        for piece in self._pieces(output):
+        parts: list[Part] = []
+        for piece in pieces:
             logprobs, self._held_logprobs = self._held_logprobs, []
             match piece:
                 case Text(text) if self._allows_text:
@@ -60,21 +78,9 @@ class ReplyParser:
                     self._calls += 1
                 case Arguments(text):
                     parts.append(MoreArguments(self._calls - 1, text))
-        if self._call_parser and self._call_parser.in_call:
+        if parser.in_call:
             self._held_logprobs = []
-        if output.codes:
-            parts.append(AudioFrame(output.codes))
-        if output.finish_reason:
-            self.finish_reason = self._finish_reason(output)
         return parts
-
-    def _pieces(self, output: Output) -> list[Piece]:
-        if not self._call_parser:
-            return [Text(output.text)] if output.text else []
-        pieces = self._call_parser.push(output.text)
-        if output.finish_reason:
-            pieces += self._call_parser.finish()
-        return pieces
 
     def _finish_reason(self, last: Output) -> FinishReason:
         """Clients take `stop` to mean that the JSON is whole, so a reply that was cut short gets `length`."""

@@ -2,7 +2,8 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import TypeVar
 
 import msgspec
@@ -11,14 +12,15 @@ from msgspec import Struct
 
 from app.errors import ApiError
 from app.http.exchange import Exchange
-from app.http.sending import PIECE_BYTES, send_whole
-from app.http.sse import EventStream, encode_frames
+from app.http.sending import send_whole
+from app.http.sse import EventStream, TextFrames, encode_frames
 from app.serving import memory
 from app.serving.generation import Generation
 from app.serving.memory import Allowance
 from engine import Output
 
 T = TypeVar("T")
+PIECE_OUTPUTS = 128
 CLIENT_LEFT = 499  # nginx's status for this; only the log ever sees it
 SHRINK_REPLY = "Lower 'n', the token limit or the number of logprobs, or stream the reply."
 
@@ -31,6 +33,8 @@ class Writer(ABC):
 
     names_events = False  # each chunk's `type` is its event's name, and no [DONE] ends the stream
     keeps_streamed_outputs = False  # its last chunk repeats the whole reply
+    # If set, it stands in for `chunks` where an output in the middle of a reply has nothing but text.
+    text_frames: TextFrames | None = None
 
     def first_chunks(self) -> Iterable[Struct]:
         return ()
@@ -65,6 +69,7 @@ class Reply:
         self._generation = generation
         self._writer = writer
         self._allowance = allowance
+        self._has_begun = False
         top_logprobs = generation.request.top_logprobs
         logprobs_per_token = 0 if top_logprobs is None else top_logprobs + 1
         self._token_bytes = memory.BYTES_PER_REPLY_TOKEN + logprobs_per_token * memory.BYTES_PER_LOGPROB
@@ -105,9 +110,8 @@ class Reply:
     async def _send_whole(self, send: Send) -> None:
         async for batch in self._generation.events():
             self._allowance.charge(len(batch) * self._token_bytes, SHRINK_REPLY)
-            for event in batch:
-                if isinstance(event, Output):
-                    await write(self._writer.add, event)
+            for piece in pieces([event for event in batch if isinstance(event, Output)]):
+                await write(self._add_outputs, piece)
         if self._generation.outcome != "completed":
             await send_whole(send, CLIENT_LEFT, b"")
             return
@@ -137,29 +141,42 @@ class Reply:
         async for batch in self._generation.events():
             if self._writer.keeps_streamed_outputs:
                 self._allowance.charge(len(batch) * self._token_bytes, SHRINK_REPLY)
-            frames = b""
-            for event in batch:
-                if not isinstance(event, Output):
-                    await stream.comment("queued")
-                    continue
-                frames += await write(self._frames_of_output, event)
-                if len(frames) >= PIECE_BYTES:
-                    await stream.send(frames)
-                    frames = b""
-            await stream.send(frames)
+            outputs = [event for event in batch if isinstance(event, Output)]
+            if len(outputs) < len(batch):
+                await stream.comment("queued")
+            for piece in pieces(outputs):
+                await stream.send(await write(self._frames_of_outputs, piece))
 
     def _keep_alive_frames(self) -> bytes:
         return self._frames(self._writer.keep_alive_chunks())
 
-    def _frames_of_output(self, output: Output) -> bytes:
-        return self._frames(self._writer.chunks(output))
+    def _add_outputs(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            self._writer.add(output)
+
+    def _frames_of_outputs(self, outputs: list[Output]) -> bytes:
+        text_frames = self._writer.text_frames
+        is_midway = self._has_begun and not outputs[-1].finish_reason
+        self._has_begun = True
+        if text_frames and is_midway and not any(output.reasoning for output in outputs):
+            return text_frames.encode([output.text for output in outputs if output.text])
+        return self._frames(chain.from_iterable(map(self._writer.chunks, outputs)))
 
     def _frames(self, chunks: Iterable[Struct]) -> bytes:
         return encode_frames(chunks, named=self._writer.names_events)
 
 
-async def write(writing: Callable[[Output], T], output: Output) -> T:
-    """An output that brings a whole prompt's logprobs is too much work for the event loop."""
-    if output.prompt_logprobs:
-        return await asyncio.to_thread(writing, output)
-    return writing(output)
+def pieces(outputs: list[Output]) -> Iterator[list[Output]]:
+    """A backlog is written a piece at a time, so that its JSON is never all in memory."""
+    start = 0
+    for end, output in enumerate(outputs, 1):
+        if output.prompt_logprobs or end - start == PIECE_OUTPUTS or end == len(outputs):
+            yield outputs[start:end]
+            start = end
+
+
+async def write(writing: Callable[[list[Output]], T], piece: list[Output]) -> T:
+    """An output that brings a whole prompt's logprobs ends its piece, and is too much for the event loop."""
+    if piece[-1].prompt_logprobs:
+        return await asyncio.to_thread(writing, piece)
+    return writing(piece)

@@ -1,6 +1,7 @@
 """Server-sent events, with a keep-alive. Litestar's own write CRLF and empty `data:` lines."""
 
 import asyncio
+import uuid
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ from litestar.types import Send
 from app.http.sending import send_body, send_head
 
 KEEP_ALIVE_SECONDS = 3.0
+ENCODER = msgspec.json.Encoder()
 HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -65,13 +67,30 @@ class EventStream:
 
 def encode_frames(chunks: Iterable[Any], named: bool) -> bytes:
     """If `named`, each chunk's `type` is also sent as the event's name."""
-    lines = []
-    for chunk in chunks:
-        if named:
-            lines.append(f"event: {chunk.type}\n".encode())
-        lines += [b"data: ", msgspec.json.encode(chunk), b"\n\n"]
-    frames = b"".join(lines)
-    if not frames.isascii():
+    if not named:
+        return each_between(b"data: ", chunks, b"\n\n")
+    # Each is encoded as it is made, since its writer may go on to change what it holds.
+    return b"".join(each_between(f"event: {each.type}\ndata: ".encode(), [each], b"\n\n") for each in chunks)
+
+
+class TextFrames:
+    """Encodes chunks that differ in one text alone, several times as fast as it would be to make each."""
+
+    def __init__(self, chunk_of: Callable[[str], Any]) -> None:
+        placeholder = uuid.uuid4().hex
+        frame = encode_frames([chunk_of(placeholder)], named=False)
+        self._before, self._after = frame.split(ENCODER.encode(placeholder))
+
+    def encode(self, texts: Iterable[str]) -> bytes:
+        return each_between(self._before, texts, self._after)
+
+
+def each_between(before: bytes, values: Iterable[Any], after: bytes) -> bytes:
+    """Each value's JSON, on one line, with these bytes around it."""
+    lines = ENCODER.encode_lines(values)
+    if not lines:
+        return b""
+    if not lines.isascii():
         for raw, escaped in LINE_BREAKS.items():
-            frames = frames.replace(raw, escaped)
-    return frames
+            lines = lines.replace(raw, escaped)
+    return before + lines[:-1].replace(b"\n", after + before) + after

@@ -31,6 +31,8 @@ KEEP_ALIVE_SECONDS = 75
 SHUTDOWN_SECONDS = 2
 # Each step needs the GIL a few times, and by default would wait 5 ms for it behind a large request.
 GIL_SWITCH_SECONDS = 0.0005
+# A step of a large batch makes thousands of short-lived objects, and by default every 700 start a collection.
+OBJECTS_PER_COLLECTION = 20_000
 
 
 def serve(settings: Settings) -> None:
@@ -76,6 +78,7 @@ def set_up_process(settings: Settings) -> None:
     raise_descriptor_limit()
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     sys.setswitchinterval(GIL_SWITCH_SECONDS)
+    gc.set_threshold(OBJECTS_PER_COLLECTION)
 
 
 @contextmanager

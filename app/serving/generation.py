@@ -1,9 +1,13 @@
 """A running request, as the event loop sees it."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections import deque
+from collections.abc import AsyncIterator, Sequence
+from itertools import groupby
+from typing import cast
 
 from app.errors import ApiError
+from app.serving.courier import courier_of
 from app.serving.stats import RequestStats
 from engine import Engine, Event, Failed, Output, Queued, Request, Started
 
@@ -34,8 +38,11 @@ class Generation:
         self._unfinished_choices = len(request.prompts) * request.choices
         self._unread: list[Output | Queued] = []
         self._changed = asyncio.Event()
-        loop = asyncio.get_running_loop()
-        self._job = engine.submit(request, lambda event: loop.call_soon_threadsafe(self._receive, event))
+        self._courier = courier_of(asyncio.get_running_loop())
+        self._inbox: deque[Event] = deque()  # filled on the engine's thread, and emptied on the event loop
+        self._awaits_round = False
+        self._has_begun = False
+        self._job = engine.submit(request, self._post)
 
     def cancel(self) -> None:
         self._end("cancelled")
@@ -59,29 +66,51 @@ class Generation:
         if self._failure:
             raise self._failure
 
-    def _receive(self, event: Event) -> None:
+    def _post(self, event: Event) -> None:
+        """Runs on the engine's thread. Only a token in mid-reply waits for the courier's round."""
+        self._inbox.append(event)
+        if not (self._has_begun and isinstance(event, Output) and not event.finish_reason):
+            self._has_begun |= isinstance(event, Output)
+            self._courier.call_now(self._receive)
+        elif not self._awaits_round:
+            self._awaits_round = True
+            self._courier.call_in_next_round(self._receive)
+
+    def _receive(self) -> None:
+        # This is cleared before the inbox is read, so an event that comes later asks for its own round.
+        self._awaits_round = False
+        events = [self._inbox.popleft() for _ in range(len(self._inbox))]
+        for kind, run in groupby(events, key=type):
+            if kind is Output:
+                self._receive_outputs(cast("list[Output]", list(run)))
+            else:
+                for event in run:
+                    self._receive_notice(event)
+
+    def _receive_outputs(self, outputs: list[Output]) -> None:
+        self.stats.record_outputs(outputs)
+        self._unfinished_choices -= len([output for output in outputs if output.finish_reason])
+        self._deliver(outputs)
+
+    def _receive_notice(self, event: Event) -> None:
         match event:
+            case Queued():
+                self._deliver([event])
             case Started():
                 self.stats.record_start(event)
             case Failed():
                 outcome, status, code = FAILURES[event.cause]
                 self._end(outcome, ApiError(event.message, status=status, code=code))
-            case Queued():
-                self._deliver(event)
-            case Output():
-                self.stats.record_output(event)
-                if event.finish_reason:
-                    self._unfinished_choices -= 1
-                self._deliver(event)
 
-    def _deliver(self, event: Output | Queued) -> None:
+    def _deliver(self, events: Sequence[Output | Queued]) -> None:
         if self.outcome:
             return
-        self._unread.append(event)
+        backlog = len(self._unread)  # the new events do not count, however many one round brings
+        self._unread += events
         self._changed.set()
         if not self._unfinished_choices:
             self._end("completed")
-        elif self.waits_for_client and len(self._unread) > MAX_UNREAD:
+        elif self.waits_for_client and backlog > MAX_UNREAD:
             self._unread.clear()
             self._end("cancelled", ApiError(TOO_SLOW, status=408, code="slow_reader"))
 

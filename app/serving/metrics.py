@@ -1,9 +1,13 @@
 """The Prometheus metrics."""
 
+import time
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
@@ -25,6 +29,8 @@ class Metrics:
         ProcessCollector(registry=self._registry)
         self._histograms: dict[str, Histogram] = {}
         self._counters: dict[str, Counter] = {}
+        self.inter_token = InterTokenCollector()
+        self._registry.register(self.inter_token)
 
     def report_loads(self, by_model: Callable[[], Mapping[str, Load]]) -> None:
         self._registry.register(EngineCollector(by_model))
@@ -67,7 +73,7 @@ class ModelMetrics:
             return metrics.counter(name, about, model=model, **labels)
 
         self.first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.")
-        self.inter_token = histogram("inter_token_seconds", "Between two tokens of a choice.")
+        self.inter_token = metrics.inter_token.by_model[model]
         self.queue = histogram("queue_seconds", "From joining the queue to the start of prefill.")
         self.request = histogram("request_seconds", "From arrival to the end, for admitted requests.")
         self.speed = histogram("tokens_per_second", "Per choice, after its first token.", TOKENS_PER_SECOND)
@@ -104,3 +110,33 @@ class EngineCollector(Collector):
             usage.add_metric([model], load.cache_usage)
             preemptions.add_metric([model], load.preemptions)
         yield from (running, waiting, usage, preemptions)
+
+
+class Gaps:
+    """One model's times between tokens. Only the event loop adds to it, so it needs no lock."""
+
+    def __init__(self) -> None:
+        self.counts = [0] * (len(SECONDS) + 1)
+        self.total = 0.0
+        self.created = time.time()
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(SECONDS, seconds)] += 1
+        self.total += seconds
+
+
+class InterTokenCollector(Collector):
+    """This histogram is fed by every token, and the library's own takes several times as long for each."""
+
+    def __init__(self) -> None:
+        self.by_model = defaultdict[str, Gaps](Gaps)
+
+    def collect(self) -> Iterator[Metric]:
+        family = HistogramMetricFamily(
+            "rushlight_inter_token_seconds", "Between two tokens of a choice.", labels=["model"]
+        )
+        bounds = [*(str(float(bound)) for bound in SECONDS), "+Inf"]
+        for model, gaps in self.by_model.copy().items():
+            family.add_metric([model], list(zip(bounds, accumulate(gaps.counts), strict=True)), gaps.total)
+            family.add_sample(f"{family.name}_created", {"model": model}, gaps.created)
+        yield family

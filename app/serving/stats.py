@@ -60,23 +60,21 @@ class RequestStats:
         self._metrics.prompt_tokens.inc(event.prompt_tokens)
         self._metrics.cached_tokens.inc(event.cached_tokens)
 
-    def record_output(self, output: Output) -> None:
-        self._last_token_at = output.time
-        if output.token is None:
-            self._first_token_at = output.time
+    def record_outputs(self, outputs: list[Output]) -> None:
+        """Each counter is touched once for them all, since that takes a lock."""
+        self._last_token_at = outputs[-1].time
+        if outputs[0].token is None:  # the request asked for no tokens
+            self._first_token_at = self._last_token_at
             return
         if not self._choices:
-            self._first_token_at = output.time
+            self._first_token_at = outputs[0].time
             self._metrics.first_token.observe(self.time_to_first_token)
-        self.generated_tokens += 1
-        self._metrics.generated_tokens.inc()
-        if output.accepted:
-            self.accepted_draft_tokens += 1
-            self._metrics.accepted_tokens.inc()
-        if output.rejected:
-            self.rejected_draft_tokens += output.rejected
-            self._metrics.rejected_tokens.inc(output.rejected)
-        self._record_in_choice(output)
+        self.generated_tokens += len(outputs)
+        self._metrics.generated_tokens.inc(len(outputs))
+        for output in outputs:
+            self._record_in_choice(output)
+            if output.accepted or output.rejected:
+                self._record_draft(output)
 
     def _record_in_choice(self, output: Output) -> None:
         choice = self._choices.get(output.choice)
@@ -87,6 +85,13 @@ class RequestStats:
             choice.last_token_at = output.time
             choice.tokens += 1
         choice.reasoning_tokens = output.reasoning_tokens
-        decode_time = choice.last_token_at - choice.first_token_at
-        if output.finish_reason and decode_time > 0:
+        if output.finish_reason and (decode_time := choice.last_token_at - choice.first_token_at) > 0:
             self._metrics.speed.observe((choice.tokens - 1) / decode_time)
+
+    def _record_draft(self, output: Output) -> None:
+        if output.accepted:
+            self.accepted_draft_tokens += 1
+            self._metrics.accepted_tokens.inc()
+        if output.rejected:
+            self.rejected_draft_tokens += output.rejected
+            self._metrics.rejected_tokens.inc(output.rejected)

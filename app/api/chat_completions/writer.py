@@ -22,6 +22,7 @@ from app.api.openai.usage import timings_of, usage_of
 from app.chat.reply import AudioFrame, Call, Content, MoreArguments, Part, Reasoning, ReplyParser
 from app.errors import ApiError
 from app.http.reply import Writer
+from app.http.sse import TextFrames
 from app.serving.registry import Lease
 from app.serving.stats import RequestStats
 from engine import Logprob, Output
@@ -41,6 +42,14 @@ class ChatWriter(Writer):
         # An unstreamed reply gathers these for each choice.
         self._parts: list[list[Part]] = [[] for _ in parsers]
         self._gathered_logprobs = [self._logprobs(()) for _ in parsers]
+        if (
+            body.stream
+            and len(parsers) == 1
+            and not (parsers[0].has_tools or body.logprobs or self._model.codes)
+        ):
+            self.text_frames = TextFrames(
+                lambda text: ChatChunk(*self._head, [ChunkChoice(0, Delta(content=text))])
+            )
 
     def chunks(self, output: Output) -> Iterator[ChatChunk]:
         index = output.choice

@@ -13,6 +13,7 @@ from app.api.openai.errors import ErrorResponse, error_body
 from app.api.openai.usage import timings_of, usage_of
 from app.errors import ApiError
 from app.http.reply import Writer
+from app.http.sse import TextFrames
 from app.serving.registry import Lease
 from app.serving.stats import RequestStats
 from engine import Output
@@ -33,6 +34,10 @@ class CompletionWriter(Writer):
         self._choices = [self._new_choice(index) for index in range(self._unfinished)]  # if it is unstreamed
         self._cursors: dict[int, TextCursor] = {}  # by choice
         self._echoes: dict[int, Echo] = {}  # by prompt, since its choices share one
+        if body.stream and self._unfinished == 1 and body.logprobs is None and not lease.served.model.codes:
+            self.text_frames = TextFrames(
+                lambda text: Completion(*self._head, [CompletionChoice(0, text, None, None)])
+            )
 
     def chunks(self, output: Output) -> Iterator[Completion]:
         choice = self._new_choice(output.choice)

@@ -1,4 +1,8 @@
 import asyncio
+import json
+
+from hypothesis import given
+from hypothesis import strategies as st
 
 from app.http import sse
 from app.http.sending import PIECE_BYTES, header_list
@@ -25,3 +29,13 @@ def test_a_protocols_own_keep_alive_fills_a_silence_but_never_splits_an_event(mo
 
     asyncio.run(write())
     assert b"".join(sent).startswith(long_event + b"ping")
+
+
+@given(st.lists(st.text('a"\\\n\r\u2028\x85é')))
+def test_text_frames_are_one_line_of_json_each(texts):
+    frames = (
+        sse.TextFrames(lambda text: {"model": "é\u2028", "text": text, "more": None}).encode(texts).decode()
+    )
+    lines = frames.splitlines()
+    assert lines[1::2] == [""] * len(texts)
+    assert [json.loads(line.removeprefix("data: "))["text"] for line in lines[::2]] == texts

@@ -16,6 +16,7 @@ def test_metrics_agree_with_the_replies(tiny):
             "cached_prompt_tokens_total": usage[1]["prompt_tokens_details"]["cached_tokens"],
             "generated_tokens_total": 16,
             "inter_token_seconds_count": 14,
+            "inter_token_seconds_sum": sum(each["predicted_ms"] for each in timings) / 1000,
             "queue_seconds_count": 2,
             "request_seconds_count": 2,
             "preemptions_total": 0,
