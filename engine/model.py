@@ -25,6 +25,7 @@ class Model:
     named_tokens: Mapping[str, str]  # `bos_token` and the like, for the template
     precision: str
     runs_on: str  # the back end, and its device or instruction set
+    device: str = "cpu"
     notices: tuple[str, ...] = ()  # what the user should be told at start-up
     step: int | None = None  # the training step at which it was saved
     files: tuple[Path, ...] = ()  # the weight files that were chosen, if its format says

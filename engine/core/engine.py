@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 from engine.cache.limits import CacheLimits
 from engine.core.job import Job
+from engine.core.turns import QUEUES
 from engine.errors import PromptTooLong, QueueFull, Unavailable
 from engine.options import EngineOptions
 from engine.request import Failed, Listener, Request
 
 if TYPE_CHECKING:  # the loop imports torch, which `import engine` must not
-    from engine.core.loop import Loop
+    from engine.core.step_loop import StepLoop
 
 log = logging.getLogger("rushlight.engine")
 TICK_SECONDS = 0.25
@@ -36,12 +37,13 @@ class Load(NamedTuple):
 class Engine:
     """Runs between `with engine:` and its end. Its public members may be used from any thread."""
 
-    def __init__(self, loop: "Loop", options: EngineOptions, cache_limits: CacheLimits | None = None) -> None:
+    def __init__(self, loop: "StepLoop", options: EngineOptions, cache_limits: CacheLimits | None = None) -> None:
         self.cache_limits = cache_limits
         self.models = loop.models  # the one that was named, and then any adapters, which share its weights
         self.model = loop.models[0]
         self.max_batch = options.max_batch
         self._loop = loop
+        self._device_queue = QUEUES[self.model.device]
         self._stall_seconds = options.stall_seconds
         self._capacity = options.max_batch + options.max_queue
         self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
@@ -59,13 +61,15 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.stop("The server is shutting down.")
-        self._thread.join(CLOSING_SECONDS)
+        if self._thread.is_alive():
+            self._thread.join(CLOSING_SECONDS)
         self._loop.scheduler.cache.close()
 
     def close(self) -> None:
         """Stop for good, and let go of the weights and the cache, whoever still refers to the engine."""
         self.__exit__()
-        self._watchdog.join()
+        if self._watchdog.is_alive():
+            self._watchdog.join()
         if not self.stuck:
             del self._loop
 
@@ -87,7 +91,7 @@ class Engine:
         scheduler = self._loop.scheduler
         with self._changed:
             jobs = {job for job in self._jobs if adapter in (None, job.request.adapter)}
-            running = len(jobs & self._loop.tracker.running_jobs())
+            running = len(jobs & self._loop.running_jobs())
         preemptions = scheduler.preemptions if adapter is None else scheduler.preemptions_by_adapter[adapter]
         return Load(running, len(jobs) - running, scheduler.cache.usage, preemptions)
 
@@ -157,14 +161,23 @@ class Engine:
         except BaseException:
             log.exception("The engine has stopped")
             self.stop("The engine has stopped. The server's log has the cause.")
+        finally:
+            self._device_queue.leave(self)
 
     def _await_work(self) -> list[Job] | None:
-        """Sleep while there is nothing to do. Returns the new jobs, or None once the engine is stopped."""
-        cache = self._loop.scheduler.cache
+        """Wait for work, and for a turn on the device. Returns the new jobs, or None once it is stopped."""
+        if not self._has_work():
+            self._device_queue.leave(self)
+            with self._changed:
+                self._changed.wait_for(self._has_work)
+        if not self._is_stopped():
+            self._device_queue.take_turn(self)
         with self._changed:
-            self._changed.wait_for(lambda: self._jobs or self._is_stopped() or cache.is_loading)
             arrivals, self._arrivals = self._arrivals, []
             return None if self._is_stopped() else arrivals
+
+    def _has_work(self) -> bool:
+        return bool(self._jobs) or self._is_stopped() or self._loop.scheduler.cache.is_loading
 
     def _watch(self) -> None:
         """Stop the engine if a step hangs.

@@ -5,9 +5,6 @@ placeholder for each token that is not known yet. The host then postprocesses th
 """
 
 import time
-from collections.abc import Callable
-
-import torch
 
 from engine.backends.runner import Runner
 from engine.core.choice import Choice
@@ -17,6 +14,7 @@ from engine.core.pacer import Pacer
 from engine.core.postprocessor import Postprocessor
 from engine.core.scheduler import Scheduler
 from engine.core.speculation import Speculator
+from engine.core.step_loop import StepLoop
 from engine.core.tracker import JobTracker
 from engine.model import Model
 from engine.request import Queued, Started
@@ -27,14 +25,12 @@ from engine.sequence import FIRST_PLACEHOLDER, Span
 DISK_WAIT_SECONDS = 0.05
 
 
-class Loop:
+class Loop(StepLoop):
     def __init__(
         self, models: tuple[Model, ...], runner: Runner, scheduler: Scheduler, speculator: Speculator
     ) -> None:
-        self.models = models
-        self.scheduler = scheduler
+        super().__init__(models, scheduler)
         self.tracker = JobTracker(models, scheduler)
-        self.steps = 0
         self._runner = runner
         self._pacer = Pacer(runner.max_rows - scheduler.max_batch)
         self._speculator = speculator
@@ -42,12 +38,8 @@ class Loop:
         self._in_flight: LaunchedStep | None = None
         self._last_finished_at = 0.0
 
-    def run(self, next_arrivals: Callable[[], list[Job] | None]) -> None:
-        """Step until `next_arrivals` returns None. It blocks while there is nothing to do."""
-        with torch.inference_mode():
-            while (arrivals := next_arrivals()) is not None:
-                self.step(arrivals)
-                self.steps += 1
+    def running_jobs(self) -> set[Job]:
+        return self.tracker.running_jobs()
 
     def step(self, arrivals: list[Job]) -> None:
         batch = self._schedule(arrivals)

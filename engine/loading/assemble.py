@@ -52,7 +52,7 @@ class LoadedModel:
 def load_model(options: EngineOptions, limits: CacheLimits | None = None) -> LoadedModel:
     """`limits` are those of an engine that this one is to replace."""
     # The settings are checked first, so that a mistake in them is reported before a download.
-    choose_device(options)
+    device = choose_device(options)
     uses_triton(options)
     codes = Codes.of(options)
     drafting = draft_options(options)
@@ -94,6 +94,7 @@ def load_model(options: EngineOptions, limits: CacheLimits | None = None) -> Loa
             named_tokens=conventions.named_tokens,
             precision=backend.precision,
             runs_on=backend.runs_on,
+            device=device.type,
             notices=notices,
             step=checkpoint.step,
             files=checkpoint.files,

@@ -1,6 +1,7 @@
 #include "pool.h"
 
 #include <chrono>
+#include <map>
 
 namespace rushlight {
 namespace {
@@ -64,8 +65,17 @@ Pool::~Pool() {
   for (std::thread& worker : workers_) worker.join();
 }
 
+std::shared_ptr<Pool> Pool::shared(int threads) {
+  static std::mutex mutex;
+  static std::map<int, std::weak_ptr<Pool>> by_size;
+  std::lock_guard lock(mutex);
+  std::shared_ptr<Pool> pool = by_size[threads].lock();
+  if (!pool) by_size[threads] = pool = std::make_shared<Pool>(threads);
+  return pool;
+}
+
 void Pool::run(int tasks, const void* body, Call call) {
-  if (tasks <= 1 || workers_.empty()) {
+  if (tasks <= 1 || workers_.empty() || busy_.exchange(true, std::memory_order_acquire)) {
     for (int task = 0; task < tasks; task++) call(body, task, 0);
     return;
   }
@@ -81,6 +91,7 @@ void Pool::run(int tasks, const void* body, Call call) {
   posted_.notify();
   work(0);
   finished_.await([&] { return unfinished_ == 0; });
+  busy_.store(false, std::memory_order_release);
 }
 
 void Pool::serve(int thread) {

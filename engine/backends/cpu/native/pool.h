@@ -4,6 +4,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -15,9 +16,13 @@ class Pool {
   explicit Pool(int threads);
   ~Pool();
 
+  // The process's one pool of this size, which lives as long as anyone holds it.
+  static std::shared_ptr<Pool> shared(int threads);
+
   int threads() const { return int(shares_.size()); }
 
   // Calls body(task, thread) for each task and returns when all are done. The caller is thread 0.
+  // If the pool is busy with another caller's tasks, as when a model loads, this one does its own alone.
   template <class Body>
   void run(int tasks, const Body& body) {
     run(tasks, &body,
@@ -56,6 +61,7 @@ class Pool {
   const void* body_ = nullptr;
   Call call_ = nullptr;
   std::atomic<bool> closing_{false};
+  alignas(128) std::atomic<bool> busy_{false};
   alignas(128) std::atomic<int> unfinished_{0};
 };
 

@@ -24,10 +24,10 @@ void require(bool holds, const char* fault) {
 Program::Program(const Kernels& kernels, int threads, int max_rows)
     : kernels_(kernels),
       max_rows_(max_rows),
-      pool_(threads),
-      states_(kernels, pool_),
-      experts_(kernels, pool_, max_rows),
-      adapters_(kernels, pool_, max_rows),
+      pool_(Pool::shared(threads)),
+      states_(kernels, *pool_),
+      experts_(kernels, *pool_, max_rows),
+      adapters_(kernels, *pool_, max_rows),
       token_limit_(INT_MAX),
       position_limit_(INT_MAX),
       sample_scratch_(threads) {
@@ -84,7 +84,7 @@ void Program::pack(const Matrix& matrix, int first_output, const void* weights, 
   const int panel = 2 * kernels_.lanes;
   require(first_output % panel == 0 && first_output + outputs <= matrix.panels * panel,
           "the weights do not fall on the matrix's panels");
-  pool_.run(ceil_div(outputs, panel), [&](int task, int) {
+  pool_->run(ceil_div(outputs, panel), [&](int task, int) {
     const char* from =
         static_cast<const char*>(weights) + task * panel * row_bytes(matrix.format, matrix.inputs);
     const int count = std::min(panel, outputs - task * panel);
@@ -94,7 +94,7 @@ void Program::pack(const Matrix& matrix, int first_output, const void* weights, 
 
 void Program::reserve_cache(int table, std::vector<LayerShape> layers, int blocks, KVFormat format) {
   for (const LayerShape& layer : layers) require(layer.width <= MAX_HEAD, "the attention heads are too wide");
-  caches_.at(table).emplace(kernels_, pool_, table, std::move(layers), blocks, format);
+  caches_.at(table).emplace(kernels_, *pool_, table, std::move(layers), blocks, format);
 }
 
 void Program::record_per_row(RowOp op) {
@@ -237,7 +237,7 @@ void Program::multiply(const Linear& op) {
   const int rows = batch_.size(), panels = op.matrix.panels;
   const int bands = int(sizeof(int16_t) * rows * op.matrix.groups * GROUP / ACTIVATION_BYTES) + 1;
   const int band = round_up(ceil_div(rows, bands), op.in.height);
-  pool_.run(ceil_div(rows, band) * panels, [&](int task, int) {
+  pool_->run(ceil_div(rows, band) * panels, [&](int task, int) {
     const int first_row = task / panels * band;
     kernels_.multiply(op, task % panels, first_row, std::min(band, rows - first_row));
   });
@@ -365,7 +365,7 @@ void Program::run(std::vector<Span> spans) {
   for (const Stage& stage : stages_) {
     if (batch_.size() == 0) return;
     quantized_.height = tile_height(batch_.size(), kernels_.tile);
-    pool_.run(stage.per_row.empty() ? 0 : ceil_div(batch_.size(), ROWS_PER_TASK), [&](int task, int) {
+    pool_->run(stage.per_row.empty() ? 0 : ceil_div(batch_.size(), ROWS_PER_TASK), [&](int task, int) {
       for (int row = task * ROWS_PER_TASK; row < std::min((task + 1) * ROWS_PER_TASK, batch_.size()); row++) {
         for (const RowOp& op : stage.per_row) op(row);
       }
@@ -379,7 +379,7 @@ std::vector<int> Program::sample(const std::vector<const float*>& logits, int co
   require(logits.size() == params.size(), "each row needs its parameters");
   for (auto& scratch : sample_scratch_) scratch.resize(3 * size_t(count + MAX_PANEL));
   std::vector<int> tokens(params.size());
-  pool_.run(int(params.size()), [&](int i, int thread) {
+  pool_->run(int(params.size()), [&](int i, int thread) {
     tokens[i] = kernels_.sample(logits[i], count, params[i], sample_scratch_[thread].data());
   });
   return tokens;

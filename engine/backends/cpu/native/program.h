@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <vector>
@@ -131,7 +132,7 @@ class Program {
 
   const Kernels& kernels_;
   const int max_rows_;
-  Pool pool_;
+  const std::shared_ptr<Pool> pool_;
   Arena weights_, scratch_;
   std::array<std::optional<PagedAttention>, TABLES> caches_;
   RecurrentState states_;
