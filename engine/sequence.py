@@ -38,6 +38,7 @@ class Sequence:
         self.tokens = list(tokens)  # those in the context window
         self.computed = 0  # tokens whose keys and values are stored, or will be by the end of this step
         self.score_from: int | None = None  # while prompt logprobs are wanted, the first position without one
+        self.second_segment = 0  # where the second text of a cross-encoder's pair begins, or else 0
         self.blocks: list[int] = []
         self.window_blocks: list[int] = []  # the block table of the sliding-window layers
         self.published = 0  # leading blocks that have been offered to the prefix cache

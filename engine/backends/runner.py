@@ -35,10 +35,13 @@ class Runner(ABC):
     row_cost = 1.0
     # Whether it queues its work on a device and returns, and fills in placeholders from `feed_back`.
     can_overlap = False
+    is_encoder = False  # a token sees later ones too, so an input cannot be split into chunks
 
     @abstractmethod
     def forward(self, spans: list[Span]) -> Tensor:
         """Run one step. Returns float32 logits, [sampled rows, vocabulary], valid until the next step.
+
+        A network with no head returns its last hidden states in their place.
 
         In each layer all keys and values are stored before any is read, so a span may use
         blocks that another span of the same step fills. It may start from a state that an earlier one writes.

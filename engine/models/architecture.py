@@ -1,4 +1,4 @@
-"""The options that tell one decoder from another."""
+"""The options that tell one network from another."""
 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -8,7 +8,7 @@ from engine.errors import LoadError
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "relu_squared"]
 # The parts of the network that have weights. Those from `attention_norm` on exist once a layer.
 Part = Literal[
-    "embedding", "positions", "final_norm", "head",
+    "embedding", "positions", "segments", "embedding_norm", "final_norm", "head",
     "layer_embedding", "layer_embedding_projection", "layer_embedding_norm",
     "smear_gate", "smear_scale", "stream_scales", "embedding_scales", "backout_scale",
     # These two norms stand before and after the mixer, whatever its kind.
@@ -20,6 +20,8 @@ Part = Literal[
     "router_scale", "expert_scale", "experts_norm", "post_experts_norm", "post_dense_norm",
     "layer_input_gate", "layer_input_out", "post_layer_input_norm", "layer_scale",
 ]  # fmt: skip
+# An encoder reads a layer's keys and values only in that layer, so all of its layers use the same room.
+ENCODER_KV_LAYER = 0
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,7 @@ class KVLayer(NamedTuple):
     heads: int
     head_width: int
     window: int | None  # None if every earlier token stays visible
+    bidirectional: bool = False  # a token also sees the later ones of its span
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,6 +173,11 @@ class Architecture:
     backout_layer: int | None = field(default=None, repr=False)
     # The MLP reads the layer's input, as the mixer does, and not the mixer's result.
     parallel_residual: bool = field(default=False, repr=False)
+    # Without a head, the network's result is its last hidden states.
+    has_head: bool = field(default=True, repr=False)
+    is_encoder: bool = field(default=False, repr=False)
+    # The rows of an encoder's table of token types, which tells the two texts of a pair apart.
+    segments: int = field(default=0, repr=False)
 
     @property
     def window(self) -> int:
@@ -178,7 +186,7 @@ class Architecture:
     @property
     def matrix_parameters(self) -> int:
         """About all but the norms and biases, which weigh next to nothing."""
-        tables = self.vocab_size * (1 if self.tied_head else 2) + self.learned_positions
+        tables = self.vocab_size * (2 if self.has_head and not self.tied_head else 1) + self.learned_positions
         total = self.width * tables + self.vocab_size * len(self.layers) * self.layer_embedding_width
         for layer in self.layers:
             experts_width = layer.experts.count * layer.experts.width if layer.experts else 0
@@ -197,6 +205,8 @@ class Architecture:
             if isinstance(mixer, AttentionShape) and mixer.kv_source is None:
                 slides = mixer.window is not None and mixer.window < self.window
                 found[index] = KVLayer(mixer.kv_heads, mixer.head_width, mixer.window if slides else None)
+        if self.is_encoder:
+            return {ENCODER_KV_LAYER: found[0]._replace(bidirectional=True)}
         return found
 
     @property

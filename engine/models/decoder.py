@@ -1,4 +1,4 @@
-"""The one network. Every family is this decoder, with its own `Architecture` and weight names."""
+"""The one decoder. Every family that generates is this network, with its own options and weight names."""
 
 from collections.abc import Callable
 from functools import cache
@@ -72,16 +72,18 @@ class Decoder(Generic[Rows]):
         self._layer_embeddings = LayerEmbeddings(build) if shape.layer_embedding_width else None
         self._layers = [DecoderLayer(ops, weights, index) for index in range(len(shape.layers))]
         self._last_storing_layer = self._layers[shape.last_storing_layer]
-        self._final_norm = build.norm("final_norm", shape.width, shape.logit_scale)
+        self._final_norm = build.norm("final_norm", shape.width, shape.logit_scale if shape.has_head else 1)
         self._head: Callable[[Rows], Rows] = self._embedding
-        if "head" in shape.biased:  # a table has no bias
+        if not shape.has_head:
+            weights.skip(None, "head")
+        elif "head" in shape.biased:  # a table has no bias
             self._head = build.matrix("head", (shape.vocab_size,), shape.width)
         elif not weights.head_is_tied():
             self._head = build.table("head", shape.vocab_size, shape.width)
         weights.check_all_taken()
 
     def __call__(self) -> Rows:
-        """The logits of the back end's current step: [sampled rows, vocab_size]."""
+        """The logits of the back end's current step: [sampled rows, vocab_size], or hidden states."""
         ops, shape = self._ops, self._shape
         x = self._embedding.embed("token", shape.embedding_scale)  # [rows, width]
         if shape.learned_positions:
@@ -104,5 +106,8 @@ class Decoder(Generic[Rows]):
                 angles.cache_clear()
             x = layer.after_mixer(x, mixed, saved.get("layer_embeddings"))
             x = self._shortcuts.after_layer(index, x, saved)
-        logits = self._head(self._final_norm(x))
+        x = self._final_norm(x)
+        if not shape.has_head:
+            return x
+        logits = self._head(x)
         return ops.soft_cap(logits, shape.logit_cap) if shape.logit_cap else logits

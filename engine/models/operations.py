@@ -12,7 +12,7 @@ from engine.models.architecture import Activation, DeltaNetShape, ExpertsShape, 
 from engine.models.lazy_matrix import Weight
 
 Rows = TypeVar("Rows")
-Index = Literal["token", "position"]
+Index = Literal["token", "position", "segment"]
 
 
 class Delta(NamedTuple):
@@ -37,7 +37,7 @@ class Table(Protocol[Rows]):
         """x @ weight.T"""
 
     def embed(self, index: Index, scale: float = 1.0) -> Rows:
-        """The weight's row for each token, or for each position."""
+        """The weight's row for each token, for its position, or for its segment of an encoder's input."""
 
     def embed_previous(self) -> Rows:
         """The weight's row for the token before each one. A sequence's first token gets zeros."""
@@ -127,7 +127,7 @@ class Operations(Protocol[Rows]):
         """Rotate the queries and the keys, and then `store`. Returns the queries. A GPU fuses these."""
 
     def attention(self, queries: Rows, layer: int, scale: float, soft_cap: float | None = None) -> Rows:
-        """Attend causally over what each sequence has stored in that layer, as far back as its window."""
+        """Attend over what each sequence has stored in that layer, as far as its `KVLayer` lets it see."""
 
     def keep_sampled(self, *tables: Rows) -> Sequence[Rows]:
         """Drop the rows that need no logits. From here on, operations see only those that do."""

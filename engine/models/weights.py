@@ -1,4 +1,4 @@
-"""Finds the decoder's parts among a checkpoint's tensors. Each is read only when a back end takes it."""
+"""Finds a network's parts among a checkpoint's tensors. Each is read only when a back end takes it."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -120,7 +120,7 @@ class Weights:
         for expert in range(count):
             yield joined([stack.layer(expert) for stack in stacks]).as_matrix()
 
-    def skip(self, layer: int, *parts: Part) -> None:
+    def skip(self, layer: int | None, *parts: Part) -> None:
         """Allow what is left of these parts to stay untaken."""
         for part in parts:
             self._untaken -= {*self.names.weights(part, layer), *self.names.biases(part, layer)}

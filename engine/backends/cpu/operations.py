@@ -197,8 +197,9 @@ class NativeOps:
     ) -> Recorded:
         kind, index, stored = self._layout.places[layer]
         out = self.rows(queries.buffer.width)
+        window, cap = stored.window or 0, soft_cap or 0
         self.program.attention(
-            queries.buffer, TABLES[kind], index, stored.window or 0, scale, soft_cap or 0, out.buffer
+            queries.buffer, TABLES[kind], index, window, scale, cap, out.buffer, stored.bidirectional
         )
         return out
 
@@ -249,7 +250,7 @@ class NativeTable:
 
     def embed(self, index: Index, scale: float = 1.0) -> Recorded:
         program, out = self.ops.program, self.ops.rows(len(self.mean))
-        program.embed(self.packed, index == "position", scale, out.buffer)
+        program.embed(self.packed, _native.Index[index], scale, out.buffer)
         program.affine(
             out.buffer, program.constant(self.spread), program.constant(self.mean * scale), out.buffer
         )

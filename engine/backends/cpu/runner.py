@@ -15,7 +15,7 @@ from engine.backends.kv_layout import KVLayout
 from engine.backends.runner import Runner, SampleParams
 from engine.cache.stores import CacheStores, Kind
 from engine.errors import LoadError
-from engine.models.decoder import Decoder
+from engine.models.networks import built_in_network
 from engine.models.traced.graph import Graph
 from engine.models.traced.network import TracedNetwork
 from engine.models.weights import Weights
@@ -45,6 +45,9 @@ class NativeRunner(Runner):
         if any(layer.head_width > _native.MAX_HEAD for layer in kv_layers.values()):
             raise LoadError(f"int8 supports heads up to {_native.MAX_HEAD} wide. Set --precision float32.")
         self.max_rows = MAX_PREFILL_TOKENS + max_batch
+        if isinstance(network, Weights) and network.architecture.is_encoder:
+            self.is_encoder = True
+            self.max_rows = max(self.max_rows, network.architecture.window)
         self._reads_previous_tokens = (
             isinstance(network, Weights) and network.architecture.smear_gate_inputs > 0
         )
@@ -56,7 +59,7 @@ class NativeRunner(Runner):
         if isinstance(network, Graph):
             logits = TracedNetwork(ops, NativePrimitives(ops), network)()
         else:
-            logits = Decoder(ops, network)()
+            logits = built_in_network(ops, network)()
         self._logits = torch.from_numpy(self.program.view(logits.buffer))
         self.cache_costs = cache_costs(self.program, self._layout)
         # int8 keeps float16, so that its bits and its KV block files stay as they were released.
@@ -70,7 +73,9 @@ class NativeRunner(Runner):
     def forward(self, spans: list[Span]) -> Tensor:
         if self._reads_previous_tokens:
             self.program.set_previous_tokens([span.previous_token for span in spans])
-        self.program.run(spans, [span.sequence.adapter for span in spans] if self._has_adapters else ())
+        adapters = [span.sequence.adapter for span in spans] if self._has_adapters else ()
+        second_segments = [span.sequence.second_segment for span in spans] if self.is_encoder else ()
+        self.program.run(spans, adapters, second_segments)
         return self._logits[: sum(span.sampled for span in spans)]
 
     def sample(self, logits: Tensor, rows: list[int], params: list[SampleParams]) -> Tensor:

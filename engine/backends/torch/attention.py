@@ -23,16 +23,18 @@ class Group:
     mask: Tensor  # [spans, 1, rows of a span, context], added to the scores
 
 
-def plan_groups(step: StepLayout, window: int | None) -> list[Group]:
+def plan_groups(step: StepLayout, window: int | None, bidirectional: bool) -> list[Group]:
     buckets: defaultdict[tuple[int, int], list[tuple[int, Span]]] = defaultdict(list)
     for row, span in step.spans:
         # Contexts within a factor of four share a call, which keeps calls few and padding bounded.
         length_bucket = max(len(visible_positions(span, window)), SHORTEST_BUCKET).bit_length() // 2
         buckets[len(span.tokens), length_bucket].append((row, span))
-    return [plan_group(step, members, window) for members in buckets.values()]
+    return [plan_group(step, members, window, bidirectional) for members in buckets.values()]
 
 
-def plan_group(step: StepLayout, members: list[tuple[int, Span]], window: int | None) -> Group:
+def plan_group(
+    step: StepLayout, members: list[tuple[int, Span]], window: int | None, bidirectional: bool
+) -> Group:
     spans = [span for _, span in members]
     visible = [visible_positions(span, window) for span in spans]
     # Fused kernels want the mask's rows aligned.
@@ -47,7 +49,9 @@ def plan_group(step: StepLayout, members: list[tuple[int, Span]], window: int | 
 
     first_rows = torch.tensor([[row] for row, _ in members])
     rows = step.to_device(first_rows + torch.arange(len(spans[0].tokens)))
-    distance = step.positions[rows][:, None, :, None] - step.to_device(key_positions)[:, None, None, :]
+    # In an encoder, every row sees what its span's last one does.
+    viewpoints = step.positions[rows[:, -1:] if bidirectional else rows]
+    distance = viewpoints[:, None, :, None] - step.to_device(key_positions)[:, None, None, :]
     hidden = distance < 0
     if window:
         hidden |= distance >= window

@@ -79,6 +79,8 @@ class TorchMatrix:
 
     def embed(self, index: Index, scale: float = 1.0) -> Tensor:
         step = self.ops.step
+        if index == "segment":
+            return self.weight.index_select(0, step.segments()) * scale
         return self.weight.index_select(0, step.tokens if index == "token" else step.positions) * scale
 
     def embed_previous(self) -> Tensor:

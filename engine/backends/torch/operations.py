@@ -29,7 +29,7 @@ class TorchOps:
         """Call this before each pass through the network."""
         self.step = step
         # Each is planned by the first layer that needs it.
-        self._groups: Callable[[int | None], list[Group]] = cache(partial(plan_groups, step))
+        self._groups: Callable[[int | None, bool], list[Group]] = cache(partial(plan_groups, step))
         self._waves: Callable[[], list[recurrent.Wave]] = cache(partial(recurrent.plan_waves, step))
 
     def place(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -197,7 +197,8 @@ class TorchOps:
         return self.rotate(queries, head_width, angles)
 
     def attention(self, queries: Tensor, layer: int, scale: float, soft_cap: float | None = None) -> Tensor:
-        groups = self._groups(self.cache.layout.places[layer].layer.window)
+        stored = self.cache.layout.places[layer].layer
+        groups = self._groups(stored.window, stored.bidirectional)
         return attend(self.cache.kv(layer), groups, queries, scale, soft_cap)
 
     def keep_sampled(self, *tables: Tensor) -> Sequence[Tensor]:

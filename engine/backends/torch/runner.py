@@ -13,7 +13,7 @@ from engine.backends.torch.primitives import TorchPrimitives
 from engine.backends.torch.sampling import sample
 from engine.backends.torch.step import StepLayout
 from engine.cache.stores import CacheStores, Kind
-from engine.models.decoder import Decoder
+from engine.models.networks import built_in_network
 from engine.models.traced.graph import Graph
 from engine.models.traced.network import TracedNetwork
 from engine.models.weights import Weights
@@ -29,6 +29,7 @@ class TorchRunner(Runner):
     ) -> None:
         max_prefill = MAX_PREFILL_TOKENS_ON_CPU if device.type == "cpu" else MAX_PREFILL_TOKENS_ON_GPU
         self.max_rows = max_prefill + max_batch
+        self.is_encoder = isinstance(network, Weights) and network.architecture.is_encoder
         kv_layers = network.kv_layers if isinstance(network, Graph) else network.architecture.kv_layers
         self._cache = PagedCache(KVLayout(kv_layers), device, dtype)
         self._ops = TorchOps(self._cache)
@@ -51,4 +52,4 @@ class TorchRunner(Runner):
 def build_network(ops: TorchOps, network: Weights | Graph) -> Callable[[], Tensor]:
     if isinstance(network, Graph):
         return TracedNetwork(ops, TorchPrimitives(ops), network)
-    return Decoder(ops, network)
+    return built_in_network(ops, network)

@@ -57,6 +57,15 @@ class StepLayout:
         shifted = [[span.previous_token, *span.tokens[:-1]] for _, span in self.spans]
         return self.indices([token for tokens in shifted for token in tokens])
 
+    def segments(self) -> Tensor:
+        """Each row's token type in an encoder: 1 in the second text of a pair, and otherwise 0."""
+        types = [
+            int(0 < span.sequence.second_segment <= position)
+            for _, span in self.spans
+            for position in range(span.start, span.end)
+        ]
+        return self.indices(types)
+
     def part_of(self, adapters: tuple[int, ...]) -> StepPart | None:
         """The rows of these adapters' sequences, if the step has any."""
         if adapters not in self._parts:

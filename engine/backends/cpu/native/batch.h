@@ -22,6 +22,7 @@ struct Span {
   int sampled;                                  // how many of the last tokens need logits
   std::vector<int> states;  // the slot of the recurrent state before the first token, and after each
   int adapter = 0;          // which of the models that share the weights
+  int second_segment = 0;   // the position from which an encoder's tokens are of the second type, or 0
 };
 
 // A token of a span, and so a row of every buffer.
@@ -32,6 +33,7 @@ struct Row {
   bool sampled;
   int previous_token = NO_TOKEN;  // set only if the network embeds it
   int adapter = 0;
+  int segment = 0;
 };
 
 // Near the end of the network, it is cut down to the sampled rows.

@@ -63,7 +63,8 @@ void pack(Program& program, const Matrix& matrix, int first_output, const AnyTab
   program.pack(matrix, first_output, weights.data(), weights.shape(0));
 }
 
-void run(Program& program, std::vector<SpanFields> fields, const Ints& adapters) {
+void run(Program& program, std::vector<SpanFields> fields, const Ints& adapters,
+         const Ints& second_segments) {
   std::vector<Span> spans;
   for (auto& [tokens, start, blocks, sampled, sequence, window_blocks, states] : fields) {
     spans.push_back({std::move(tokens),
@@ -73,6 +74,7 @@ void run(Program& program, std::vector<SpanFields> fields, const Ints& adapters)
                      std::move(states)});
   }
   for (size_t i = 0; i < adapters.size(); i++) spans.at(i).adapter = adapters[i];
+  for (size_t i = 0; i < second_segments.size(); i++) spans.at(i).second_segment = second_segments[i];
   program.run(std::move(spans));
 }
 
@@ -152,6 +154,11 @@ NB_MODULE(_native, module) {
       .value("relu", Activation::relu)
       .value("sigmoid", Activation::sigmoid)
       .value("relu_squared", Activation::relu_squared);
+
+  nb::enum_<Index>(module, "Index")
+      .value("token", Index::token)
+      .value("position", Index::position)
+      .value("segment", Index::segment);
 
   nb::enum_<KVFormat>(module, "KVFormat")
       .value("float16", KVFormat::float16)
@@ -272,7 +279,8 @@ NB_MODULE(_native, module) {
              program.record_only_for({adapters.begin(), adapters.end()});
            })
       .def("copy", &Program::copy)
-      .def("run", run, "spans"_a, "adapters"_a = Ints(), nb::call_guard<nb::gil_scoped_release>())
+      .def("run", run, "spans"_a, "adapters"_a = Ints(), "second_segments"_a = Ints(),
+           nb::call_guard<nb::gil_scoped_release>())
       .def("finite_rows", finite_rows)
       .def("sample", sample);
 }

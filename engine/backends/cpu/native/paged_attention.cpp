@@ -10,6 +10,10 @@ constexpr int TILES_PER_THREAD = 8;
 
 int first_seen(int position, int window) { return window ? std::max(position - window + 1, 0) : 0; }
 
+int last_seen(const AttentionOp& op, const Span& span, int offset) {
+  return span.start + (op.bidirectional ? int(span.tokens.size()) - 1 : offset);
+}
+
 }  // namespace
 
 size_t block_halves(const std::vector<LayerShape>& layers) {
@@ -67,7 +71,7 @@ void PagedAttention::plan(const AttentionOp& op, const Batch& batch) {
       for (int query = 0; query < queries; query += kernels_.tile) {
         const int count = std::min(kernels_.tile, queries - query);
         const int first = first_seen(span.start + query / group, op.window) / SEGMENT;
-        const int last = (span.start + (query + count - 1) / group) / SEGMENT;
+        const int last = last_seen(op, span, (query + count - 1) / group) / SEGMENT;
         tiles_.push_back({&span, row, head, query, count, first, last - first + 1, 0});
       }
       row += int(span.tokens.size());
@@ -115,8 +119,8 @@ void PagedAttention::run_task(const AttentionOp& op, int index) {
     const int column = (tile.head * group + (tile.first_query + i) % group) * width;
     queries.values[i] = op.queries[tile.first_row + offset] + column;
     outs[i] = op.out[tile.first_row + offset] + column;
-    queries.last[i] = tile.span->start + offset;
-    queries.first[i] = first_seen(queries.last[i], op.window);
+    queries.last[i] = last_seen(op, *tile.span, offset);
+    queries.first[i] = first_seen(tile.span->start + offset, op.window);
   }
 
   auto attend_to = [&](int segment, Partial* out) {

@@ -27,7 +27,8 @@ struct AttentionOp {
   int layer;   // among those of its table
   int window;  // how many positions a query sees, itself included; 0 for all
   float scale;
-  float soft_cap;  // 0 for none
+  float soft_cap;      // 0 for none
+  bool bidirectional;  // a query also sees the later positions of its span
 };
 
 class PagedAttention {

@@ -128,15 +128,17 @@ int Program::token_limit(int adapter) const {
   return own == own_token_limits_.end() ? token_limit_ : std::min(token_limit_, own->second);
 }
 
-void Program::embed(const Matrix& table, bool by_position, float scale, Buffer out) {
-  if (by_position) {
-    position_limit_ = std::min(position_limit_, table.panels * 2 * kernels_.lanes);
-  } else {
+void Program::embed(const Matrix& table, Index index, float scale, Buffer out) {
+  // Any table has rows for both segments, since it is padded to a whole panel.
+  int Row::* picker = &Row::segment;
+  if (index == Index::token) {
+    picker = &Row::token;
     limit_tokens(table);
+  } else if (index == Index::position) {
+    picker = &Row::position;
+    position_limit_ = std::min(position_limit_, table.panels * 2 * kernels_.lanes);
   }
-  record_per_row([=, this](int row) {
-    kernels_.unpack(table, by_position ? batch_.rows[row].position : batch_.rows[row].token, scale, out[row]);
-  });
+  record_per_row([=, this](int row) { kernels_.unpack(table, batch_.rows[row].*picker, scale, out[row]); });
 }
 
 void Program::embed_previous(const Matrix& table, Buffer spread, Buffer mean, Buffer out) {
@@ -257,9 +259,9 @@ void Program::store(Buffer keys, Buffer values, int table, int layer) {
 }
 
 void Program::attention(Buffer queries, int table, int layer, int window, float scale, float soft_cap,
-                        Buffer out) {
-  record_across_rows(
-      [=, this] { caches_[table]->attend({queries, out, layer, window, scale, soft_cap}, batch_); });
+                        Buffer out, bool bidirectional) {
+  const AttentionOp op{queries, out, layer, window, scale, soft_cap, bidirectional};
+  record_across_rows([=, this] { caches_[table]->attend(op, batch_); });
 }
 
 void Program::convolution(Buffer in, Buffer weights, std::optional<Buffer> bias, Activation activation,
@@ -330,6 +332,7 @@ void Program::lay_out(std::vector<Span> spans) {
     for (int i = 0; i < count; i++) {
       Row row{.token = span.tokens[i], .position = span.start + i, .sampled = i >= count - span.sampled};
       row.adapter = span.adapter;
+      row.segment = span.second_segment && row.position >= span.second_segment;
       for (int table = 0; table < TABLES; table++) {
         if (caches_[table]) row.blocks[table] = span.blocks[table][row.position / BLOCK];
       }

@@ -44,6 +44,9 @@ enum class Function {
   where,
 };
 
+// What picks a row of an embedding table.
+enum class Index { token, position, segment };
+
 class Program {
  public:
   Program(const Kernels& kernels, int threads, int max_rows);
@@ -65,7 +68,7 @@ class Program {
   void reserve_cache(int table, std::vector<LayerShape> layers, int blocks, KVFormat format);
 
   // Recording.
-  void embed(const Matrix& table, bool by_position, float scale, Buffer out);
+  void embed(const Matrix& table, Index index, float scale, Buffer out);
   // The previous token's row × spread + mean, or zeros for a sequence's first token.
   void embed_previous(const Matrix& table, Buffer spread, Buffer mean, Buffer out);
   void angles(Buffer frequencies, float scale, Buffer out);
@@ -82,7 +85,8 @@ class Program {
               Deltas deltas = {});
   void experts(Buffer in, Buffer router_logits, Mixture mixture, Buffer out);
   void store(Buffer keys, Buffer values, int table, int layer);
-  void attention(Buffer queries, int table, int layer, int window, float scale, float soft_cap, Buffer out);
+  void attention(Buffer queries, int table, int layer, int window, float scale, float soft_cap, Buffer out,
+                 bool bidirectional = false);
   // `weights` is [taps][channels], with the channels padded to whole panels.
   void convolution(Buffer in, Buffer weights, std::optional<Buffer> bias, Activation activation, Buffer out);
   void delta_rule(DeltaRule op);

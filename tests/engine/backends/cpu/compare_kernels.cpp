@@ -33,7 +33,7 @@ class Network {
     program_.reserve_cache(FULL_TABLE, {{KV_HEADS, HEAD}}, BLOCKS, variant.kv_format);
     const Buffer x = program_.buffer(WIDTH), normed = program_.buffer(WIDTH), sum = program_.buffer(WIDTH);
     const Buffer angles = program_.buffer(HEAD), mixed = program_.buffer(QUERIES);
-    program_.embed(matrix(VOCABULARY, WIDTH), false, 8, x);
+    program_.embed(matrix(VOCABULARY, WIDTH), Index::token, 8, x);
     program_.angles(constant(HEAD / 2), 1, angles);
     program_.norm(x, constant(WIDTH), constant(WIDTH), 1e-5f, variant.center, normed);
 
@@ -153,7 +153,7 @@ class Network {
       mixture.outputs.push_back(matrix(WIDTH, HIDDEN));
     }
     const Buffer router_logits = program_.buffer(EXPERTS), out = program_.buffer(WIDTH);
-    program_.embed(matrix(VOCABULARY, EXPERTS), false, 8, router_logits);
+    program_.embed(matrix(VOCABULARY, EXPERTS), Index::token, 8, router_logits);
     program_.experts(in, router_logits, mixture, out);
     return out;
   }
@@ -186,7 +186,7 @@ std::vector<float> product(const Kernels& kernels, Format format, int chunk) {
     program.pack(matrix, 0, blocks.data(), OUTPUTS);
   }
   const Buffer in = program.buffer(INPUTS), out = program.buffer(OUTPUTS);
-  program.embed(table, false, 1, in);
+  program.embed(table, Index::token, 1, in);
   program.linear(in, matrix, Activation::none, false, std::nullopt, out);
 
   std::vector<float> all;
