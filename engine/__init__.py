@@ -1,10 +1,20 @@
-"""Generates tokens for many requests at once. It knows no HTTP, OpenAI or Prometheus."""
+"""Generates, embeds and reranks for many requests at once. It knows no HTTP, OpenAI or Prometheus."""
 
+from engine.core.budget import MemoryAccount, SharedMemory
 from engine.core.engine import Engine, Load
 from engine.core.job import Job
 from engine.core.memory import release_memory
-from engine.errors import BadGrammar, LoadError, PromptTooLong, QueueFull, Unavailable, UnknownCharacter
+from engine.errors import (
+    BadGrammar,
+    LoadError,
+    NoRoom,
+    PromptTooLong,
+    QueueFull,
+    Unavailable,
+    UnknownCharacter,
+)
 from engine.loading.adapters.saved import locate
+from engine.loading.survey import is_adapter, survey
 from engine.loading.watch import CheckpointWatch
 from engine.model import Model
 from engine.options import EngineOptions
@@ -20,6 +30,7 @@ from engine.request import (
     Request,
     Sampling,
     Started,
+    Task,
     Thinking,
 )
 from engine.sampling.grammar import GrammarCompiler
@@ -27,18 +38,27 @@ from engine.sampling.grammar_trial import first_that_compile
 from engine.text.tokenizer import Tokenizer, any_of
 
 
-def load_engine(options: EngineOptions, replacing: Engine | None = None) -> Engine:
+def load_engine(
+    options: EngineOptions, replacing: Engine | None = None, memory: SharedMemory | None = None
+) -> Engine:
     """Load the model, or raise a `LoadError`. The engine runs inside a `with` block.
 
-    If it is to replace a running one, its cache gets the same limits.
+    If it is to replace a running one, its cache gets the same limits. With `memory`, it stays within a
+    budget that it shares with other engines, until it is closed.
     """
     # This import brings in torch, which takes seconds. `--help` and a mistyped setting should not wait.
-    from engine.loading.assemble import build_loop, load_model
+    from engine.loading.assemble import load_model
+    from engine.loading.loaded import build_loop
     from engine.loading.triton_backend import with_batch_size
 
     options = with_batch_size(options)
-    loaded = load_model(options, replacing.cache_limits if replacing else None)
-    return Engine(build_loop(loaded, options), options, loaded.cache.limits)
+    account = MemoryAccount(memory, replacing.cache_limits if replacing else None)
+    try:
+        loaded = load_model(options, account)
+        return Engine(build_loop(loaded, options), options, loaded.cache.limits, account)
+    except BaseException:
+        account.close()
+        raise
 
 
 __all__ = [
@@ -57,20 +77,25 @@ __all__ = [
     "LoadError",
     "Logprob",
     "Model",
+    "NoRoom",
     "Output",
     "PromptTooLong",
     "QueueFull",
     "Queued",
     "Request",
     "Sampling",
+    "SharedMemory",
     "Started",
+    "Task",
     "Thinking",
     "Tokenizer",
     "Unavailable",
     "UnknownCharacter",
     "any_of",
     "first_that_compile",
+    "is_adapter",
     "load_engine",
     "locate",
     "release_memory",
+    "survey",
 ]

@@ -5,6 +5,10 @@ class LoadError(Exception):
     """A model cannot be served. The message names the cause and the way out."""
 
 
+class NoRoom(LoadError):
+    """A model cannot be loaded until others have fallen idle."""
+
+
 class QueueFull(Exception):
     """The engine is too busy to take a request now. The same request may succeed later."""
 

@@ -1,13 +1,14 @@
 """What is known about the model being served, apart from its weights."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from engine.audio import Codes
-from engine.request import Sampling
+from engine.request import Sampling, Task
 from engine.text.calculator_markers import CalculatorMarkers
+from engine.text.framing import Framing
 from engine.text.tokenizer import Tokenizer
 
 
@@ -17,18 +18,24 @@ class Model:
     parameters: int
     context: int
     tokenizer: Tokenizer
-    end_tokens: frozenset[int]
-    codes: Codes | None
-    sampling: Sampling  # the model's own defaults
-    chat_template: str | None
-    tool_template: str | None
-    named_tokens: Mapping[str, str]  # `bos_token` and the like, for the template
+    task: Task = "generate"
+    end_tokens: frozenset[int] = frozenset()
+    codes: Codes | None = None
+    sampling: Sampling = field(default_factory=Sampling)  # the model's own defaults
+    chat_template: str | None = None
+    tool_template: str | None = None
+    named_tokens: Mapping[str, str] = field(
+        default_factory=dict
+    )  # `bos_token` and the like, for the template
+    framing: Framing | None = None  # of the inputs, if it embeds or reranks
+    dimensions: int = 0  # of an output's vector
     precision: str
     runs_on: str  # the back end, and its device or instruction set
     device: str = "cpu"
     notices: tuple[str, ...] = ()  # what the user should be told at start-up
     step: int | None = None  # the training step at which it was saved
     files: tuple[Path, ...] = ()  # the weight files that were chosen, if its format says
+    revision: str | None = None  # the hub's commit, by which the same files can be loaded again
     base: str | None = None  # the name of the model that it adapts, if it is an adapter
     adapter_digest: str = ""  # keeps its cached prefixes apart from those of the models that share its base
 

@@ -1,5 +1,6 @@
 """What goes into the engine, and the events that come out."""
 
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
@@ -7,6 +8,7 @@ from llguidance import LLMatcher
 from msgspec import Struct
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+Task = Literal["generate", "embed", "rerank"]
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -67,6 +69,9 @@ class Request(Struct, frozen=True, kw_only=True):
     # If set, a reply that fills the context window goes on after a context shift.
     # This many leading tokens are kept, and the older half of the rest are dropped.
     keeps: int | None = None
+    # For a model that embeds or reranks, only these two apply beside `prompts` and `owner`.
+    second_segments: Sequence[int] = ()  # for each prompt, as `Framed` gives it
+    dimensions: int | None = None  # an embedding is cut to this many
 
 
 class Logprob(Struct, frozen=True):
@@ -92,7 +97,10 @@ class Started(Struct, frozen=True):
 
 
 class Output(Struct):
-    """One generated token. Its text and logprobs may be held back and come with a later one."""
+    """One generated token. Its text and logprobs may be held back and come with a later one.
+
+    A model that embeds or reranks gives one for each prompt, with a `vector` and no token.
+    """
 
     choice: int  # counted through all the prompts
     time: float
@@ -109,6 +117,7 @@ class Output(Struct):
     stop_string: str | None = None  # the one that has ended the reply
     accepted: bool = False  # the token is an accepted draft token
     rejected: int = 0  # draft tokens that were discarded at this token
+    vector: "array[float] | None" = None  # an embedding, or a single score
 
     @property
     def met_stop(self) -> bool:

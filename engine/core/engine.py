@@ -7,6 +7,7 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from engine.cache.limits import CacheLimits
+from engine.core.budget import MemoryAccount
 from engine.core.job import Job
 from engine.core.turns import QUEUES
 from engine.errors import PromptTooLong, QueueFull, Unavailable
@@ -37,12 +38,19 @@ class Load(NamedTuple):
 class Engine:
     """Runs between `with engine:` and its end. Its public members may be used from any thread."""
 
-    def __init__(self, loop: "StepLoop", options: EngineOptions, cache_limits: CacheLimits | None = None) -> None:
+    def __init__(
+        self,
+        loop: "StepLoop",
+        options: EngineOptions,
+        cache_limits: CacheLimits | None = None,
+        account: MemoryAccount | None = None,
+    ) -> None:
         self.cache_limits = cache_limits
         self.models = loop.models  # the one that was named, and then any adapters, which share its weights
         self.model = loop.models[0]
         self.max_batch = options.max_batch
         self._loop = loop
+        self._account = account or MemoryAccount()
         self._device_queue = QUEUES[self.model.device]
         self._stall_seconds = options.stall_seconds
         self._capacity = options.max_batch + options.max_queue
@@ -72,6 +80,7 @@ class Engine:
             self._watchdog.join()
         if not self.stuck:
             del self._loop
+            self._account.close()
 
     @property
     def healthy(self) -> bool:
@@ -141,7 +150,8 @@ class Engine:
             raise ValueError("the engine has no such adapter")
         model = self.models[request.adapter]
         context = model.context
-        longest_prompt = context if request.sampling.max_tokens == 0 else context - 1
+        needs_reply_room = model.task == "generate" and request.sampling.max_tokens != 0
+        longest_prompt = context - 1 if needs_reply_room else context
         for prompt in request.prompts:
             if len(prompt) > longest_prompt:
                 raise PromptTooLong(len(prompt), context)

@@ -1,74 +1,63 @@
-"""Loads the models that the options name, and builds the engine's loop around them."""
+"""Loads the models that the options name."""
 
 import dataclasses
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from engine.audio import Codes
-from engine.backends.runner import Runner
-from engine.cache.limits import CacheLimits
-from engine.core.draft_model import DraftModel
-from engine.core.loop import Loop
-from engine.core.scheduler import Scheduler
-from engine.core.serial_scheduler import SerialScheduler
-from engine.core.speculation import Speculator
+from engine.core.budget import MemoryAccount
+from engine.errors import LoadError
 from engine.loading.adapters.adapter import Adapter, Vocabularies, read_adapter
 from engine.loading.adapters.apply import merge_into_module, merged_network, side_by_side
 from engine.loading.backend import Backend
 from engine.loading.backend_choice import load_backend
-from engine.loading.cache import CacheMemory, allocate_cache, build_manager
-from engine.loading.checkpoint import Checkpoint, DecoderNetwork, Network, Vocabulary
-from engine.loading.draft import MAX_DRAFTED_REPLIES, check_can_draft, check_can_verify, draft_options
+from engine.loading.cache import allocate_cache
+from engine.loading.checkpoint import BuiltInNetwork, Checkpoint, Network, Vocabulary
+from engine.loading.draft import check_can_draft, check_can_verify, draft_options
 from engine.loading.end_tokens import find_endings
 from engine.loading.formats.detect import open_checkpoint
+from engine.loading.formats.sentence_transformers import MODULES
 from engine.loading.hub import locate_tokenizer
+from engine.loading.loaded import LoadedModel
 from engine.loading.model_config import given_config
 from engine.loading.origin import Origin
 from engine.loading.placement import choose_device
+from engine.loading.pooling import load_pooling_model
 from engine.loading.sources import find_sources, model_name
 from engine.loading.tokenizers.files import read_vocabulary
 from engine.loading.tokenizers.fit import fit_to_embedding
 from engine.loading.triton_backend import uses_triton
 from engine.model import Model
 from engine.options import EngineOptions
-from engine.sequence import Sequence as CachedSequence
 
 
-@dataclass(frozen=True)
-class LoadedModel:
-    models: tuple[Model, ...]  # the one that was named, and any adapters that are served beside it
-    runner: Runner
-    cache: CacheMemory
-    draft: "LoadedModel | None" = None
-
-    @property
-    def model(self) -> Model:
-        return self.models[0]
-
-
-def load_model(options: EngineOptions, limits: CacheLimits | None = None) -> LoadedModel:
-    """`limits` are those of an engine that this one is to replace."""
+def load_model(options: EngineOptions, account: MemoryAccount | None = None) -> LoadedModel:
+    account = account or MemoryAccount()
     # The settings are checked first, so that a mistake in them is reported before a download.
     device = choose_device(options)
     uses_triton(options)
     codes = Codes.of(options)
     drafting = draft_options(options)
     # It goes first, since it is quick to load, and so that the served model's cache is sized by what is left.
-    draft = load_model(drafting) if drafting else None
+    draft = load_model(drafting, account) if drafting else None
 
     base, sources = find_sources(options)
-    adapters = [read_adapter(each.name, each.adapter) if each.adapter else None for each in sources]
+    if any(each.adapter and (each.adapter.folder / MODULES).exists() for each in sources):
+        raise LoadError("The adapter is an embedder's. Merge it into its base, and serve the merged model.")
     base_checkpoint = open_checkpoint(base.located.path, options)
+    if base_checkpoint.pooling:
+        [vocabulary] = read_vocabularies([base_checkpoint], options)
+        return load_pooling_model(sources[0], base_checkpoint, vocabulary, options, account)
+    adapters = [read_adapter(each.name, each.adapter) if each.adapter else None for each in sources]
     checkpoints = checkpoints_of(adapters, base_checkpoint)
     vocabularies = read_vocabularies(checkpoints, options)
     network = with_origin(base_checkpoint, adapters, options)
-    backend, vocab_sizes = load_weights(network, adapters, options)
+    backend, vocab_sizes = load_weights(network, adapters, options, account)
     if codes:
         codes.check_within(min(vocab_sizes))
-    cache = allocate_cache(backend, options, limits)
+    cache = allocate_cache(backend, options, account)
 
     def describe(index: int) -> Model:
         source, adapter, checkpoint = sources[index], adapters[index], checkpoints[index]
@@ -98,6 +87,7 @@ def load_model(options: EngineOptions, limits: CacheLimits | None = None) -> Loa
             notices=notices,
             step=checkpoint.step,
             files=checkpoint.files,
+            revision=source.revision,
             base=model_name(base.name) if adapter else None,
             adapter_digest=adapter.digest if adapter else "",
         )
@@ -129,46 +119,23 @@ def with_origin(
     network = checkpoint.network()
     digests = [adapter and adapter.digest for adapter in adapters]
     origin = Origin.of(checkpoint.files, details=f"{digests} {given_config(options)}")
-    return dataclasses.replace(network, origin=origin) if isinstance(network, DecoderNetwork) else network
+    return dataclasses.replace(network, origin=origin) if isinstance(network, BuiltInNetwork) else network
 
 
 def load_weights(
-    network: Network, adapters: Sequence[Adapter | None], options: EngineOptions
+    network: Network, adapters: Sequence[Adapter | None], options: EngineOptions, account: MemoryAccount
 ) -> tuple[Backend, list[int]]:
     """Returns the back end, and the size of each model's embedding. An adapter that is alone is merged."""
     if len(adapters) > 1:
         adapted = side_by_side(network, adapters)
-        backend = load_backend(network, options)
+        backend = load_backend(network, options, account)
         return backend, [
             each.merged.architecture.vocab_size if each else backend.vocab_size for each in adapted
         ]
     [adapter] = adapters
     if adapter:
         adapt = functools.partial(merge_into_module, adapter)
-        backend = load_backend(merged_network(adapter, network), options, adapt)
+        backend = load_backend(merged_network(adapter, network), options, account, adapt)
     else:
-        backend = load_backend(network, options)
+        backend = load_backend(network, options, account)
     return backend, [backend.vocab_size]
-
-
-def build_loop(loaded: LoadedModel, options: EngineOptions) -> Loop:
-    end_tokens = frozenset[int]().union(*(model.end_tokens for model in loaded.models))
-    draft_model = build_draft_model(loaded.draft, loaded.models) if loaded.draft else None
-
-    def release(sequence: CachedSequence) -> None:
-        loaded.runner.release(sequence)
-        if draft_model:
-            draft_model.release(sequence)
-
-    cache = build_manager(loaded.cache, loaded.runner, end_tokens, release)
-    scheduler = Scheduler(cache, options.max_batch)
-    if loaded.runner.serial:
-        scheduler = SerialScheduler(cache, options.max_batch, *loaded.runner.serial)
-    speculator = Speculator(options.draft_tokens, loaded.runner, draft_model)
-    return Loop(loaded.models, loaded.runner, scheduler, speculator)
-
-
-def build_draft_model(draft: LoadedModel, served: Sequence[Model]) -> DraftModel:
-    cache = build_manager(draft.cache, draft.runner, draft.model.end_tokens, draft.runner.release)
-    vocab_size = min(model.size for model in (draft.model, *served))
-    return DraftModel(draft.runner, Scheduler(cache, MAX_DRAFTED_REPLIES), vocab_size, draft.model.context)

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from engine.backends.fallback.encoder import EncoderRunner
 from engine.backends.fallback.transformers import TransformersRunner
 from engine.backends.runner import Runner
 from engine.backends.torch.runner import TorchRunner
-from engine.loading.checkpoint import DecoderNetwork, TransformersNetwork
+from engine.loading.checkpoint import BuiltInNetwork, TransformersNetwork
 from engine.loading.native import NativeLoader, Source, stays_low_bit
 from engine.loading.placement import Placement, check_fits, place
 from engine.loading.transformers_model import load_pretrained
@@ -80,12 +81,14 @@ def paged_backend(source: Source, placement: Placement, options: EngineOptions) 
     )
 
 
-def decoder_backend(network: DecoderNetwork, options: EngineOptions) -> Backend:
+def built_in_backend(network: BuiltInNetwork, options: EngineOptions) -> Backend:
     shape, low_bit_format = network.weights.architecture, network.low_bit_format
     placement = place(options, network.model_type, has_int8_kernels=True)
     is_small = placement.precision == "int8" and stays_low_bit(low_bit_format, options)
     check_fits(int(shape.matrix_parameters * (LOW_BIT_BYTES if is_small else 1)), placement)
-    source = Source(network.weights, shape.vocab_size, shape.window, network.origin, low_bit_format)
+    source = Source(
+        network.weights, shape.vocab_size, shape.window, network.origin, low_bit_format, network.trial
+    )
     backend = paged_backend(source, placement, options)
     return replace(backend, notices=network.notices + backend.notices)
 
@@ -98,11 +101,20 @@ def transformers_backend(network: TransformersNetwork, options: EngineOptions, a
     window = getattr(config, "max_position_embeddings", None) or 0
     if window <= 0:
         window = options.context or DEFAULT_WINDOW
+    runner: Runner
+    if network.task == "generate":
+        runner = TransformersRunner(model, options.max_batch)
+    else:
+        runner = EncoderRunner(model, is_classifier=network.task == "rerank")
+        # In RoBERTa's heirs, positions begin after the padding token's id.
+        positions = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+        if (padding := getattr(positions, "padding_idx", None)) is not None:
+            window -= padding + 1
     notice = (
         f"This is the slower path: {network.model_type} runs through transformers, one sequence at a time."
     )
     return Backend(
-        runner=TransformersRunner(model, options.max_batch),
+        runner=runner,
         parameters=model.num_parameters(),
         vocab_size=config.vocab_size,
         window=window,

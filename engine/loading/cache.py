@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,6 +18,7 @@ from engine.cache.parts import CachePart, FullBlocks, WindowBlocks
 from engine.cache.sizing import CacheSizer, Sizes
 from engine.cache.states import RecurrentStates
 from engine.cache.stores import CacheStores
+from engine.core.budget import MemoryAccount
 from engine.errors import LoadError
 from engine.loading.backend import Backend
 from engine.loading.machine import free_memory
@@ -38,11 +40,15 @@ class CacheMemory:
     notices: tuple[str, ...]
 
 
-def allocate_cache(backend: Backend, options: EngineOptions, limits: CacheLimits | None) -> CacheMemory:
+def allocate_cache(backend: Backend, options: EngineOptions, account: MemoryAccount) -> CacheMemory:
     notices = []
     device = choose_device(options)
-    limits = limits or CacheLimits(int(free_memory(device) * CACHE_SHARE[device.type]), folder=None)
+    room = account.cache_room(device.type, free_memory(device))
+    folder = account.shared.folder if account.shared else None
+    limits = account.inherited or CacheLimits(int(room * CACHE_SHARE[device.type]), folder)
     sizes, context = size_cache(options, backend.window, backend.runner, limits.memory_bytes)
+    size = sum(backend.runner.cache_costs.block_bytes[kind] * blocks for kind, blocks in sizes.items())
+    account.take(device.type, size, partial(free_memory, device))
     if context < (options.context or backend.window):
         notices.append(
             f"The context is lowered from {backend.window} to {context} tokens; --cache-mb raises it."
@@ -57,6 +63,8 @@ def allocate_cache(backend: Backend, options: EngineOptions, limits: CacheLimits
             Path(options.cache_dir).expanduser(), options.cache_dir_mb * MIB
         )
         limits = limits._replace(folder=folder)
+        if account.shared:
+            account.shared.folder = folder
         files = BlockFiles(folder, backend.identity)
     elif options.cache_dir:
         notices.append("--cache-dir has no effect on this path.")

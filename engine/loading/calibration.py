@@ -17,6 +17,8 @@ TEXTS = 16
 TEXT_TOKENS = 16
 # Logits are compared at the end of each chunk of this many tokens.
 CHUNK_TOKENS = 4
+# Of w8a8 from int8. Each strays about as far from float32, so about half of this is w8a8's own.
+MAX_DIVERGENCE = 0.01
 
 
 class Sample:
@@ -38,7 +40,11 @@ class Sample:
             for text, token in zip(self._texts, tokens, strict=True):
                 text.tokens.append(token)
 
-    def divergence(self, runner: Runner) -> float:
+    def objection_to(self, runner: Runner) -> str | None:
+        divergence = self._divergence(runner)
+        return None if divergence <= MAX_DIVERGENCE else f"a KL divergence of {divergence:.2g}"
+
+    def _divergence(self, runner: Runner) -> float:
         """The mean KL divergence of another runner from the one that wrote the sample."""
         self._allocate(runner)
         total = 0.0

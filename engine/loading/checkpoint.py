@@ -3,12 +3,14 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from engine.loading.origin import Origin
 from engine.loading.pickles import StandIn
+from engine.models.pooler import Pooler
 from engine.models.weights import Tensors, Weights
-from engine.request import Sampling
+from engine.request import Sampling, Task
+from engine.text.framing import Framed
 from engine.text.tokenizer import Tokenizer
 
 
@@ -38,15 +40,34 @@ class Vocabulary:
     notices: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True, kw_only=True)
+class Pooling:
+    """How an embedder or a reranker reads a text, and what it makes of the hidden states."""
+
+    pooler: Pooler
+    max_tokens: int | None  # the length that it is meant for, which may be less than its window
+    prompt: str
+    lowercases: bool
+    has_segments: bool
+
+
+class PoolingTrial(NamedTuple):
+    """What a network with no head is calibrated on."""
+
+    inputs: list[Framed]
+    pooler: Pooler
+
+
 @dataclass(frozen=True)
-class DecoderNetwork:
-    """Weights that fit the built-in decoder."""
+class BuiltInNetwork:
+    """Weights that fit the built-in decoder or encoder."""
 
     weights: Weights
     model_type: str = ""  # as transformers names it
     low_bit_format: str | None = None  # as in "Q4_K", if they are stored in under 8 bits
     notices: tuple[str, ...] = ()
     origin: Origin | None = None  # if their packed form may be kept for the next start
+    trial: PoolingTrial | None = None
 
 
 @dataclass(frozen=True)
@@ -68,9 +89,10 @@ class TransformersNetwork:
     folder: Path
     tensors: Tensors
     reason: str = ""  # why a built-in family is not run as one
+    task: Task = "generate"
 
 
-Network = DecoderNetwork | UserNetwork | TransformersNetwork
+Network = BuiltInNetwork | UserNetwork | TransformersNetwork
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +101,8 @@ class Checkpoint:
 
     network: Callable[[], Network]
     vocabulary: Callable[[], Vocabulary]
+    task: Task = "generate"
+    pooling: Callable[[], Pooling] | None = None  # if it does not generate
     conventions: Conventions = field(default_factory=Conventions)
     sampling: Sampling = field(default_factory=Sampling)
     bos_ends_reply: bool = False  # its training documents were separated by BOS alone

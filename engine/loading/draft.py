@@ -41,6 +41,8 @@ def check_can_verify(model: Model, runner: Runner) -> None:
 
 
 def check_can_draft(draft: Model, draft_runner: Runner, model: Model) -> None:
+    if draft.task != "generate":
+        raise LoadError(f"The draft model {draft.name} does not generate text.")
     if draft_runner.serial:
         raise LoadError(f"The draft model {draft.name} has no KV cache here, so it would only slow replies.")
     own, theirs = draft.tokenizer, model.tokenizer

@@ -15,6 +15,7 @@ INDEX_SUFFIX = ".index.json"
 class Located(NamedTuple):
     path: Path
     notices: tuple[str, ...] = ()  # for the user, at start-up
+    revision: str | None = None  # the commit, if it is on the hub
 
 
 def read_text(path: Path) -> str:

@@ -1,5 +1,6 @@
 """Which of a repository's files are needed, and whether a cached snapshot has them."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +13,9 @@ from engine.loading.hub_repository import Commit, Repository
 # How long the hub has to say what its newest commit is, with a cached copy at hand and without one.
 BRIEF_SECONDS = 3.0
 PATIENT_SECONDS = 20.0
-TOKENIZER_NAMES = ("tokenizer.json", "tokenizer.model", "merges.txt")
+TOKENIZER_NAMES = ("tokenizer.json", "tokenizer.model", "merges.txt", "vocab.txt")
+# The folders of sentence-transformers' pooling and dense modules.
+MODULE_FILE = re.compile(r"[0-9]+_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)")
 
 
 class ModelFiles(NamedTuple):
@@ -54,7 +57,7 @@ class ModelFiles(NamedTuple):
             return snapshot
         if self.only_adapter:
             raise LoadError(
-                f"{repository.name} is not a PEFT adapter, and only adapters can follow the first model."
+                f"{repository.name} is not a PEFT adapter. To serve it as a model, name it without --adapter."
             )
         if weights and has_whole_model and not self.tag:
             # The weights come last, so that a snapshot that has them has everything.
@@ -97,11 +100,12 @@ def has_tokenizer(snapshot: Path) -> bool:
 
 
 def small_files(commit: Commit) -> list[str]:
-    """The configs and the templates, and last the file by which `has_tokenizer` goes."""
+    """The configs, the templates and any modules, and last the file by which `has_tokenizer` goes."""
     configs = [name for name in commit.files if name.endswith(".json") and "/" not in name]
     templates = [name for name in commit.files if name.endswith(".jinja")]
+    modules = list(filter(MODULE_FILE.fullmatch, commit.files))
     tokenizers = [name for name in TOKENIZER_NAMES if name in commit.files]
-    return [name for name in (*configs, *templates) if name not in tokenizers] + tokenizers[:1]
+    return [name for name in (*configs, *templates, *modules) if name not in tokenizers] + tokenizers[:1]
 
 
 class Copy(NamedTuple):
@@ -121,7 +125,7 @@ def newest_copy(wanted: ModelFiles | TokenizerFiles) -> Located:
     repository = wanted.repository
     cached = cached_copy(wanted)
     if cached and repository.is_pinned and wanted.is_final(cached.path):
-        return Located(cached.path)
+        return Located(cached.path, revision=cached.sha)
     try:
         commit = repository.ask(BRIEF_SECONDS if cached else PATIENT_SECONDS)
         path = wanted.fetch(commit)
@@ -129,13 +133,13 @@ def newest_copy(wanted: ModelFiles | TokenizerFiles) -> Located:
         if not cached:
             raise
         notice = f"The cached copy (commit {cached.sha[:7]}) may be outdated. {error}"
-        return Located(cached.path, (notice, *file_notices(cached.path)))
+        return Located(cached.path, (notice, *file_notices(cached.path)), cached.sha)
 
     repository.adopt(commit)
     notices = []
     if cached and cached.sha != commit.sha:
         notices.append(f"{repository.name} was updated from commit {cached.sha[:7]} to {commit.sha[:7]}.")
-    return Located(path, (*notices, *file_notices(path)))
+    return Located(path, (*notices, *file_notices(path)), commit.sha)
 
 
 def file_notices(path: Path) -> list[str]:

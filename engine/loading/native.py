@@ -21,15 +21,15 @@ from engine.backends.cpu.packers import Int8Packer, LowBitPacker, Packer
 from engine.backends.cpu.runner import NativeRunner, choose_instruction_set
 from engine.backends.cpu.w8a8 import MeasuringPacker, W8a8Packer
 from engine.loading.calibration import Sample
+from engine.loading.checkpoint import PoolingTrial
 from engine.loading.origin import Origin
+from engine.loading.pooling_calibration import PoolingSample
 from engine.loading.weights_cache import CacheSlot
 from engine.models.fingerprint import Fingerprint
 from engine.models.traced.graph import Graph
 from engine.models.weights import Weights
 from engine.options import EngineOptions
 
-# Of w8a8 from int8. Each strays about as far from float32, so about half of this is w8a8's own.
-MAX_DIVERGENCE = 0.01
 # These have no instruction for byte products, so w8a8 would be slower on them.
 WITHOUT_BYTE_PRODUCTS = ("neon", "portable")
 # At int8 these give the bits of the set that they extend, so they read its KV block files.
@@ -42,6 +42,7 @@ class Source(NamedTuple):
     window: int
     origin: Origin | None = None  # without one, nothing is cached
     low_bit_format: str | None = None  # the file's commonest, as in "Q4_K"
+    trial: PoolingTrial | None = None  # if it has no head, and so cannot write its own sample
 
 
 @dataclass
@@ -113,19 +114,20 @@ class NativeLoader:
 
         sample, packer = self._calibrate()
         native = self._built(packer, "w8a8")
-        divergence = sample.divergence(native.runner)
-        if divergence <= MAX_DIVERGENCE:
+        if not (objection := sample.objection_to(native.runner)):
             return native
-        finding = f"w8a8 strays from int8 by a KL divergence of {divergence:.2g}"
+        finding = f"w8a8 strays from int8 by {objection}"
         if wanted == "w8a8":
             native.notices = (f"{finding}. --precision int8 is more accurate for this model.",)
             return native
         del native  # or both would be in memory
         return self._built(Int8Packer(), "int8", (f"{finding}, so this model runs at int8.",))
 
-    def _calibrate(self) -> tuple[Sample, W8a8Packer]:
+    def _calibrate(self) -> tuple[Sample | PoolingSample, W8a8Packer]:
         measuring = MeasuringPacker()
         runner = NativeRunner(self._source.network, measuring, self.kernels, self._threads, max_batch=1)
+        if self._source.trial:
+            return PoolingSample(runner, self._source.trial), W8a8Packer(measuring.inputs)
         sample = Sample(runner, self._source.vocab_size, self._source.window)
         return sample, W8a8Packer(measuring.inputs)
 

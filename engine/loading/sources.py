@@ -22,6 +22,7 @@ class Source(NamedTuple):
     name: str
     adapter: SavedAdapter | None  # None for the base itself
     notices: tuple[str, ...]
+    revision: str | None = None  # the commit, if it is the first model and comes from the hub
 
 
 def find_sources(options: EngineOptions) -> tuple[Base, list[Source]]:
@@ -35,7 +36,7 @@ def find_sources(options: EngineOptions) -> tuple[Base, list[Source]]:
         base = Base(options.model, located)
         notices = [*located.notices, *unapplied_adapter_notices(located.path)]
 
-    sources = [Source(model_name(options.model), adapter, tuple(notices))]
+    sources = [Source(model_name(options.model), adapter, tuple(notices), located.revision)]
     for given, other, own_notices in others:
         sources.append(Source(model_name(given), other, (*own_notices, *other_base_notices(other, base))))
     return base, sources
@@ -56,7 +57,9 @@ def required_adapter(given: str) -> tuple[SavedAdapter, tuple[str, ...]]:
     config = located.path / ADAPTER_CONFIG
     adapter = find_adapter(config if config.exists() else located.path)
     if not adapter:
-        raise LoadError(f"{given} is not a PEFT adapter, and only adapters can follow the first model.")
+        raise LoadError(
+            f"{given} is not a PEFT adapter. To serve it as a model of its own, name it without --adapter."
+        )
     return adapter, located.notices
 
 

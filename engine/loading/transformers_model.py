@@ -1,5 +1,6 @@
 """Loads an architecture that is not built in, through the optional transformers extra."""
 
+import re
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from engine.errors import LoadError
 from engine.loading.checkpoint import TransformersNetwork
 from engine.loading.placement import Placement, check_fits
 from engine.models.weights import check_parameters, count_values, name_some
+from engine.request import Task
 
 # The keys of transformers' loading report, and what each says about the weights.
 FAULTS = {
@@ -19,10 +21,18 @@ FAULTS = {
 }
 # Constants that earlier releases of transformers saved with the weights, and that a model now computes.
 OLD_BUFFERS = ("masked_bias", "causal_mask", "inv_freq", "position_ids", "cos_cached", "sin_cached")
+# An embedder's files may hold these or lack them, since its hidden states do not pass through them.
+UNUSED_HEADS = re.compile(r"(^|\.)(pooler|cls|lm_head|head|decoder)\.")
+# transformers' tables of classes for each task, by which its auto classes choose. The first to fit wins.
+MAPPINGS: dict[Task, tuple[str, ...]] = {
+    "generate": ("MODEL_FOR_CAUSAL_LM_MAPPING",),
+    "embed": ("MODEL_FOR_TEXT_ENCODING_MAPPING", "MODEL_MAPPING"),
+    "rerank": ("MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",),
+}
 
 
 def load_pretrained(network: TransformersNetwork, placement: Placement) -> Any:
-    check_known(network.model_type)
+    mapping = mapping_for(network.model_type, network.task)
     import transformers
 
     check_fits(count_values(network.tensors), placement)
@@ -31,7 +41,7 @@ def load_pretrained(network: TransformersNetwork, placement: Placement) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        model_class, config = class_and_config(network.folder)
+        model_class, config = class_and_config(network.folder, mapping)
         loaded = model_class.from_pretrained(
             None,
             config=config,
@@ -47,7 +57,10 @@ def load_pretrained(network: TransformersNetwork, placement: Placement) -> Any:
         name for name in report["unexpected_keys"] if not is_old_buffer(name, state.get(name))
     ]
     for key, fault in FAULTS.items():
-        if names := [name if isinstance(name, str) else name[0] for name in report[key]]:
+        names = [name if isinstance(name, str) else name[0] for name in report[key]]
+        if network.task == "embed":
+            names = [name for name in names if not UNUSED_HEADS.search(name)]
+        if names:
             raise LoadError(
                 f"The weights {fault} tensor {name_some(names)}. Check that the config belongs to them."
             )
@@ -62,26 +75,30 @@ def is_old_buffer(name: str, tensor: torch.Tensor | None) -> bool:
     return is_mask or own_name in OLD_BUFFERS
 
 
-def class_and_config(folder: Path) -> tuple[Any, Any]:
-    """What `AutoModelForCausalLM` would choose. It cannot be given a state dict itself."""
+def class_and_config(folder: Path, mapping: Any) -> tuple[Any, Any]:
+    """What an auto class would choose. It cannot be given a state dict itself."""
     import transformers
 
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    model_class: Any = mapping[type(config)]
     is_text_part = model_class.config_class is config.sub_configs.get("text_config")
     return model_class, config.get_text_config() if is_text_part else config
 
 
-def check_known(model_type: str) -> None:
+def mapping_for(model_type: str, task: Task) -> Any:
+    own_class = ", or name the model's class with --model-class" if task == "generate" else ""
     if not find_spec("transformers"):
         raise LoadError(
-            f"The architecture {model_type!r} is not built in. Install the transformers extra, "
-            "or name the model's class with --model-class."
+            f"The architecture {model_type!r} is not built in. Install the transformers extra{own_class}."
         )
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    from transformers.models.auto import modeling_auto
 
-    if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        raise LoadError(
-            f"The architecture {model_type!r} is unknown as a language model, to transformers too. "
-            "Name the model's class with --model-class."
-        )
+    for name in MAPPINGS[task]:
+        if model_type in getattr(modeling_auto, f"{name}_NAMES"):
+            return getattr(modeling_auto, name)
+    if task != "generate":
+        raise LoadError(f"The architecture {model_type!r} is unknown, to transformers too.")
+    raise LoadError(
+        f"The architecture {model_type!r} is unknown as a language model, to transformers too. "
+        "Name the model's class with --model-class."
+    )

@@ -15,8 +15,8 @@ from engine.backends.fallback.framed import FramedRunner
 from engine.backends.fallback.module import MODULE_CALLS, ModuleRunner, logits_in
 from engine.backends.torch.runner import TorchRunner
 from engine.errors import LoadError
-from engine.loading.backend import Adapt, Backend, decoder_backend, paged_backend
-from engine.loading.checkpoint import DecoderNetwork, UserNetwork
+from engine.loading.backend import Adapt, Backend, built_in_backend, paged_backend
+from engine.loading.checkpoint import BuiltInNetwork, UserNetwork
 from engine.loading.machine import free_memory
 from engine.loading.native import Source
 from engine.loading.placement import Placement, check_fits, place
@@ -129,7 +129,7 @@ def as_family(
         if "state" in runner.cache_costs.block_bytes or proof.mismatch(runner):
             return None
         del runner
-        backend = decoder_backend(DecoderNetwork(weights), options)
+        backend = built_in_backend(BuiltInNetwork(weights), options)
         notice = (
             f"{user_class.name} computes the same as a built-in family, and runs as that. {proved(proof)}"
         )

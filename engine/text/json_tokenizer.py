@@ -10,7 +10,7 @@ from typing import Any
 import tokenizers
 
 from engine.errors import LoadError
-from engine.text.tokenizer import Tokenizer
+from engine.text.tokenizer import PairFrame, Tokenizer
 
 
 def byte_alphabet() -> dict[str, int]:
@@ -59,6 +59,8 @@ class JsonTokenizer(Tokenizer):
         self._spell, self.pads_start = spelling(inner)
         framed = inner.encode("a")
         self.start = framed.ids[: len(list(takewhile(bool, framed.special_tokens_mask)))]
+        self.end = markers_after(framed, 0)
+        self.pair_frame = pair_frame(inner.encode("a", "a"))
         self._spelt: dict[int, bytes] = {}
 
     def encode(self, text: str) -> list[int]:
@@ -94,11 +96,27 @@ class JsonTokenizer(Tokenizer):
         inner.decoder = self._inner.decoder
         inner.add_tokens([token for number, token in added if number < size])
         smaller = JsonTokenizer(inner)
-        smaller.start = self.start
+        smaller.start, smaller.end, smaller.pair_frame = self.start, self.end, self.pair_frame
         return smaller
 
     def _pieces(self, text: str) -> list[int]:
         return [token.id for token in self._inner.model.tokenize(text)]
+
+
+def markers_after(framed: tokenizers.Encoding, text: int) -> list[int]:
+    """The markers between one text of an encoding and the next, or its end."""
+    own = [position for position, each in enumerate(framed.sequence_ids) if each == text]
+    after = range(own[-1] + 1, len(framed.ids)) if own else ()
+    return [framed.ids[position] for position in takewhile(framed.special_tokens_mask.__getitem__, after)]
+
+
+def pair_frame(framed: tokenizers.Encoding) -> PairFrame:
+    if 1 not in framed.sequence_ids:
+        return PairFrame()
+    start = framed.ids[: framed.sequence_ids.index(0)]
+    first_end = len(start) + framed.sequence_ids.count(0)
+    second_segment = framed.type_ids.index(1) - first_end if 1 in framed.type_ids else None
+    return PairFrame(start, markers_after(framed, 0), markers_after(framed, 1), second_segment)
 
 
 def without_pieces(tokenizer: tokenizers.Tokenizer, pieces: list[str]) -> Any:

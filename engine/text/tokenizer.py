@@ -3,8 +3,18 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from engine.errors import UnknownCharacter
+
+
+class PairFrame(NamedTuple):
+    """The markers around and between the two texts that a cross-encoder reads."""
+
+    start: Sequence[int] = ()
+    middle: Sequence[int] = ()
+    end: Sequence[int] = ()
+    second_segment: int | None = None  # how far after the first text the token type changes, if it does
 
 
 class Tokenizer(ABC):
@@ -13,6 +23,8 @@ class Tokenizer(ABC):
     added: Mapping[str, int]  # tokens that are matched whole, before the rest of a text is split
     special: frozenset[int]  # control tokens, which have no text in a reply
     start: list[int]  # what precedes a text that no template has framed: a BOS, or nothing
+    end: Sequence[int] = ()  # what follows the text that an embedder reads, such as [SEP]
+    pair_frame = PairFrame()
     pads_start: bool = False  # encoding puts a space before a text, as SentencePiece does
 
     @abstractmethod

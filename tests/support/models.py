@@ -12,12 +12,15 @@ from tokenizers import decoders, pre_tokenizers, trainers
 
 from engine import Engine, EngineOptions, Failed, Output, Request, Sampling, Started
 from engine.backends.cpu import _native
-from engine.loading.assemble import build_loop, load_model
+from engine.loading.assemble import load_model
+from engine.loading.loaded import build_loop
 from engine.loading.native import WITHOUT_BYTE_PRODUCTS
 from engine.sequence import EMPTY_STATE, Sequence, Span
 from tests.support.puppets import Overlapping
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 # What `auto` takes on this CPU, for a model that passes its check.
 USUAL_PRECISION = "int8" if _native.instruction_sets()[0] in WITHOUT_BYTE_PRODUCTS else "w8a8"
 PROSE = " ".join(" ".join(topics[name].split()) for name in sorted(topics))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from engine.errors import LoadError
 from engine.loading.adapters.adapter import Adapter
 from engine.loading.adapters.matching import Matching, Target
-from engine.loading.checkpoint import DecoderNetwork, Network, UserNetwork
+from engine.loading.checkpoint import BuiltInNetwork, Network, UserNetwork
 from engine.models.adapters import AdapterWeights
 from engine.models.stored_tensor import StoredTensor
 from engine.models.weights import Weights
@@ -44,7 +44,7 @@ def decoder_target(base: Weights) -> Target:
 
 def merged_network(adapter: Adapter, network: Network) -> Network:
     """This covers the built-in decoder. A module is adapted once it is built, by `merge_into_module`."""
-    if isinstance(network, DecoderNetwork):
+    if isinstance(network, BuiltInNetwork):
         return replace(network, weights=adapt_weights(adapter, network.weights).merged)
     if isinstance(network, UserNetwork) and (built_in := network.as_built_in):
         return replace(
@@ -55,7 +55,7 @@ def merged_network(adapter: Adapter, network: Network) -> Network:
 
 def side_by_side(network: Network, adapters: Sequence[Adapter | None]) -> Sequence[AdapterWeights | None]:
     """Attach the adapters to the network's weights. None stands for the base itself."""
-    if not isinstance(network, DecoderNetwork):
+    if not isinstance(network, BuiltInNetwork):
         raise LoadError(
             "Only the built-in families serve adapters side by side. Serve each adapter alone, as the model, "
             "so that it is merged."

@@ -13,10 +13,12 @@ from engine.loading.formats.litgpt import litgpt_weights, open_litgpt
 from engine.loading.formats.minimind import open_minimind
 from engine.loading.formats.nanochat import open_nanochat
 from engine.loading.formats.newest import newest_checkpoint, newest_file, progress_of
+from engine.loading.formats.pooling import task_of
 from engine.loading.formats.step_folders import step_of_folder
 from engine.loading.formats.training import open_training_checkpoint, read_saved, state_dict_of
 from engine.models.families import from_scratch, hub_names
 from engine.options import EngineOptions
+from engine.request import Task
 
 
 def open_checkpoint(path: Path, options: EngineOptions) -> Checkpoint:
@@ -32,6 +34,18 @@ def open_checkpoint(path: Path, options: EngineOptions) -> Checkpoint:
     if chosen != path and (chosen.parent != path or chosen.is_dir() or has_rivals(chosen)):
         checkpoint = replace(checkpoint, notices=(f"The checkpoint is {chosen}.", *checkpoint.notices))
     return checkpoint
+
+
+def task_in(path: Path) -> Task:
+    """Going by the small files alone. If they cannot be read, a load will say why."""
+    try:
+        chosen = model_in(newest_checkpoint(path))
+        if not chosen.is_dir() and chosen not in weight_files(chosen.parent):
+            return "generate"
+        folder = chosen if chosen.is_dir() else chosen.parent
+        return task_of(folder, read_json(folder / "config.json"))
+    except (LoadError, OSError):
+        return "generate"
 
 
 def has_rivals(file: Path) -> bool:

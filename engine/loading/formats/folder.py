@@ -11,8 +11,8 @@ import msgspec
 
 from engine.errors import LoadError
 from engine.loading.checkpoint import (
+    BuiltInNetwork,
     Checkpoint,
-    DecoderNetwork,
     Network,
     TransformersNetwork,
     UserNetwork,
@@ -20,6 +20,7 @@ from engine.loading.checkpoint import (
 )
 from engine.loading.files import read_json, weight_files, weight_files_with
 from engine.loading.formats.float8 import is_float8, widened
+from engine.loading.formats.pooling import PoolingFolder, task_of
 from engine.loading.formats.state_dict import StateDict
 from engine.loading.formats.step_folders import tokenizer_folder
 from engine.loading.formats.training import vocabulary_near
@@ -55,6 +56,16 @@ def open_folder(
     ends = end_tokens(config, config.get("text_config") or {}, generation)
     files = weight_files_with(weights_file) if weights_file else weight_files(folder)
     tokenizer_home = tokenizer_folder(folder)
+    if (task := task_of(folder, config)) != "generate":
+        own = PoolingFolder(folder, config, task, options.context, lambda: tensors or open_uncompiled(files))
+        return Checkpoint(
+            network=own.network,
+            vocabulary=partial(read_vocabulary, tokenizer_home),
+            task=task,
+            pooling=own.pooling,
+            files=tuple(files),
+            notices=own.notices,
+        )
     return Checkpoint(
         network=lambda: describe_network(folder, config, tensors or open_uncompiled(files), options),
         vocabulary=partial(vocabulary_of, tokenizer_home, config, files),
@@ -117,7 +128,7 @@ def as_built_in(
     return describe_decoder({**settings, **config}, tensors, context).weights
 
 
-def describe_decoder(config: dict[str, Any], tensors: Tensors, context: int | None) -> DecoderNetwork:
+def describe_decoder(config: dict[str, Any], tensors: Tensors, context: int | None) -> BuiltInNetwork:
     float8 = config.get("quantization_config") if is_float8(config.get("quantization_config")) else None
     tensors = text_tensors(tensors)
     if float8:
@@ -129,7 +140,7 @@ def describe_decoder(config: dict[str, Any], tensors: Tensors, context: int | No
         notices.append(
             "This --context takes longrope's long factors for short prompts too, which changes their logits."
         )
-    return DecoderNetwork(
+    return BuiltInNetwork(
         Weights(architecture, layout, tensors), config["model_type"], notices=tuple(notices)
     )
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.errors import LoadError
-from engine.loading.checkpoint import Checkpoint, DecoderNetwork, Network, UserNetwork, Vocabulary
+from engine.loading.checkpoint import BuiltInNetwork, Checkpoint, Network, UserNetwork, Vocabulary
 from engine.loading.files import read_json
 from engine.loading.formats.nanochat_runs import (
     TOKENIZER,
@@ -101,7 +101,7 @@ def describe_network(
     notices = [f"The checkpoint is {saved.weights}.", *assumptions]
     if saved.weights.parent.resolve().parent.name == "base_checkpoints":
         notices.append(BASE_MODEL)
-    return DecoderNetwork(weights, "nanochat", notices=tuple(notices))
+    return BuiltInNetwork(weights, "nanochat", notices=tuple(notices))
 
 
 def vocabulary_of(saved: SavedStep, vocab_size: object) -> Vocabulary:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from engine.errors import LoadError
-from engine.loading.checkpoint import DecoderNetwork, Network, UserNetwork
+from engine.loading.checkpoint import BuiltInNetwork, Network, UserNetwork
 from engine.loading.formats.saved_config import flattened
 from engine.loading.model_config import given_config, keys_to_read
 from engine.loading.pickles import StandIn
@@ -50,7 +50,7 @@ class StateDict:
         notices = assumptions(trainer, weights.architecture, settings)
         if self.beside:
             notices = (*notices, f"Its config is {self.beside.name}.")
-        return DecoderNetwork(weights, str(settings.find("model_type", object) or ""), notices=notices)
+        return BuiltInNetwork(weights, str(settings.find("model_type", object) or ""), notices=notices)
 
     def class_notices(self) -> tuple[str, ...]:
         """The count changes no tensor's shape, so a class with a wrong default would load."""

@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+from tokenizers import models
+
 from engine.loading.tokenizers import pipelines
 from engine.loading.tokenizers.pipelines import Pipeline
 
@@ -18,6 +20,7 @@ class TokenizerClass(NamedTuple):
     pipeline: Callable[[Settings], Pipeline]
     is_byte_level: bool
     default_tokens: Mapping[str, str]
+    model: type[models.Model] = models.BPE
 
 
 def byte_level_class(patterns: list[str], nfc: bool, **default_tokens: str) -> TokenizerClass:
@@ -33,12 +36,29 @@ def llama_pipeline(settings: Settings) -> Pipeline:
     return pipelines.metaspace("always" if settings.get("legacy") else "first")
 
 
+def bert_pipeline(settings: Settings) -> Pipeline:
+    return pipelines.word_pieces(
+        lowercase=bool(settings.get("do_lower_case", True)),
+        splits_chinese=bool(settings.get("tokenize_chinese_chars", True)),
+        strips_accents=settings.get("strip_accents"),
+    )
+
+
+def xlm_roberta_pipeline(settings: Settings) -> Pipeline:
+    return pipelines.metaspace_words("never" if settings.get("add_prefix_space") is False else "always")
+
+
 END = "<|endoftext|>"
 gpt2_class = partial(byte_level_class, [], bos_token=END, eos_token=END, unk_token=END)
 qwen_class = partial(byte_level_class, nfc=True, eos_token=END, unk_token=END, pad_token=END)
 LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 GEMMA_TOKENS = {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")}
+BERT_TOKENS = {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")}
+BERT = TokenizerClass(bert_pipeline, False, BERT_TOKENS, models.WordPiece)
 CLASSES = {
+    "BertTokenizer": BERT,
+    "DistilBertTokenizer": BERT,
+    "XLMRobertaTokenizer": TokenizerClass(xlm_roberta_pipeline, False, LLAMA_TOKENS, models.Unigram),
     "GPT2Tokenizer": gpt2_class(nfc=False),
     "CodeGenTokenizer": gpt2_class(nfc=False),
     "GPTNeoXTokenizer": gpt2_class(nfc=True, pad_token="<|padding|>"),
@@ -50,6 +70,8 @@ CLASSES = {
 
 # The model types that have a class when their files name none.
 USUAL_FOR = {
+    "BertTokenizer": ("bert", "distilbert", "electra"),
+    "XLMRobertaTokenizer": ("xlm-roberta",),
     "GPT2Tokenizer": ("gpt2", "gpt_neo", "gptj", "codegen", "opt", "phi", "starcoder2"),
     "GPTNeoXTokenizer": ("gpt_neox", "mamba", "mamba2", "falcon_mamba", "mpt", "olmo", "olmoe", "rwkv"),
     "Qwen2Tokenizer": ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next"),

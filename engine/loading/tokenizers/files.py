@@ -11,7 +11,7 @@ from engine.loading.pickles import read_plain_pickle
 from engine.loading.tokenizers.classes import CLASSES, choose_class, declared_class
 from engine.loading.tokenizers.declarations import named_tokens, read_settings
 from engine.loading.tokenizers.nanochat import nanochat_conventions
-from engine.loading.tokenizers.pretrained import from_json, from_vocab_and_merges
+from engine.loading.tokenizers.pretrained import from_json, from_vocab_and_merges, from_word_pieces
 from engine.loading.tokenizers.sentencepiece import convert_sentencepiece, from_sentencepiece
 from engine.loading.tokenizers.tiktoken import from_tiktoken, is_tiktoken
 from engine.text.character_tokenizer import CharacterTokenizer
@@ -27,6 +27,8 @@ def find_tokenizer(folder: Path, elsewhere: Iterable[Path] = ()) -> Path | None:
     candidates = [*(folder / name for name in NAMES), *(others if len(others) == 1 else []), *elsewhere]
     if (folder / "merges.txt").is_file():
         candidates.append(folder / "vocab.json")
+    if "model_type" in read_json(folder / "config.json"):  # a training script's own vocab.txt may be anything
+        candidates.append(folder / "vocab.txt")
     if is_tiktoken(folder / "tokenizer.pkl"):
         candidates.append(folder / "tokenizer.pkl")
     return next((path for path in candidates if path.is_file()), None)
@@ -75,6 +77,8 @@ def read_tokenizer(path: Path, as_transformers: bool) -> Tokenizer:
         settings = read_settings(path.parent)
         if path.name == "vocab.json" and path.with_name("merges.txt").is_file():
             return from_vocab_and_merges(path, settings, read_json(path.with_name("config.json")))
+        if path.name == "vocab.txt":
+            return from_word_pieces(path, settings)
         model_config = read_json(path.with_name("config.json")) if as_transformers else {}
         if path.suffix == ".json" or start.lstrip(b"\xef\xbb\xbf ").startswith(b"{"):
             kind = choose_class(settings, model_config) if as_transformers else None

@@ -1,4 +1,4 @@
-"""The steps around a BPE model: how a text is normalised and split, and how pieces are joined again."""
+"""The steps around a tokenizer's model: how a text is normalised and split, and how pieces are joined."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -56,6 +56,20 @@ def sentencepiece(prefix_space: bool) -> Pipeline:
         return Pipeline(normalizers.Replace(" ", "▁"), None, decoders.Metaspace(prepend_scheme="never"))
     normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     return Pipeline(normalizer, None, decoders.Metaspace(prepend_scheme="always"))
+
+
+def metaspace_words(prepend_scheme: str) -> Pipeline:
+    """Any run of whitespace is one space."""
+    steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=prepend_scheme)]
+    return Pipeline(None, pre_tokenizers.Sequence(steps), decoders.Metaspace(prepend_scheme=prepend_scheme))
+
+
+def word_pieces(lowercase: bool, splits_chinese: bool, strips_accents: bool | None) -> Pipeline:
+    """BERT's. Unless `strips_accents` says otherwise, accents go if the text is lowercased."""
+    normalizer = normalizers.BertNormalizer(
+        handle_chinese_chars=splits_chinese, strip_accents=strips_accents, lowercase=lowercase
+    )
+    return Pipeline(normalizer, pre_tokenizers.BertPreTokenizer(), decoders.WordPiece())
 
 
 def parse_merges(lines: Iterable[str]) -> list[tuple[str, str]]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from engine.loading.checkpoint import DecoderNetwork
+from engine.loading.checkpoint import BuiltInNetwork
 from engine.loading.formats.gguf.families import gemma, granite, lfm, llama_like, plain, qwen
 from engine.loading.formats.gguf.file import GgufContent
 from engine.loading.formats.gguf.keys import Keys, refusal, unsupported
@@ -20,7 +20,7 @@ LONG_FACTORS = (
 )
 
 
-def describe_network(content: GgufContent, wanted_context: int | None) -> DecoderNetwork:
+def describe_network(content: GgufContent, wanted_context: int | None) -> BuiltInNetwork:
     check_not_rotated(content.fields)
     keys = Keys(content.fields)
     keys.expect("attention.causal", True)
@@ -38,7 +38,7 @@ def describe_network(content: GgufContent, wanted_context: int | None) -> Decode
     if "attn_qkv" not in family.layout.names["qkv"]:
         tensors = with_separate_qkv(tensors, shape)
     weights = Weights(shape, family.layout, tensors)
-    return DecoderNetwork(weights, config["model_type"], content.low_bit_format, notices)
+    return BuiltInNetwork(weights, config["model_type"], content.low_bit_format, notices)
 
 
 def check_not_rotated(fields: Mapping[str, Any]) -> None:
