@@ -12,6 +12,7 @@ VALUES = 500_000  # counted roughly, by the commas and brackets in the body
 MESSAGES = 10_000
 CHOICES = 128
 BATCH_CHOICES = 1024  # over all the prompts of one completion
+INPUTS = 2048  # to embed, or documents to rerank
 STOPS = 64
 STOP_LENGTH = 1000
 NGRAM_SIZE = 100

@@ -11,6 +11,7 @@ from ray import serve
 from ray.serve.metrics import Gauge
 
 from app.api.table import ROUTES
+from app.config.model_settings import first_model, further_model
 from app.config.settings import LARGEST_BATCH, Settings
 from app.config.sources import configure
 from app.http.factory import create_app
@@ -25,14 +26,16 @@ EXPORT_SECONDS = 2
 
 
 def build(arguments: dict[str, Any]) -> serve.Application:
-    """`arguments` are settings, and `config` may name a file of more."""
+    """`arguments` are settings, `models` among them, and `config` may name a file of more."""
     flags = {name: value for name, value in arguments.items() if name != "config"}
     settings = configure(flags, os.environ, arguments.get("config"))
+    models = [first_model(settings), *(further_model(settings, entry) for entry in settings.models[1:])]
+    # A replica chooses its own batch size if none is set, and refuses what it has no room for.
+    capacity = sum((each.max_batch or LARGEST_BATCH) + each.max_queue for each in models)
     deployment = serve.deployment(
         serve.ingress()(Replica),
         name="rushlight",
-        # The replica chooses its own batch size if none is set, and refuses what it has no room for.
-        max_ongoing_requests=(settings.max_batch or LARGEST_BATCH) + settings.max_queue + SPARE_REQUESTS,
+        max_ongoing_requests=capacity + SPARE_REQUESTS,
         request_router_config={"request_router_class": ROUTER},
         graceful_shutdown_timeout_s=settings.drain_seconds,
     )

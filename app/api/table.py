@@ -9,11 +9,24 @@ from app.api.conversations import routes as conversations
 from app.api.messages import routes as messages
 from app.api.models import routes as models
 from app.api.openai.errors import openai_errors
+from app.api.pooling import routes as pooling
 from app.api.responses import routes as responses
+from app.api.tokenize import routes as tokenize
 from app.http.openapi import specification
 from app.http.routing import RouteTable
 
-PROTOCOLS = (chat_completions, completions, responses, conversations, messages, models, operations, page)
+PROTOCOLS = (
+    chat_completions,
+    completions,
+    responses,
+    conversations,
+    messages,
+    pooling,
+    tokenize,
+    models,
+    operations,
+    page,
+)
 ROUTES = RouteTable([protocol.router for protocol in PROTOCOLS], default_errors=openai_errors())
 
 if __name__ == "__main__":

@@ -34,6 +34,7 @@ class ChatInput:
     reasoning_budget: int | None = None  # in tokens; it replaces the effort's
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     continues: bool = False  # the reply continues the last message
+    opens_reply: bool = True  # only a prompt that is to be shown, and not answered, goes without
     choices: int = 1
     top_logprobs: int | None = None
     prediction: str = ""
@@ -111,14 +112,18 @@ class ChatProcessor:
         parsers = [ReplyParser(tools, chat.is_constrained) for _ in range(chat.choices)]
         return PreparedChat(request, parsers, prompt.dropped_tokens)
 
-    def count_tokens(self, chat: ChatInput) -> int:
-        """The length of the prompt. No grammar is compiled for it."""
+    def prompt_tokens(self, chat: ChatInput) -> list[int]:
+        """The prompt alone. No grammar is compiled for it."""
         variables = reasoning.template_variables(chat.effort, chat.template_variables)
-        return len(self._prompt(chat, variables).tokens)
+        return self._prompt(chat, variables).tokens
 
     def _prompt(self, chat: ChatInput, variables: Mapping[str, Any]) -> Prompt:
         encode = partial(
-            self._prompter.prompt, variables=variables, continues=chat.continues, toolbox=chat.toolbox
+            self._prompter.prompt,
+            variables=variables,
+            continues=chat.continues,
+            toolbox=chat.toolbox,
+            opens_reply=chat.opens_reply,
         )
         if not chat.truncates:
             return Prompt(encode(chat.messages))

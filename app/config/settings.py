@@ -1,8 +1,10 @@
 """Every setting, declared once. Each is a flag, an environment variable and a key of the TOML file."""
 
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import Meta, Struct
+from platformdirs import user_data_path
 
 from app.chat.prompt.formats import BUILT_IN
 from app.limits import NgramSize, Penalty, RepetitionPenalty, Share, Stop, Temperature
@@ -14,6 +16,13 @@ LARGEST_BATCH = 1024
 
 def about(description: str) -> Meta:
     return Meta(description=description)
+
+
+class ModelEntry(Struct, frozen=True):
+    """One of several models."""
+
+    own: dict[str, Any]  # the settings that are given for it alone, `model` among them
+    is_table: bool = False  # or else it is only a name, which may turn out to be an adapter's
 
 
 class Settings(EngineOptions, frozen=True, kw_only=True):
@@ -30,6 +39,13 @@ class Settings(EngineOptions, frozen=True, kw_only=True):
     watch: Annotated[
         bool, about("Load the checkpoint again when it is saved again, or a newer one appears.")
     ] = False
+    idle_seconds: Annotated[
+        float, Meta(ge=0, le=1e9), about("Unload a model that has been unused for this long; 0 is never.")
+    ] = 0
+    memory_mb: Annotated[
+        Annotated[int, Meta(ge=1)] | None,
+        about("The limit in MiB for all models' weights and KV caches; by default, most of what is free."),
+    ] = None
     api_key: Annotated[tuple[Text, ...], about("A key that clients must send; by default, none.")] = ()
     cors_origin: Annotated[
         tuple[Text, ...], about("An origin whose pages may call, or *; by default, pages on localhost.")
@@ -48,7 +64,8 @@ class Settings(EngineOptions, frozen=True, kw_only=True):
     ] = 25
 
     overflow: Annotated[
-        Literal["error", "truncate"], about("What happens to a conversation that outgrows the window.")
+        Literal["error", "truncate"],
+        about("What happens to a conversation or an input that outgrows the window."),
     ] = "error"
     chat_template: Annotated[
         Text | None, about(f"A Jinja file, or one of {', '.join(BUILT_IN)}; by default, the model's own.")
@@ -65,3 +82,10 @@ class Settings(EngineOptions, frozen=True, kw_only=True):
     no_repeat_ngram_size: Annotated[NgramSize | None, about("The default no_repeat_ngram_size.")] = None
     max_tokens: Annotated[int | None, about("The default limit on a reply's tokens.")] = None
     stop: Annotated[tuple[Stop, ...], about("A text that ends every reply, beside a request's own.")] = ()
+
+    # If any model has a table, or there are several: all of them, the first one first. It has no flag.
+    models: tuple[ModelEntry, ...] = ()
+
+    @property
+    def data_folder(self) -> Path:
+        return Path(self.data_dir).expanduser() if self.data_dir else user_data_path("rushlight")

@@ -13,10 +13,12 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import inspect
 
-from app.config.settings import Settings
+from app.config.model_settings import SERVER_WIDE
+from app.config.settings import ModelEntry, Settings
 from app.errors import StartupError
 
 PREFIX = "RUSHLIGHT_"
+MODELS = "models"
 PATHS = (
     "model",
     "draft_model",
@@ -58,36 +60,105 @@ def describe(field: msgspec.structs.FieldInfo) -> Setting:
     return Setting(field.name, field.type, kind, repeatable, field.default, description)
 
 
-SETTINGS = {field.name: describe(field) for field in msgspec.structs.fields(Settings)}
+SETTINGS = {field.name: describe(field) for field in msgspec.structs.fields(Settings) if field.name != MODELS}
 
 
-def configure(flags: Mapping[str, Any], environment: Mapping[str, str], file: str | None = None) -> Settings:
-    values = {}
+def configure(
+    flags: Mapping[str, Any],
+    environment: Mapping[str, str],
+    file: str | None = None,
+    defaults: Mapping[str, Any] | None = None,
+) -> Settings:
+    """`models` may be a list of further models' names, or a table of settings for each model, by name.
+
+    `defaults` are a command's own, which any source overrides.
+    """
+    values = dict(defaults or {})
+    models = ModelSources()
     if file := file or environment.get(PREFIX + "CONFIG"):
         check_path(file, "--config")
         path = Path(file).expanduser()
-        for key, value in read_file(path).items():
-            setting = find(key.replace("-", "_"), f"{key} in {file}", SETTINGS)
-            if setting.name in values:
-                raise StartupError(f"{setting.name} is set twice in {file}. Keep one spelling.")
-            values[setting.name] = convert(setting, value, f"{key} in {file}")
-            if setting.name in PATHS:
-                values[setting.name] = beside(path, setting, values[setting.name])
-            elif setting.name in ("model_config", "adapter"):
-                values[setting.name] = tuple(beside(path, setting, each) for each in values[setting.name])
+        content = read_file(path)
+        models.add(content.pop(MODELS, None), path)
+        values |= read_table(content, file, path)
     for key, text in environment.items():
-        if key.startswith(PREFIX) and key != PREFIX + "CONFIG" and text and not is_service_link(key, text):
+        if key == PREFIX + MODELS.upper():
+            models.add(split(text))
+        elif key.startswith(PREFIX) and key != PREFIX + "CONFIG" and text and not is_service_link(key, text):
             setting = find(key, key, {PREFIX + name.upper(): each for name, each in SETTINGS.items()})
             values[setting.name] = convert(setting, split(text) if setting.repeatable else text, key)
     for name, value in flags.items():
-        if value is not None and value != ():
+        if name == MODELS:
+            models.add(value)
+        elif value is not None and value != ():
             setting = find(name.replace("-", "_"), name, SETTINGS)
             values[setting.name] = convert(setting, value, setting.flag)
+    check_paths(values)
+    return Settings(**values, models=models.entries(values.get("model")))
+
+
+class ModelSources:
+    """Gathers the models beyond `model`. A later list replaces an earlier one, and so does a later table."""
+
+    def __init__(self) -> None:
+        self._names: list[str] = []
+        self._tables: dict[str, ModelEntry] = {}
+
+    def add(self, given: Any, file: Path | None = None) -> None:
+        if isinstance(given, Mapping):
+            self._tables |= {name: model_table(name, table, file) for name, table in given.items()}
+        elif given:
+            listed = given if isinstance(given, list | tuple) else [given]
+            names = [convert(SETTINGS["model"], name, MODELS) for name in listed]
+            self._names = [beside(file, SETTINGS["model"], name) if file else name for name in names]
+            for name in self._names:
+                check_path(name, MODELS)
+
+    def entries(self, first: str | None) -> tuple[ModelEntry, ...]:
+        """Named models come before tables. A name may be a table's, which then takes that place."""
+        if not self._names and not self._tables:
+            return ()
+        names = [first, *self._names] if first else self._names
+        named = [self._tables.get(name) or ModelEntry({"model": name}) for name in names]
+        return (*named, *(table for name, table in self._tables.items() if name not in names))
+
+
+def model_table(name: str, table: Any, file: Path | None) -> ModelEntry:
+    source = f"[models.{name}]" + (f" of {file}" if file else "")
+    if not name or not isinstance(table, Mapping):
+        raise StartupError(f'{source} should be a named table of settings, such as model = "owner/repo".')
+    own = read_table({"model": name, **table}, source, file)
+    if misplaced := own.keys() & set(SERVER_WIDE):
+        raise StartupError(f"{min(misplaced)} is for the whole server. Move it above {source}.")
+    check_paths(own)
+    return ModelEntry(own | {"served_name": (name, *own.get("served_name", ()))}, is_table=True)
+
+
+def read_table(table: Mapping[str, Any], source: str, file: Path | None) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in table.items():
+        if isinstance(value, Mapping) and key.replace("-", "_") not in SETTINGS and source.startswith("["):
+            raise StartupError(
+                f'{source} holds a table, {key}. Put a name with dots in quotes: [models."a.b"].'
+            )
+        setting = find(key.replace("-", "_"), f"{key} in {source}", SETTINGS)
+        if setting.name in values:
+            raise StartupError(f"{setting.name} is set twice in {source}. Keep one spelling.")
+        value = convert(setting, value, f"{key} in {source}")
+        if file and setting.name in PATHS:
+            value = beside(file, setting, value)
+        elif file and setting.name in ("model_config", "adapter"):
+            value = tuple(beside(file, setting, each) for each in value)
+        values[setting.name] = value
+    return values
+
+
+def check_paths(values: Mapping[str, Any]) -> None:
     for name in values.keys() & PATHS:
-        check_path(values[name], SETTINGS[name].flag)
+        if values[name] is not None:
+            check_path(values[name], SETTINGS[name].flag)
     for adapter in values.get("adapter", ()):
         check_path(adapter, "--adapter")
-    return Settings(**values)
 
 
 def is_service_link(key: str, value: str) -> bool:

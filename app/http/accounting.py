@@ -71,16 +71,16 @@ class Accounting:
             "status": exchange.status,
             "ms": round(seconds * 1000, 1),
         }
-        served = exchange.lease.served if exchange.lease else self._service.models.default
-        if exchange.route and exchange.route.generates:
+        listing = exchange.lease.listing if exchange.lease else self._service.models.default
+        if exchange.route and exchange.route.runs_model:
             facts["outcome"] = exchange.outcome
-            served.metrics.requests[exchange.outcome].inc()
-        if exchange.generation:
-            if len(served.engine.models) > 1:
-                facts["model"] = served.names[0]
-            if served.model.step is not None:
-                facts["step"] = served.model.step
-            served.metrics.request.observe(seconds)
+            listing.metrics.requests[exchange.outcome].inc()
+        if exchange.lease and len(self._service.models) > 1:
+            facts["model"] = listing.names[0]
+        if exchange.lease and exchange.generation:
+            if exchange.lease.model.step is not None:
+                facts["step"] = exchange.lease.model.step
+            listing.metrics.request.observe(seconds)
             facts |= token_facts(exchange.generation.stats)
         exchange.release()
 

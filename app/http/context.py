@@ -16,10 +16,10 @@ from app.http.exchange import Exchange
 from app.http.sending import header_list
 from app.serving import memory
 from app.serving.generation import Generation
+from app.serving.lease import Lease
 from app.serving.memory import Allowance
-from app.serving.registry import Lease
 from app.serving.service import Service
-from engine import Request
+from engine import Request, Task
 
 
 class NamesModel(Protocol):
@@ -61,17 +61,18 @@ class RequestContext:
             chunks.append(chunk)
         return await self.prepare(decode, b"".join(chunks) or if_empty, kind)
 
-    async def admit(self, kind: type[Body]) -> tuple[Body, Lease]:
-        """Decode a request to generate, and lease the model that it names until the request ends."""
+    async def admit(self, kind: type[Body], task: Task = "generate") -> tuple[Body, Lease]:
+        """Decode a request to run a model, and lease the one that it names until the request ends."""
         # A request that would be refused anyway is not worth receiving.
         self.service.models.check_room(self._owner)
         body = await self.body(kind)
-        return body, self.lease(body.model)
+        return body, await self.lease(body.model, task)
 
-    def lease(self, model: str | None) -> Lease:
-        """Lease a model until the request ends."""
-        self._exchange.lease = self.service.models.lease(model)
-        return self._exchange.lease
+    async def lease(self, model: str | None, task: Task | None) -> Lease:
+        """Lease a model until the request ends. It is loaded first if need be."""
+        lease = self._exchange.lease = self.service.models.lease(model, task)
+        await lease.wait_until_loaded()
+        return lease
 
     async def prepare(self, work: Callable[[*Ts], T], *arguments: *Ts) -> T:
         """Run work that grows with the size of the request, off the event loop."""
@@ -88,8 +89,9 @@ class RequestContext:
 
     def generate(self, lease: Lease, request: Request, dropped_tokens: int | None) -> Generation:
         # Each active choice has its own copies of its prompt.
-        active_choices = min(len(request.prompts) * request.choices, lease.served.engine.max_batch // 2 + 1)
-        choice_bytes = memory.CHOICE_BYTES + max(map(len, request.prompts)) * memory.BYTES_PER_PROMPT_TOKEN
+        active_choices = min(len(request.prompts) * request.choices, lease.engine.max_batch // 2 + 1)
+        longest = max(map(len, request.prompts), default=0)
+        choice_bytes = memory.CHOICE_BYTES + longest * memory.BYTES_PER_PROMPT_TOKEN
         self.allowance.charge(active_choices * choice_bytes, "Lower 'n', or shorten the prompt.")
 
         generation = lease.generate(replace(request, owner=self._owner), self._exchange.arrived)

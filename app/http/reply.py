@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from itertools import chain
 from typing import TypeVar
 
@@ -25,11 +25,23 @@ CLIENT_LEFT = 499  # nginx's status for this; only the log ever sees it
 SHRINK_REPLY = "Lower 'n', the token limit or the number of logprobs, or stream the reply."
 
 
-class Writer(ABC):
-    """Puts a generation's outputs into one protocol's JSON.
+class WholeWriter(ABC):
+    """Puts a generation's outputs into one protocol's JSON. `add` is called for each, and then `whole`."""
 
-    A stream calls `chunks` for each output. An unstreamed reply calls `add` for each, and then `whole`.
-    """
+    @abstractmethod
+    def add(self, output: Output) -> None:
+        """Do the costly part of the writing here, token by token, so that `whole` pauses no other stream."""
+
+    @abstractmethod
+    def whole(self) -> object:
+        """It is called off the event loop."""
+
+    async def conclude(self) -> None:  # noqa: B027
+        """Called once every output has been written, before the client is told that the reply is over."""
+
+
+class Writer(WholeWriter):
+    """It can also write a stream, for which `chunks` is called in place of `add`."""
 
     names_events = False  # each chunk's `type` is its event's name, and no [DONE] ends the stream
     keeps_streamed_outputs = False  # its last chunk repeats the whole reply
@@ -52,41 +64,27 @@ class Writer(ABC):
     @abstractmethod
     def failure_chunks(self, error: ApiError) -> Iterable[Struct]: ...
 
-    @abstractmethod
-    def add(self, output: Output) -> None:
-        """Do the costly part of the writing here, token by token, so that `whole` pauses no other stream."""
 
-    @abstractmethod
-    def whole(self) -> Struct:
-        """It is called off the event loop."""
-
-    async def conclude(self) -> None:  # noqa: B027
-        """Called once every output has been written, before the client is told that the reply is over."""
-
-
-class Reply:
-    def __init__(self, generation: Generation, writer: Writer, allowance: Allowance) -> None:
+class WholeReply:
+    def __init__(self, generation: Generation, writer: WholeWriter, allowance: Allowance) -> None:
         self._generation = generation
         self._writer = writer
         self._allowance = allowance
-        self._has_begun = False
         top_logprobs = generation.request.top_logprobs
         logprobs_per_token = 0 if top_logprobs is None else top_logprobs + 1
         self._token_bytes = memory.BYTES_PER_REPLY_TOKEN + logprobs_per_token * memory.BYTES_PER_LOGPROB
 
-    def sender(self, streamed: bool) -> ASGIApp:
+    def sender(self) -> ASGIApp:
         """What the handler returns."""
-        if not streamed or self._writer.keeps_streamed_outputs:
-            self._check_certain_size()
-        self._generation.waits_for_client = streamed
+        self._check_certain_size()
+        self._generation.waits_for_client = False
+        return self._while_connected(lambda _, send: self._send_whole(send))
 
+    def _while_connected(self, sending: Callable[[Exchange, Send], Awaitable[None]]) -> ASGIApp:
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
             watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
             try:
-                if streamed:
-                    await self._send_stream(Exchange.of(scope), send)
-                else:
-                    await self._send_whole(send)
+                await sending(Exchange.of(scope), send)
             except Exception as error:
                 self._generation.fail(error)
                 raise
@@ -120,6 +118,24 @@ class Reply:
             send, 200, await asyncio.to_thread(lambda: msgspec.json.encode(self._writer.whole()))
         )
 
+    def _add_outputs(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            self._writer.add(output)
+
+
+class Reply(WholeReply):
+    """One that may be streamed."""
+
+    _writer: Writer
+    _has_begun = False
+
+    def sender(self, streamed: bool = False) -> ASGIApp:
+        if not streamed:
+            return super().sender()
+        if self._writer.keeps_streamed_outputs:
+            self._check_certain_size()
+        return self._while_connected(self._send_stream)
+
     async def _send_stream(self, exchange: Exchange, send: Send) -> None:
         async with EventStream(send, self._keep_alive_frames) as stream:
             ending = b""
@@ -149,10 +165,6 @@ class Reply:
 
     def _keep_alive_frames(self) -> bytes:
         return self._frames(self._writer.keep_alive_chunks())
-
-    def _add_outputs(self, outputs: list[Output]) -> None:
-        for output in outputs:
-            self._writer.add(output)
 
     def _frames_of_outputs(self, outputs: list[Output]) -> bytes:
         text_frames = self._writer.text_frames

@@ -26,7 +26,7 @@ class Route:
     request: Any = None  # the body's type
     chunk: Any = None  # the type of a stream's events
     query: Any = None  # a struct of the query parameters
-    generates: bool = False  # it is counted in the request metrics
+    runs_model: bool = False  # it is counted in the request metrics
     is_public: bool = False  # it needs no API key
     is_polled: bool = False  # it is logged at debug level only
 

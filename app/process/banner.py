@@ -3,39 +3,66 @@
 import json
 import shlex
 
-from app.serving.served_model import ServedModel
+from app.config.settings import Settings
+from app.serving.deployment import Deployment
+from app.serving.listing import Listing
 from app.serving.service import Service
+from app.serving.slot import Slot
+from engine import Task
+
+EXAMPLES: dict[Task, tuple[str, object]] = {
+    "generate": ("chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}),
+    "embed": ("embeddings", {"input": "Hello!"}),
+    "rerank": ("rerank", {"query": "a pet", "documents": ["a car", "a cat"]}),
+}
+KINDS: dict[Task, list[str]] = {"generate": [], "embed": ["an embedder"], "rerank": ["a reranker"]}
 
 
-def banner(service: Service, port: int) -> str:
-    settings = service.settings
+def address(settings: Settings, port: int) -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    body = shlex.quote(json.dumps({"messages": [{"role": "user", "content": "Hello!"}]}))
-    key = ' -H "Authorization: Bearer $KEY"' if settings.api_key else ""
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def banner(service: Service, url: str) -> str:
+    route, example = EXAMPLES[service.models.default.task]
+    key = ' -H "Authorization: Bearer $KEY"' if service.settings.api_key else ""
+    has_chat = any(listing.task == "generate" for listing in service.models)
     lines = [
         f"Rushlight is serving at {url}/v1",
-        f"  chat page  {url}/",
-        *(line for served in service.models for line in describe(served)),
-        f"  try        curl {url}/v1/chat/completions{key} -d {body}",
+        *([f"  chat page  {url}/"] if has_chat else []),
+        *(line for slot in service.models.slots for line in describe_slot(slot)),
+        f"  try        curl {url}/v1/{route}{key} -d {shlex.quote(json.dumps(example))}",
     ]
     return "\n".join(lines)
 
 
-def describe(served: ServedModel) -> list[str]:
-    model, dialect = served.model, served.prompter.dialect
-    markers = dialect.markers
+def describe_slot(slot: Slot) -> list[str]:
+    if deployment := slot.current:
+        return [line for listing in slot.listings for line in describe(listing, deployment)]
+    return [model_line(listing, ["loads on first use"]) for listing in slot.listings]
+
+
+def model_line(listing: Listing, facts: list[str]) -> str:
+    return f"  model      {', '.join(listing.names)} ({', '.join([*KINDS[listing.task], *facts])})"
+
+
+def describe(listing: Listing, deployment: Deployment) -> list[str]:
+    model = deployment.engine.models[listing.adapter]
     size = f"{model.parameters / 1e6:,.1f}M" if model.parameters >= 1e6 else f"{model.parameters:,}"
-    names = ", ".join(served.names)
-    facts = [] if served.adapter else [f"{size} parameters", f"{model.context} tokens of context"]
+    facts = [] if listing.adapter else [f"{size} parameters", f"{model.context} tokens of context"]
+    if listing.facts.dimensions:
+        facts.append(f"{listing.facts.dimensions} dimensions")
     if model.base:
         facts.append(f"an adapter of {model.base}")
     if model.step is not None:
         facts.append(f"step {model.step}")
-    return [
-        f"  model      {names} ({', '.join(facts)})",
-        *([] if served.adapter else [f"  precision  {model.precision} ({model.runs_on})"]),
-        f"  tools      {served.prompter.tool_dialect.describe_calls()}",
-        *([f"  reasoning  {markers.open} … {markers.close}"] if dialect.is_known_to_reason else []),
-        *(f"  note       {notice}" for notice in model.notices + served.prompter.format.notices),
-    ]
+    lines, notices = [model_line(listing, facts)], model.notices
+    if not listing.adapter:
+        lines.append(f"  precision  {model.precision} ({model.runs_on})")
+    if listing.task == "generate":
+        prompter = deployment.models[listing.adapter].prompter
+        lines.append(f"  tools      {prompter.tool_dialect.describe_calls()}")
+        if prompter.dialect.is_known_to_reason:
+            lines.append(f"  reasoning  {prompter.dialect.markers.open} … {prompter.dialect.markers.close}")
+        notices += prompter.format.notices
+    return [*lines, *(f"  note       {notice}" for notice in notices)]

@@ -4,7 +4,7 @@ import gc
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
 import uvicorn
@@ -15,7 +15,7 @@ from app.chat.prompt.template import Template
 from app.config.settings import Settings
 from app.http.access import is_loopback
 from app.http.factory import create_app
-from app.process.banner import banner
+from app.process.banner import address, banner
 from app.process.connections import GuardedConnection, raise_descriptor_limit
 from app.process.listener import bind, port_errors
 from app.process.logs import set_up_logging
@@ -35,26 +35,34 @@ GIL_SWITCH_SECONDS = 0.0005
 OBJECTS_PER_COLLECTION = 20_000
 
 
-def serve(settings: Settings) -> None:
-    set_up_process(settings)
-    # A bad template or a port in use is reported now, and not after the model has loaded.
-    if settings.chat_template:
-        Template(named_format(settings.chat_template).template, {})
-    listener = bind(settings)
+def print_banner(service: Service, url: str) -> None:
+    print(banner(service, url), flush=True)
 
+
+def serve(settings: Settings, on_ready: Callable[[Service, str], None] = print_banner) -> None:
+    set_up_process(settings)
+    # A port in use is reported now, and not after the model has loaded.
+    with bind(settings) as listener, running_service(settings) as service:
+        config = uvicorn_config(service)
+        with port_errors(settings):
+            listener.listen(config.backlog)
+        on_ready(service, address(settings, listener.getsockname()[1]))
+        warn_if_open(settings)
+        DrainingServer(config, service.models, settings.drain_seconds).run([listener])
+
+
+@contextmanager
+def running_service(settings: Settings) -> Iterator[Service]:
+    for name in (settings.chat_template, *(entry.own.get("chat_template") for entry in settings.models)):
+        if name:  # a bad template is reported before any model is downloaded
+            Template(named_format(name).template, {})
     with collector_paused():
         running = RunningService(settings)
-    with listener, closing(running):
-        service = running.service
-        config = uvicorn_config(service)
+    with closing(running):
         # Later collections skip all that start-up made, or each would pause every stream.
         release_memory()
         gc.freeze()
-        with port_errors(settings):
-            listener.listen(config.backlog)
-        print(banner(service, listener.getsockname()[1]), flush=True)
-        warn_if_open(settings)
-        DrainingServer(config, service.models, settings.drain_seconds).run([listener])
+        yield running.service
     if running.stuck:
         os._exit(0)  # the interpreter would wait for the stuck step or load, or crash under it
 

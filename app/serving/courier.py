@@ -7,6 +7,7 @@ its tokens a few at a time, in one write.
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 
 # A write takes about an eighth of this, which bounds the share of the time that goes on writes.
@@ -24,8 +25,9 @@ class Courier:
         self._is_round_scheduled = False
 
     def call_now(self, callback: Callable[[], None]) -> None:
-        """Any thread may call this."""
-        self._loop.call_soon_threadsafe(callback)
+        """Any thread may call this. An engine's last events may come after the event loop has closed."""
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(callback)
 
     def call_in_next_round(self, callback: Callable[[], None]) -> None:
         """Any thread may call this."""

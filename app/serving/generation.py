@@ -43,6 +43,8 @@ class Generation:
         self._awaits_round = False
         self._has_begun = False
         self._job = engine.submit(request, self._post)
+        if not self._unfinished_choices:  # a retriever that found nothing may still ask to rerank it
+            self._end("completed")
 
     def cancel(self) -> None:
         self._end("cancelled")

@@ -1,32 +1,53 @@
-"""Loads the models, keeps them current, and stops them: the same for the command and for Ray Serve."""
+"""Starts the models and stops them: the same for the commands and for Ray Serve."""
 
 from contextlib import ExitStack
 
 from app.config.settings import Settings
-from app.serving.reloader import Reloader
+from app.serving.catalog import plan_models
+from app.serving.keeper import Keeper
 from app.serving.service import Service
-from engine import CheckpointWatch, load_engine
+from engine import CheckpointWatch, LoadError, SharedMemory, load_engine
 
 
 class RunningService:
     def __init__(self, settings: Settings) -> None:
-        watch = CheckpointWatch(settings) if settings.watch else None
+        first, others = plan_models(settings)
+        watches = watches_for([first, *(each.settings for each in others)])
+        memory = None
+        if others or settings.memory_mb:
+            generators = 1 + sum(each.task == "generate" for each in others)
+            memory = SharedMemory(settings.memory_mb, generators, self._unload_one)
         with ExitStack() as on_failure:
-            self.service = Service(settings, on_failure.enter_context(load_engine(settings)))
+            self.service = Service(first, on_failure.enter_context(load_engine(first, memory=memory)), others)
             on_failure.pop_all()
-        self._reloader = Reloader(self.service, watch) if watch else None
-        if self._reloader:
-            self._reloader.start()
+        self._keeper = Keeper(self.service, memory, watches)
+        self._keeper.start()
 
     @property
     def stuck(self) -> bool:
         """It has been closed, but a step or a load has not returned."""
-        is_loading = self._reloader is not None and self._reloader.busy
-        return is_loading or any(engine.stuck for engine in self.service.models.engines())
+        return self._keeper.busy or any(engine.stuck for engine in self.service.models.engines())
 
     def close(self) -> None:
         self.service.models.drain()
-        if self._reloader:
-            self._reloader.stop()
+        self._keeper.stop()
         for engine in self.service.models.engines():
             engine.__exit__()
+
+    def _unload_one(self, device: str) -> bool:
+        return self._keeper.unload_least_recently_used(device)
+
+
+def watches_for(models: list[Settings]) -> list[CheckpointWatch | None]:
+    """--watch passes over the models on the hub, unless that leaves it nothing to follow."""
+    watches: list[CheckpointWatch | None] = []
+    errors = []
+    for settings in models:
+        try:
+            watches.append(CheckpointWatch(settings) if settings.watch else None)
+        except LoadError as error:
+            watches.append(None)
+            errors.append(error)
+    if errors and not any(watches):
+        raise errors[0]
+    return watches

@@ -13,6 +13,9 @@ BYTES_PER_PROMPT_TOKEN = 56  # an int, and its place in the request, the sequenc
 CHOICE_BYTES = 4 << 10
 BYTES_PER_REPLY_TOKEN = 200  # while an unstreamed reply is gathered
 BYTES_PER_LOGPROB = 160  # for each alternative: as the engine's objects, or as JSON and one copy of it
+BYTES_PER_FLOAT = 50  # of an embedding, as JSON and one copy of it
+BYTES_PER_BASE64_FLOAT = 16
+BYTES_PER_TOKENISED_BYTE = 200  # while a text of any length is tokenised whole
 
 # Large requests together get three quarters of the budget, so that they never keep small ones out.
 LARGE_SHARE = 3 / 4

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
@@ -29,11 +29,28 @@ class Metrics:
         ProcessCollector(registry=self._registry)
         self._histograms: dict[str, Histogram] = {}
         self._counters: dict[str, Counter] = {}
+        about = "Whether the model is in memory."
+        self._loaded = Gauge("model_loaded", about, ["model"], "rushlight", registry=self._registry)
         self.inter_token = InterTokenCollector()
         self._registry.register(self.inter_token)
 
     def report_loads(self, by_model: Callable[[], Mapping[str, Load]]) -> None:
         self._registry.register(EngineCollector(by_model))
+
+    def report_loaded(self, model: str, is_loaded: Callable[[], bool]) -> None:
+        self._loaded.labels(model).set_function(is_loaded)
+
+    def model_loads(self, model: str) -> dict[str, Counter]:
+        """By outcome."""
+        about = "Attempts to load a model, by how they ended."
+        outcomes = ("loaded", "failed")
+        return {each: self.counter("model_loads", about, model=model, outcome=each) for each in outcomes}
+
+    def model_unloads(self, model: str) -> dict[str, Counter]:
+        """By reason."""
+        about = "Times that a model was unloaded, by the reason."
+        reasons = ("idle", "memory")
+        return {each: self.counter("model_unloads", about, model=model, reason=each) for each in reasons}
 
     def reloads(self, model: str) -> dict[str, Counter]:
         """By outcome."""
@@ -83,7 +100,7 @@ class ModelMetrics:
         self.accepted_tokens = counter("accepted_draft_tokens", "Draft tokens that were accepted.")
         self.rejected_tokens = counter("rejected_draft_tokens", "Draft tokens that were rejected.")
         self.requests = {
-            outcome: counter("requests", "Requests to generate, by how they ended.", outcome=outcome)
+            outcome: counter("requests", "Requests to run a model, by how they ended.", outcome=outcome)
             for outcome in OUTCOMES
         }
 
@@ -99,7 +116,7 @@ class EngineCollector(Collector):
             return GaugeMetricFamily(f"rushlight_{name}", about, labels=["model"])
 
         running = gauge("requests_running", "Requests in the batch.")
-        waiting = gauge("requests_waiting", "Requests that are queued or preempted.")
+        waiting = gauge("requests_waiting", "Requests that are queued, preempted or waiting for a load.")
         usage = gauge("kv_cache_usage_ratio", "The share of the KV cache that running requests hold.")
         preemptions = CounterMetricFamily(
             "rushlight_preemptions", "Sequences preempted for lack of KV cache.", labels=["model"]

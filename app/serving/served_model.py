@@ -1,6 +1,5 @@
-"""One model as it is served: its engine, its names, its defaults and its chat format."""
+"""A model that generates, as it is served: its engine, its defaults and its chat format."""
 
-import time
 from contextlib import suppress
 
 from app.chat.processor import ChatProcessor
@@ -8,21 +7,15 @@ from app.chat.prompt.formats import chat_format
 from app.chat.prompt.prompter import Prompter
 from app.config.settings import Settings
 from app.errors import InvalidInput, StartupError
-from app.serving.metrics import Metrics, ModelMetrics
 from app.serving.sampling import overridden
 from engine import Engine, PromptTooLong, QueueFull, Request, Sampling, UnknownCharacter
 
 
 class ServedModel:
-    def __init__(
-        self, engine: Engine, adapter: int, names: tuple[str, ...], settings: Settings, metrics: Metrics
-    ) -> None:
+    def __init__(self, engine: Engine, adapter: int, settings: Settings) -> None:
         self.engine = engine
         self.adapter = adapter  # its index among the engine's models
         self.model = model = engine.models[adapter]
-        self.names = names
-        self.created = int(time.time())
-        self.metrics = ModelMetrics(metrics, names[0])
         self.sampling = overridden(model.sampling, settings, list(settings.stop))
         self.system_prompt = settings.system_prompt
         self.truncates = settings.overflow == "truncate"

@@ -1,27 +1,31 @@
 """What the whole process shares, whichever model a request names."""
 
-from pathlib import Path
-
-from platformdirs import user_data_path
+from collections.abc import Sequence
 
 from app.config.settings import Settings
 from app.history.database import Database
+from app.serving.catalog import PlannedModel, check_names
 from app.serving.deployment import Deployment
 from app.serving.memory import MemoryBudget
 from app.serving.metrics import Metrics
 from app.serving.registry import ModelRegistry
+from app.serving.slot import Slot
 from app.serving.workers import Workers
 from engine import Engine
 
 
 class Service:
-    def __init__(self, settings: Settings, engine: Engine) -> None:
+    def __init__(self, settings: Settings, engine: Engine, others: Sequence[PlannedModel] = ()) -> None:
+        """`settings` and `engine` are the first model's. The `others` are not loaded yet."""
         self.settings = settings
         self.metrics = Metrics()
         self.workers = Workers()
         self.memory = MemoryBudget()
-        self.models = ModelRegistry(Deployment(engine, settings, self.metrics))
+        names = [model.name for model in engine.models]
+        planned = [PlannedModel.of(settings, names, engine.model.task, engine.model.revision), *others]
+        check_names(planned)
+        self.models = ModelRegistry([Slot(each, self.metrics) for each in planned])
+        self.models.slots[0].switch_to(Deployment(engine, settings))
         self.metrics.report_loads(self.models.loads)
-        folder = Path(settings.data_dir).expanduser() if settings.data_dir else user_data_path("rushlight")
-        self.database = Database(folder, settings.retention_days)
+        self.database = Database(settings.data_folder, settings.retention_days)
         self.database.check()

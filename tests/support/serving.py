@@ -7,14 +7,16 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from app.config.settings import Settings
+from app.config.sources import configure
 from app.process.server import uvicorn_config
 from app.process.shutdown import DrainingServer
+from app.serving.lifetime import RunningService
 from app.serving.service import Service
 
 CHAT = "/v1/chat/completions"
@@ -91,6 +93,15 @@ class Client(httpx.Client):
 def serving(engine, settings=None, **changes):
     service = Service(settings or Settings(**changes), engine)
     with engine, running_server(service) as client:
+        yield client
+
+
+@contextmanager
+def serving_models(*names, **flags):
+    """As the command would serve them, but in this process. The client has the registry as `models`."""
+    running = RunningService(configure({"models": list(map(str, names)), "device": "cpu"} | flags, {}))
+    with closing(running), running_server(running.service) as client:
+        client.models = running.service.models
         yield client
 
 

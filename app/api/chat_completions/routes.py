@@ -28,7 +28,7 @@ router = Router(openai_errors(FIELDS))
     request=ChatRequest,
     response=ChatCompletion,
     chunk=ChatChunk,
-    generates=True,
+    runs_model=True,
 )
 async def create_chat_completion(context: Context) -> ASGIApp:
     """Reply to a conversation."""

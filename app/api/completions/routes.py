@@ -21,7 +21,7 @@ router = Router(openai_errors({Subject.PROMPT: "prompt", Subject.SCHEMA: "respon
     request=CompletionRequest,
     response=Completion,
     chunk=Completion,
-    generates=True,
+    runs_model=True,
 )
 async def create_completion(context: Context) -> ASGIApp:
     """Continue or score a text."""

@@ -24,7 +24,7 @@ router = Router(ERRORS)
     request=MessagesRequest,
     response=MessagesReply,
     chunk=MessagesEvent,
-    generates=True,
+    runs_model=True,
 )
 async def create_message(context: Context) -> ASGIApp:
     """Reply to a conversation, in Anthropic's protocol."""
@@ -40,11 +40,12 @@ async def create_message(context: Context) -> ASGIApp:
 async def count_message_tokens(context: Context) -> MessagesTokenCount:
     """Count the tokens of the prompt that a request for a message would make."""
     body = await context.body(MessagesRequest)
-    tokens = await context.prepare(count_tokens, body, context.lease(body.model).served)
+    lease = await context.lease(body.model, "generate")
+    tokens = await context.prepare(count_tokens, body, lease.served)
     context.report_ignored_tools(ignored_tools(body))
     return MessagesTokenCount(tokens)
 
 
 def count_tokens(body: MessagesRequest, served: ServedModel) -> int:
     # Clients count to learn whether a conversation still fits, so it is never truncated.
-    return served.chat.count_tokens(replace(chat_input(body, served), truncates=False))
+    return len(served.chat.prompt_tokens(replace(chat_input(body, served), truncates=False)))

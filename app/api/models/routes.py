@@ -10,7 +10,7 @@ from app.api.models.structs import DefaultSampling, ModelCard, ModelList, ModelL
 from app.api.openai.errors import openai_errors
 from app.http.context import Context
 from app.http.routing import Router
-from app.serving.served_model import ServedModel
+from app.serving.registry import ModelRegistry
 
 router = Router(openai_errors())
 
@@ -19,36 +19,41 @@ router = Router(openai_errors())
 async def list_models(context: Context) -> ModelList:
     """List the names of the served models."""
     models = context.service.models
-    cards = [card(served, name, models.default) for served in models for name in served.names]
+    cards = [card(name, models) for listing in models for name in listing.names]
     if context.query(ModelListQuery).client_version is None:
         return ModelList(cards)
-    return ModelList(cards, [catalog_entry(each.id, each.context_length) for each in cards])
+    windows = {each.id: each.context_length for each in cards if each.task == "generate"}
+    return ModelList(cards, [catalog_entry(name, window) for name, window in windows.items() if window])
 
 
 @router.route("GET", "/v1/models/{model:path}", response=ModelCard)
 async def retrieve_model(model: FromPath[str], context: Context) -> ModelCard:
     """Describe a served model."""
-    name = model.removeprefix("/")
-    return card(context.service.models.find(name), name, context.service.models.default)
+    return card(model.removeprefix("/"), context.service.models)
 
 
-def card(served: ServedModel, name: str, first: ServedModel) -> ModelCard:
-    parent = served.model.base
-    if parent and not first.model.base:
-        parent = first.names[0]  # the base is served too, perhaps under another name
+def card(name: str, models: ModelRegistry) -> ModelCard:
+    listing = models.find(name)
+    slot, facts = models.slot_of(listing), listing.facts
+    parent = facts.base
+    if listing.adapter and not slot.listings[0].facts.base:
+        parent = slot.name  # the base is served too, perhaps under another name
     return ModelCard(
         id=name,
-        created=served.created,
+        created=facts.created,
         owned_by="rushlight",
-        context_length=served.model.context,
-        parameters=served.model.parameters,
-        precision=served.model.precision,
-        default_sampling=msgspec.convert(served.sampling, DefaultSampling, from_attributes=True),
-        default_system_prompt=served.system_prompt,
-        reversed_words=served.prompter.format.reversed_words,
-        step=served.model.step,
+        task=listing.task,
+        status=slot.status,
+        context_length=facts.context,
+        parameters=facts.parameters,
+        precision=facts.precision,
+        dimensions=facts.dimensions,
+        default_sampling=msgspec.convert(facts.sampling, DefaultSampling | None, from_attributes=True),
+        default_system_prompt=facts.system_prompt,
+        reversed_words=facts.reversed_words,
+        step=facts.step,
         parent=parent,
         display_name=name,
-        created_at=datetime.fromtimestamp(served.created, UTC).isoformat(),
-        max_input_tokens=served.model.context,
+        created_at=datetime.fromtimestamp(facts.created, UTC).isoformat(),
+        max_input_tokens=facts.context,
     )

@@ -5,6 +5,8 @@ from typing import Literal
 from msgspec import UNSET, Struct, UnsetType
 
 from app.api.models.codex_catalog import CatalogEntry
+from app.serving.slot import Status
+from engine import Task
 
 
 class DefaultSampling(Struct):
@@ -22,13 +24,18 @@ class DefaultSampling(Struct):
 
 
 class ModelCard(Struct, tag_field="object", tag="model"):
+    """What only a load can show is null until the model has first been loaded."""
+
     id: str
     created: int
     owned_by: str
-    context_length: int
-    parameters: int
-    precision: str
-    default_sampling: DefaultSampling
+    task: Task
+    status: Status
+    context_length: int | None
+    parameters: int | None
+    precision: str | None
+    dimensions: int | None  # of an embedding
+    default_sampling: DefaultSampling | None
     default_system_prompt: str | None
     reversed_words: bool  # replies come last word first
     step: int | None  # the training step at which the weights were saved, if their files say
@@ -36,7 +43,7 @@ class ModelCard(Struct, tag_field="object", tag="model"):
     # Anthropic's clients read these.
     display_name: str
     created_at: str
-    max_input_tokens: int
+    max_input_tokens: int | None
     type: Literal["model"] = "model"
     lifecycle: Literal["active"] = "active"
 

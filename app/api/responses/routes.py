@@ -33,7 +33,7 @@ router = Router(openai_errors(FIELDS))
 
 
 @router.route(
-    "POST", "/v1/responses", request=ResponseRequest, response=Response, chunk=ResponseEvent, generates=True
+    "POST", "/v1/responses", request=ResponseRequest, response=Response, chunk=ResponseEvent, runs_model=True
 )
 async def create_response(context: Context) -> ASGIApp:
     """Reply to items, and store the reply."""

@@ -27,7 +27,7 @@ from app.chat.tools.schemas import Schema
 from app.errors import refuse_unsupported, required, unsupported
 from app.history.store import Past
 from app.ids import new_id
-from app.serving.registry import Lease
+from app.serving.lease import Lease
 from app.serving.served_model import ServedModel
 
 # Open models have no setting for verbosity, so they are asked in words.

@@ -55,6 +55,7 @@ class Prompter:
         variables: Mapping[str, Any] | None = None,
         continues: bool = False,
         toolbox: Toolbox = NO_TOOLS,
+        opens_reply: bool = True,
     ) -> list[int]:
         if continues and (messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]):
             message = "To be continued, the last message must be the assistant's text."
@@ -75,7 +76,7 @@ class Prompter:
         messages = list(map(self._with_calculator_markers, messages))
         try:
             forms = forms_for(dialect, messages, tools, toolbox.required)
-            text = render_fitted(Renderer(dialect, tools, guarded_variables), forms, continues)
+            text = render_fitted(Renderer(dialect, tools, guarded_variables), forms, continues, opens_reply)
         except TemplateRefusal as error:
             message = f"The model's chat template refuses the messages: {error}"
             raise InvalidInput(message, Subject.PROMPT) from None
@@ -132,10 +133,12 @@ class Prompter:
                 raise PromptTooLong(estimate, self._context)
 
 
-def render_fitted(render: Renderer, forms: Iterable[list[Message]], continues: bool) -> str:
-    messages = fit_turns(forms, lambda form: render(form, opens_reply=not continues))
+def render_fitted(
+    render: Renderer, forms: Iterable[list[Message]], continues: bool, opens_reply: bool
+) -> str:
+    messages = fit_turns(forms, lambda form: render(form, opens_reply=opens_reply and not continues))
     if not continues:
-        return render(messages, opens_reply=True)
+        return render(messages, opens_reply=opens_reply)
     # The space after the mark shows whether the template trims the end of a message.
     marked = messages[-1] | {"content": f"{messages[-1]['content']}{CUT} "}
     text, _, rest = render([*messages[:-1], marked], opens_reply=False).partition(CUT)

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from app.cli import rushlight
+from app.config.model_settings import first_model, further_model
 from app.config.sources import SETTINGS, configure
 from app.errors import StartupError
 
@@ -31,6 +32,11 @@ def test_flags_beat_the_environment_which_beats_the_file(tmp_path, monkeypatch):
         ({}, {}, b"max-batch = 1\nmax_batch = 2", "max_batch is set twice"),
         ({}, {}, b'data_dir = "~nobody-at-all/x"', "--data-dir"),
         ({}, {}, b'model = "a\\u0000"', "--model"),
+        ({}, {}, b"[models.a]\nport = 1", "port is for the whole server"),
+        ({}, {}, b"[models.a]\ntop_q = 1", r"top_q in \[models.a\].*Did you mean top_"),
+        ({}, {}, b"[models.qwen2.5]\ntop_p = 1", "in quotes"),
+        ({}, {}, b"[models]\na = 1", "should be a named table"),
+        ({}, {}, b"[[models]]\nmodel = 'a'", "Bad value for models"),
         ({}, {}, b"port = ", "not valid TOML"),
         ({}, {}, "port = 1".encode("utf-16"), "not UTF-8"),
     ],
@@ -66,8 +72,27 @@ def test_adapters_and_watch_from_every_source(tmp_path, monkeypatch):
     for line in (["base"], ["base", "a", "b", "--adapter", "c", "--no-watch"]):
         rushlight(["serve", *line, "--config", str(tmp_path / "a.toml")], standalone_mode=False)
     assert (served[0].adapter, served[0].watch) == ((str(tmp_path / "sql"), "owner/poems"), True)
-    assert (served[1].model, served[1].adapter, served[1].watch) == ("base", ("a", "b", "c"), False)
+    assert (served[1].model, served[1].adapter, served[1].watch) == ("base", ("c",), False)
+    assert [entry.own["model"] for entry in served[1].models] == ["base", "a", "b"]
     assert configure({}, {"RUSHLIGHT_WATCH": "1"}).watch
+
+
+def test_tables_follow_the_named_models_and_inherit_only_what_models_share(tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "a.toml").write_text(
+        'tokenizer = "gpt2"\ntop_k = 5\n[models.mine]\nmodel = "run"\ntop_k = 9\n[models."owner/repo"]'
+    )
+
+    def models(**flags):
+        settings = configure(flags, {}, str(tmp_path / "a.toml"))
+        each = [first_model(settings), *(further_model(settings, entry) for entry in settings.models[1:])]
+        return [(Path(own.model).name, own.served_name, own.tokenizer, own.top_k) for own in each]
+
+    mine, other = ("run", ("mine",), None, 9), ("repo", ("owner/repo",), None, 5)
+    assert models() == [("run", ("mine",), "gpt2", 9), other]
+    assert models(model="a", models=["b"]) == [("a", (), "gpt2", 5), ("b", (), None, 5), mine, other]
+    assert models(model="owner/repo") == [("repo", ("owner/repo",), "gpt2", 5), mine]
+    assert configure({}, {}, str(tmp_path / "a.toml")).models[0].own["model"] == str(tmp_path / "run")
 
 
 def test_the_example_file_is_valid():

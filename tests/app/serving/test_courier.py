@@ -54,3 +54,10 @@ def test_a_first_and_a_last_token_never_wait_for_a_round(tiny, monkeypatch):
         assert b'finish_reason":"length' not in read_until(link, b'"role":"assistant"')
         gate.let()
         assert b'finish_reason":"length' in read_until(link, b"[DONE]")
+
+
+def test_an_event_that_comes_after_the_loop_has_closed_is_dropped():
+    loop, calls = asyncio.new_event_loop(), []
+    loop.close()
+    Courier(loop).call_now(lambda: calls.append("late"))
+    assert calls == []

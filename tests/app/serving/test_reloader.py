@@ -6,14 +6,13 @@ import shutil
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
 
 import psutil
 import pytest
 import torch
 
 from app.config.settings import Settings
-from app.serving import reloader
+from app.serving import keeper, reloader
 from app.serving.lifetime import RunningService
 from engine import LoadError
 from tests.support import nanochat
@@ -21,7 +20,7 @@ from tests.support.adapters import save_adapter
 from tests.support.checkpoints import own_class, save_checkpoint
 from tests.support.home_made import Config, NanoGpt
 from tests.support.models import engine_for, perturbed, random_model, save_model
-from tests.support.serving import command, eventually, running_server, serving
+from tests.support.serving import command, eventually, serving, serving_models
 
 pytestmark = pytest.mark.slow
 LONG = "the value of " * 20
@@ -29,7 +28,7 @@ LONG = "the value of " * 20
 
 @pytest.fixture(autouse=True)
 def quick_polls(monkeypatch):
-    monkeypatch.setattr(reloader, "POLL_SECONDS", 0.02)
+    monkeypatch.setattr(keeper, "POLL_SECONDS", 0.02)
 
 
 def save_version(folder, number, **shape):
@@ -59,12 +58,8 @@ def overwrite(model, version):
     shutil.copyfile(version[0] / "model.safetensors", model / "model.safetensors")
 
 
-@contextmanager
 def watching(model, **settings):
-    running = RunningService(Settings(model=str(model), watch=True, device="cpu", **settings))
-    with closing(running), running_server(running.service) as client:
-        client.models = running.service.models
-        yield client
+    return serving_models(model, watch=True, **settings)
 
 
 def reloads(client, outcome="loaded"):
@@ -73,7 +68,7 @@ def reloads(client, outcome="loaded"):
 
 def hold_steps(client):
     """Returns the event that lets the current engine go on, and a weak reference to its runner."""
-    runner = client.models.current.engine._loop._runner
+    runner = client.models.slots[0].current.engine._loop._runner
     released, forward = threading.Event(), runner.forward
     runner.forward = lambda spans: released.wait(30) and forward(spans)
     return released, weakref.ref(runner)
@@ -166,7 +161,7 @@ def test_a_users_class_is_reloaded_and_freed(tmp_path):
     checkpoint = save_checkpoint(tmp_path, perturbed(NanoGpt(Config())))
     with watching(checkpoint, model_class=own_class("LastOnly")) as client:
         before = client.text()
-        old_runner = weakref.ref(client.models.current.engine._loop._runner)
+        old_runner = weakref.ref(client.models.slots[0].current.engine._loop._runner)
         save_checkpoint(tmp_path, perturbed(NanoGpt(Config())))
         eventually(lambda: client.text() != before)
         eventually(lambda: old_runner() is None)
@@ -178,7 +173,9 @@ def test_the_disk_cache_keeps_versions_apart_within_one_limit(model, versions, t
         for count, (version, is_cached) in enumerate([(0, False), (1, False), (0, True)]):
             if count:
                 overwrite(model, versions[version])
-                eventually(lambda count=count: reloads(client) == count and not client.models.retiring)
+                eventually(
+                    lambda count=count: reloads(client) == count and not client.models.slots[0].retiring
+                )
             reply = client.reply(LONG)
             assert reply["choices"][0]["message"]["content"] == versions[version][1]
             assert bool(reply["usage"]["prompt_tokens_details"]["cached_tokens"]) == is_cached

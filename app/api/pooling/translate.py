@@ -1,0 +1,135 @@
+"""Translates a request to embed or to rerank into a request for the engine."""
+
+import logging
+from functools import cache
+
+from app import limits
+from app.api.pooling.structs import EmbeddingRequest, PoolingRequest, RerankRequest
+from app.errors import ApiError, refuse_unsupported, required
+from app.serving import memory
+from app.serving.lease import Lease
+from app.serving.memory import Allowance
+from engine import Model, PromptTooLong, Request
+
+log = logging.getLogger("rushlight")
+SEND_FEWER = "Send fewer inputs at once."
+LANGCHAIN_ADVICE = (
+    "LangChain's OpenAIEmbeddings sends the ids of OpenAI's tokenizer, unless it is given "
+    "check_embedding_ctx_length=False."
+)
+
+
+def embedding_request(body: EmbeddingRequest, lease: Lease, allowance: Allowance) -> Request:
+    model, inputs = lease.model, inputs_of(body)
+    assert model.framing
+    if (body.dimensions or 0) > model.dimensions:
+        message = f"'dimensions' may be at most {model.dimensions} for this model."
+        raise ApiError(message, param="dimensions", code="invalid_value")
+    per_value = memory.BYTES_PER_BASE64_FLOAT if body.encoding_format == "base64" else memory.BYTES_PER_FLOAT
+    allowance.charge(len(inputs) * (body.dimensions or model.dimensions) * per_value, SEND_FEWER)
+
+    limit = token_limit(body, lease)
+    prompts = []
+    for index, given in enumerate(inputs):
+        try:
+            if isinstance(given, str):
+                tokens = model.framing.single(given, limit).tokens
+            else:
+                tokens = checked_ids(given, model, limit)
+        except PromptTooLong as error:
+            raise too_long(f"Input {index}", "input", error) from None
+        if not given or not tokens:
+            raise ApiError(f"Input {index} is empty. Leave it out.", param="input", code="invalid_value")
+        allowance.charge(len(tokens) * memory.BYTES_PER_PROMPT_TOKEN, SEND_FEWER)
+        prompts.append(tokens)
+    return Request(prompts=prompts, dimensions=body.dimensions)
+
+
+def rerank_request(body: RerankRequest, documents: list[str], lease: Lease, allowance: Allowance) -> Request:
+    assert lease.model.framing
+    refuse_unsupported({"rank_fields": body.rank_fields not in (None, [], ["text"])})
+    limit = token_limit(body, lease)
+    if limit is None and body.max_tokens_per_doc:
+        limit = lease.model.context
+    prompts: list[list[int]] = []
+    second_segments = []
+    try:
+        for pair in lease.model.framing.pairs(body.query, documents, limit, body.max_tokens_per_doc):
+            allowance.charge(len(pair.tokens) * memory.BYTES_PER_PROMPT_TOKEN, SEND_FEWER)
+            prompts.append(pair.tokens)
+            second_segments.append(pair.second_segment)
+    except PromptTooLong as error:
+        raise too_long(f"Document {len(prompts)}, with the query,", "documents", error) from None
+    if not all(prompts):
+        raise ApiError("The query has no tokens. Send some text.", param="query", code="invalid_value")
+    return Request(prompts=prompts, second_segments=second_segments)
+
+
+def inputs_of(body: EmbeddingRequest) -> list[str | list[int]]:
+    if isinstance(body.input, str):
+        return [body.input]
+    token_ids = [each for each in body.input if isinstance(each, int)]
+    whole_inputs = [each for each in body.input if not isinstance(each, int)]
+    if token_ids and whole_inputs:
+        message = "'input' mixes token ids with whole inputs. Put each input's ids in a list of their own."
+        raise ApiError(message, param="input", code="invalid_value")
+    if len(whole_inputs) > limits.INPUTS:
+        message = f"'input' may hold at most {limits.INPUTS} inputs. {SEND_FEWER}"
+        raise ApiError(message, param="input", code="invalid_value")
+    return whole_inputs or [token_ids]
+
+
+def documents_of(body: RerankRequest) -> list[str]:
+    documents = body.texts if body.documents is None else body.documents
+    if documents is None:
+        raise required("documents")
+    return [each if isinstance(each, str) else each.text for each in documents]
+
+
+def token_limit(body: PoolingRequest, lease: Lease) -> int | None:
+    """The length that inputs are cut to. None if one that is too long is refused."""
+    refuse_unsupported(
+        {
+            "add_special_tokens": body.add_special_tokens is False,
+            "truncation_side": body.truncation_side == "left",
+            "prompt_name": body.prompt_name,
+        }
+    )
+    context = lease.model.context
+    if asked := body.truncate_prompt_tokens:
+        return context if asked == -1 else min(asked, context)
+    truncates = lease.settings.overflow == "truncate" if body.truncate is None else body.truncate
+    return context if truncates else None
+
+
+def checked_ids(ids: list[int], model: Model, limit: int | None) -> list[int]:
+    """Token ids are read as they are, markers and all."""
+    if any(token not in range(model.size) for token in (min(ids, default=0), max(ids, default=0))):
+        message = f"The token ids in 'input' must be from 0 to {model.size - 1}. {LANGCHAIN_ADVICE}"
+        raise ApiError(message, param="input", code="invalid_value")
+    if ids and ids[: len(model.tokenizer.start)] != model.tokenizer.start:
+        warn_of_foreign_ids(model.name)
+    if limit is None and len(ids) > model.context:
+        raise PromptTooLong(len(ids), model.context)
+    if limit is None or len(ids) <= limit:
+        return ids
+    end = list(model.tokenizer.end)
+    kept_end = end if ids[len(ids) - len(end) :] == end and len(end) < limit else []
+    return ids[: limit - len(kept_end)] + kept_end
+
+
+@cache
+def warn_of_foreign_ids(model: str) -> None:
+    """Another tokenizer's ids may all be within the vocabulary, and then nothing else gives them away."""
+    log.warning(
+        "Token ids for %s lack its start token, so they may be another's. %s", model, LANGCHAIN_ADVICE
+    )
+
+
+def too_long(what: str, param: str, error: PromptTooLong) -> ApiError:
+    message = (
+        f"{what} is too long: at least {error.tokens} tokens. This model's maximum context length is "
+        f"{error.context} tokens. Shorten it, or have it cut: send 'truncate_prompt_tokens': -1, or start "
+        "the server with --overflow truncate."
+    )
+    return ApiError(message, param=param, code="context_length_exceeded")

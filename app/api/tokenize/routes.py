@@ -1,0 +1,89 @@
+"""The routes that show a text's tokens, and the exact prompt that a conversation makes."""
+
+from dataclasses import replace
+
+import msgspec
+
+from app.api.chat_completions.routes import FIELDS
+from app.api.chat_completions.translate import chat_input
+from app.api.openai.errors import openai_errors
+from app.api.tokenize.structs import Detokenized, DetokenizeRequest, Piece, Tokenized, TokenizeRequest
+from app.errors import ApiError
+from app.http.context import Context
+from app.http.routing import Router
+from app.serving import memory
+from app.serving.lease import Lease
+from app.serving.memory import Allowance
+from engine import Model
+
+SEND_LESS = "Send the text in parts."
+router = Router(openai_errors(FIELDS))
+
+
+@router.route("POST", "/tokenize", request=TokenizeRequest, response=Tokenized)
+async def tokenize(context: Context) -> bytes:
+    """Tokenise a text, or the prompt that messages and tools make."""
+    body = await context.body(TokenizeRequest)
+    if [bool(body.messages), body.prompt is not None, body.content is not None].count(True) != 1:
+        message = "Send one of 'prompt', 'content' and 'messages'."
+        raise ApiError(message, param="prompt", code="missing_required_parameter")
+    lease = await context.lease(body.model, "generate" if body.messages else None)
+    return await context.prepare(lambda: msgspec.json.encode(tokenized(body, lease, context.allowance)))
+
+
+@router.route("POST", "/detokenize", request=DetokenizeRequest, response=Detokenized)
+async def detokenize(context: Context) -> Detokenized:
+    """Spell tokens out, control tokens too."""
+    body = await context.body(DetokenizeRequest)
+    lease = await context.lease(body.model, task=None)
+    context.allowance.charge(len(body.tokens) * memory.BYTES_PER_REPLY_TOKEN, "Send fewer tokens.")
+    text = await context.prepare(text_of, body.tokens, lease.model)
+    return Detokenized(prompt=text, content=text)
+
+
+def tokenized(body: TokenizeRequest, lease: Lease, allowance: Allowance) -> Tokenized:
+    if body.messages:
+        chat = replace(chat_input(body, lease.served), opens_reply=body.add_generation_prompt is not False)
+        tokens = lease.served.chat.prompt_tokens(chat)
+    else:
+        text = body.prompt or body.content or ""
+        allowance.charge(len(text.encode()) * memory.BYTES_PER_TOKENISED_BYTE, SEND_LESS)
+        tokens = tokens_of(text, body, lease.model)
+
+    reply = Tokenized(len(tokens), lease.model.context, list(tokens))
+    if body.return_token_strs or body.with_pieces:
+        allowance.charge(len(tokens) * memory.BYTES_PER_REPLY_TOKEN, SEND_LESS)
+        spellings = list(lease.model.tokenizer.prompt_bytes(tokens))
+        if body.return_token_strs:
+            reply.token_strs = [spelt.decode(errors="backslashreplace") for spelt in spellings]
+        if body.with_pieces:
+            reply.tokens = list(map(piece_of, tokens, spellings))
+    return reply
+
+
+def tokens_of(text: str, body: TokenizeRequest, model: Model) -> list[int]:
+    """With its special tokens, a text gets what /v1/completions or /v1/embeddings would make of it."""
+    tokenizer = model.tokenizer
+    asked = body.add_special if body.add_special_tokens is None else body.add_special_tokens
+    adds_special = body.prompt is not None if asked is None else asked
+    if model.framing and not body.parse_special:
+        return model.framing.whole(text) if adds_special else model.framing.encode(text)
+    tokens = tokenizer.encode_plain(text) if body.parse_special is False else tokenizer.encode(text)
+    if not adds_special:
+        return tokens
+    start = [] if tokens[: len(tokenizer.start)] == tokenizer.start else tokenizer.start
+    return [*start, *tokens, *(tokenizer.end if model.framing else ())]
+
+
+def piece_of(token: int, spelt: bytes) -> Piece:
+    try:
+        return Piece(token, spelt.decode())
+    except UnicodeDecodeError:
+        return Piece(token, list(spelt))
+
+
+def text_of(tokens: list[int], model: Model) -> str:
+    if tokens and (min(tokens) < 0 or max(tokens) >= model.size):
+        message = f"The token ids in 'tokens' must be from 0 to {model.size - 1}."
+        raise ApiError(message, param="tokens", code="invalid_value")
+    return b"".join(model.tokenizer.prompt_bytes(tokens)).decode(errors="replace")

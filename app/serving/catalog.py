@@ -1,0 +1,66 @@
+"""Settles at start-up which models are served, and under which names. A request can name no others."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from app.config.model_settings import first_model, further_model
+from app.config.settings import ModelEntry, Settings
+from app.errors import StartupError
+from engine import Task, is_adapter, survey
+
+Names = tuple[str, ...]
+
+
+class PlannedModel(NamedTuple):
+    """A model and its adapters, whose files have been found."""
+
+    settings: Settings
+    names: list[Names]  # of the model, and then of each adapter
+    task: Task
+
+    @classmethod
+    def of(cls, settings: Settings, names: Sequence[str], task: Task, revision: str | None) -> "PlannedModel":
+        """The hub's commit is pinned, or a model that loads again could change under its users."""
+        served = [settings.served_name or (names[0],), *((name,) for name in names[1:])]
+        return cls(replace(settings, revision=revision), served, task)
+
+
+def plan_models(settings: Settings) -> tuple[Settings, list[PlannedModel]]:
+    """Returns the first model's settings, and the other models. Their files are downloaded now."""
+    first = first_model(settings)
+    others: list[PlannedModel] = []
+    for entry in settings.models[1:]:
+        name = entry.own["model"]
+        if entry.is_table or not is_adapter(name):
+            others.append(plan_further(settings, entry))
+        elif bases := [index for index, each in enumerate(others) if each.task == "generate"]:
+            others[bases[-1]] = plan(with_adapter(others[bases[-1]].settings, name))
+        else:
+            first = with_adapter(first, name)
+    return first, others
+
+
+def plan(settings: Settings) -> PlannedModel:
+    return PlannedModel.of(settings, *survey(settings))
+
+
+def plan_further(settings: Settings, entry: ModelEntry) -> PlannedModel:
+    found = survey(further_model(settings, entry))
+    return PlannedModel.of(further_model(settings, entry, generates=found.task == "generate"), *found)
+
+
+def with_adapter(settings: Settings, name: str) -> Settings:
+    return replace(settings, adapter=(*settings.adapter, name))
+
+
+def check_names(models: Iterable[PlannedModel]) -> None:
+    counts = Counter(name for model in models for own in model.names for name in set(own))
+    for name, count in counts.items():
+        if count > 1:
+            raise StartupError(
+                f"Two models would be served as {name}. Give one another name in a [models.NAME] table, "
+                "rename its folder, or give a link to it."
+            )

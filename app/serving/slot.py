@@ -1,0 +1,195 @@
+"""The place of one configured model and its adapters: what is loaded there, and who is using it."""
+
+import math
+import threading
+import time
+from collections import Counter
+from typing import Literal
+
+from app.errors import ApiError
+from app.serving.catalog import PlannedModel
+from app.serving.deployment import Deployment
+from app.serving.lease import Lease
+from app.serving.listing import Listing
+from app.serving.metrics import Metrics, ModelMetrics
+from engine import Engine, Load, Unavailable
+
+Status = Literal["loaded", "loading", "unloaded", "failed"]
+# Clients retry at once, and each attempt to load a broken model could unload a working one.
+RETRY_LOAD_SECONDS = 10
+
+
+class Slot:
+    """New requests go to the current deployment. One that was replaced retires once its leases have ended.
+
+    Any thread may use it.
+    """
+
+    def __init__(self, planned: PlannedModel, metrics: Metrics) -> None:
+        self.settings = planned.settings
+        self.listings = [
+            Listing(names, adapter, planned.task, ModelMetrics(metrics, names[0]))
+            for adapter, names in enumerate(planned.names)
+        ]
+        self.name = planned.names[0][0]
+        for listing in self.listings:
+            metrics.report_loaded(listing.names[0], lambda: self.current is not None)
+        self._lock = threading.Lock()  # guards all of the below
+        self.current: Deployment | None = None
+        self._retiring: list[Deployment] = []
+        self._leases: set[Lease] = set()
+        self._last_used = time.monotonic()
+        self._failure: str | None = None  # of the last load
+        self._retry_at = 0.0
+        self._retired_preemptions: Counter[int] = Counter()  # by adapter
+        self._is_draining = False
+
+    @property
+    def status(self) -> Status:
+        if self.current:
+            return "loaded"
+        if self.wanted_since is not None:
+            return "loading"
+        return "failed" if self._failure else "unloaded"
+
+    @property
+    def healthy(self) -> bool:
+        with self._lock:
+            return not self.current or self.current.engine.healthy
+
+    @property
+    def admitting(self) -> bool:
+        with self._lock:
+            return not self.current or self.current.engine.admitting
+
+    @property
+    def retiring(self) -> int:
+        return len(self._retiring)
+
+    @property
+    def wanted_since(self) -> float | None:
+        """When the earliest of the requests that wait for a load arrived."""
+        with self._lock:
+            return min((lease.asked_at for lease in self._waiting()), default=None)
+
+    @property
+    def idle_since(self) -> float | None:
+        """None unless it could be unloaded now. An engine that has stopped stays, for /health to report."""
+        with self._lock:
+            return self._last_used if self._is_idle() else None
+
+    def engines(self) -> list[Engine]:
+        with self._lock:
+            return [deployment.engine for deployment in self._deployments()]
+
+    def check_room(self, owner: str) -> None:
+        with self._lock:
+            if self.current:
+                self.current.engine.check_room(owner)
+
+    def lease(self, listing: Listing, name: str) -> Lease:
+        lease = Lease(listing, name, self.settings, self._forget)
+        with self._lock:
+            if self.current:
+                lease.grant(self.current)
+            elif self._is_draining:
+                lease.refuse(Unavailable())
+            elif time.monotonic() < self._retry_at:
+                lease.refuse(self._load_error())
+            self._leases.add(lease)
+        return lease
+
+    def load(self, adapter: int) -> Load:
+        """Requests that wait for a load count too, as do those that are finishing on replaced weights."""
+        with self._lock:
+            each = [deployment.engine.load(adapter) for deployment in self._deployments()]
+            awaiting_load = sum(lease.listing.adapter == adapter for lease in self._waiting())
+            return Load(
+                running=sum(load.running for load in each),
+                waiting=sum(load.waiting for load in each) + awaiting_load,
+                cache_usage=max((load.cache_usage for load in each), default=0.0),
+                preemptions=sum(load.preemptions for load in each) + self._retired_preemptions[adapter],
+            )
+
+    def switch_to(self, deployment: Deployment) -> bool:
+        """Returns False, and changes nothing, if the server has begun to shut down."""
+        with self._lock:
+            if self._is_draining:
+                return False
+            self._retire_current()
+            self.current, self._failure, self._last_used = deployment, None, time.monotonic()
+            for listing in self.listings:
+                listing.learn_from(deployment)
+            for lease in self._waiting():
+                lease.grant(deployment)
+        return True
+
+    def fail_load(self, cause: str) -> None:
+        with self._lock:
+            self._failure, self._retry_at = cause, time.monotonic() + RETRY_LOAD_SECONDS
+            for lease in self._waiting():
+                lease.refuse(self._load_error())
+
+    def refuse_for_lack_of_room(self, asked_before: float) -> None:
+        message = (
+            f"The model {self.name!r} cannot load while busy models hold the memory that it needs. "
+            "Try again shortly, or raise the server's --memory-mb."
+        )
+        with self._lock:
+            for lease in self._waiting():
+                if lease.asked_at < asked_before:
+                    lease.refuse(ApiError(message, status=503, code="no_room", headers={"Retry-After": "1"}))
+
+    def unload_if_idle(self, last_used_before: float = math.inf) -> bool:
+        """The engine is then among those of `take_unused`."""
+        with self._lock:
+            may_unload = self._is_idle() and self._last_used < last_used_before
+            if may_unload:
+                self._retire_current()
+            return may_unload
+
+    def take_unused(self) -> list[Engine]:
+        """The retired engines that no request needs any more. The caller must close them."""
+        with self._lock:
+            if not self._retiring:
+                return []
+            needed = {lease.deployment for lease in self._leases if lease.needs_engine}
+            unused = [deployment for deployment in self._retiring if deployment not in needed]
+            for deployment in unused:
+                self._retiring.remove(deployment)
+                for adapter in range(len(self.listings)):
+                    self._retired_preemptions[adapter] += deployment.engine.load(adapter).preemptions
+        return [deployment.engine for deployment in unused]
+
+    def drain(self) -> None:
+        """Take no more requests, and no newer deployment. The running requests go on."""
+        with self._lock:
+            self._is_draining = True
+            for lease in self._waiting():
+                lease.refuse(Unavailable())
+        for engine in self.engines():
+            engine.drain()
+
+    def _deployments(self) -> list[Deployment]:
+        return [self.current, *self._retiring] if self.current else self._retiring
+
+    def _waiting(self) -> list[Lease]:
+        return [lease for lease in self._leases if lease.is_waiting]
+
+    def _is_idle(self) -> bool:
+        is_working = self.current is not None and self.current.engine.healthy
+        return is_working and not any(lease.needs_engine for lease in self._leases)
+
+    def _retire_current(self) -> None:
+        if self.current:
+            self._retiring.append(self.current)
+        self.current = None
+
+    def _load_error(self) -> ApiError:
+        message = f"The model {self.name!r} could not be loaded. {self._failure}"
+        return ApiError(message, status=500, param="model", code="model_load_failed")
+
+    def _forget(self, lease: Lease) -> None:
+        with self._lock:
+            self._leases.discard(lease)
+            self._last_used = time.monotonic()
