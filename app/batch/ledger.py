@@ -1,0 +1,80 @@
+"""A batch's lines, and where the result of each one is. It is kept on disk, so a file may be of any size."""
+
+import sqlite3
+from collections.abc import Iterator
+from hashlib import sha256
+from typing import BinaryIO, NamedTuple
+
+from app.batch.lines import ID_PREFIX, custom_id_in, numbered_lines
+
+SCHEMA = """
+CREATE TABLE lines (number INTEGER PRIMARY KEY, id TEXT UNIQUE, first_number INTEGER, text BLOB);
+CREATE TABLE results (number INTEGER PRIMARY KEY, offset INTEGER, failed INTEGER);
+CREATE TABLE copies (digest TEXT PRIMARY KEY, count INTEGER) WITHOUT ROWID;
+CREATE TABLE custom_ids (custom_id TEXT PRIMARY KEY, first_number INTEGER) WITHOUT ROWID;
+"""
+
+
+class Line(NamedTuple):
+    number: int
+    id: str
+    first_number: int  # of the first line that has its custom_id
+    text: bytes
+
+
+class Tally(NamedTuple):
+    lines: int
+    done: int
+    failed: int
+
+
+class Ledger:
+    def __init__(self, requests: BinaryIO) -> None:
+        self._database = sqlite3.connect("")  # SQLite's name for a temporary file
+        self._database.executescript(SCHEMA)
+        for number, text in numbered_lines(requests):
+            line = Line(number, self._id_of(text), self._first_with_custom_id(text, number), text)
+            self._database.execute("INSERT INTO lines VALUES (?, ?, ?, ?)", line)
+
+    def close(self) -> None:
+        self._database.close()
+
+    def number_of(self, line_id: str) -> int | None:
+        found = self._database.execute("SELECT number FROM lines WHERE id = ?", [line_id]).fetchone()
+        return found[0] if found else None
+
+    def record(self, number: int, offset: int, failed: bool) -> None:
+        self._database.execute("REPLACE INTO results VALUES (?, ?, ?)", (number, offset, failed))
+
+    def unanswered(self) -> Iterator[Line]:
+        query = """
+            SELECT * FROM lines WHERE number > ? AND number NOT IN (SELECT number FROM results)
+            ORDER BY number LIMIT 1
+        """
+        number = 0
+        while row := self._database.execute(query, [number]).fetchone():
+            yield Line(*row)
+            number = row[0]
+
+    def offsets(self) -> Iterator[int]:
+        """Of the results, in the order of their requests."""
+        return (offset for [offset] in self._database.execute("SELECT offset FROM results ORDER BY number"))
+
+    def tally(self) -> Tally:
+        query = "SELECT (SELECT count(*) FROM lines), count(*), coalesce(sum(failed), 0) FROM results"
+        return Tally(*self._database.execute(query).fetchone())
+
+    def _id_of(self, text: bytes) -> str:
+        """It depends on the line alone, so lines may be added, moved or mended between runs."""
+        digest = sha256(text).hexdigest()[:32]
+        counting = "INSERT INTO copies VALUES (?, 1) ON CONFLICT (digest) DO UPDATE SET count = count + 1"
+        self._database.execute(counting, [digest])
+        [copy] = self._database.execute("SELECT count FROM copies WHERE digest = ?", [digest]).fetchone()
+        return f"{ID_PREFIX}{digest}" if copy == 1 else f"{ID_PREFIX}{digest}_{copy}"
+
+    def _first_with_custom_id(self, text: bytes, number: int) -> int:
+        custom_id = repr(custom_id_in(text))
+        self._database.execute("INSERT OR IGNORE INTO custom_ids VALUES (?, ?)", (custom_id, number))
+        query = "SELECT first_number FROM custom_ids WHERE custom_id = ?"
+        first: int = self._database.execute(query, [custom_id]).fetchone()[0]
+        return first

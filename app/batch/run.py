@@ -1,0 +1,64 @@
+"""A batch from start to end, with its progress bar."""
+
+import asyncio
+import signal
+from contextlib import closing
+from pathlib import Path
+from typing import BinaryIO
+
+from msgspec.structs import replace
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from app.batch.dispatch import run_lines
+from app.batch.ledger import Ledger
+from app.batch.lines import ResultLine
+from app.batch.results import Results
+from app.config.settings import Settings
+from app.errors import StartupError
+from app.process.server import running_service, set_up_process
+from app.serving.service import Service
+
+
+def run_batch(requests: BinaryIO, output: Path, settings: Settings) -> None:
+    console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+    set_up_process(settings)
+    try:
+        with closing(Ledger(requests)) as ledger, closing(Results(output, ledger)) as results:
+            lines, done, _ = ledger.tally()
+            if done:
+                console.print(f"{output} has the results of {done:,} lines already.")
+            if done == lines:
+                finish(ledger, results, console)
+                return
+            with running_service(replace(settings, api_key=())) as service:
+                run_with_progress(service, ledger, results, console)
+                finish(ledger, results, console)
+    except OSError as error:
+        raise StartupError(f"Cannot write the results to {output}: {error.strerror}.") from None
+
+
+def run_with_progress(service: Service, ledger: Ledger, results: Results, console: Console) -> None:
+    # From here on Ctrl-C must unwind, so that the progress bar gives the terminal its cursor back.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    lines, done, _ = ledger.tally()
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, refresh_per_second=2, redirect_stdout=False) as progress:
+        task = progress.add_task("Lines", total=lines, completed=done)
+
+        def save(number: int, result: ResultLine) -> None:
+            results.append(number, result)
+            progress.advance(task)
+
+        try:
+            asyncio.run(run_lines(service, ledger.unanswered(), save))
+        except KeyboardInterrupt:
+            console.print("Stopped. Run the same command again to go on from here.")
+            raise
+
+
+def finish(ledger: Ledger, results: Results, console: Console) -> None:
+    results.put_in_order()
+    lines, _, failed = ledger.tally()
+    advice = " The `error` of each of those results says why." if failed else ""
+    console.print(f"{lines - failed:,} succeeded, {failed:,} failed.{advice}")

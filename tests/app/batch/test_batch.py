@@ -1,0 +1,161 @@
+import json
+import signal
+import subprocess
+import sys
+import tracemalloc
+
+import pytest
+
+from app.batch import dispatch, run
+from app.batch.ledger import Ledger
+from app.config.sources import configure
+from app.errors import StartupError
+from tests.support.encoders import save_embedder
+from tests.support.serving import CHAT, Client, eventually
+
+
+def request(custom_id, prompt="Hello", url=CHAT, **fields):
+    body = Client.body(prompt, **fields) if url == CHAT else fields
+    return json.dumps(
+        {"custom_id": custom_id, "method": "POST", "url": url, "body": body}, ensure_ascii=False
+    )
+
+
+@pytest.fixture
+def batch(tiny, tmp_path, monkeypatch):
+    """Runs lines in this process. `sent` has the bodies that the last run sent to a route."""
+    send = dispatch.send_when_there_is_room
+    monkeypatch.setattr(run, "set_up_process", lambda _: None)
+    monkeypatch.setattr("app.process.server.gc.freeze", lambda: None)
+    monkeypatch.setattr(run.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(
+        dispatch, "send_when_there_is_room", lambda *args: go.sent.append(args[2]) or send(*args)
+    )
+
+    def go(lines, **flags):
+        go.sent = []
+        (tmp_path / "in").write_bytes(lines if isinstance(lines, bytes) else "\n".join(lines).encode())
+        with (tmp_path / "in").open("rb") as requests:
+            run.run_batch(requests, go.output, configure({"model": str(tiny), "device": "cpu"} | flags, {}))
+        return [json.loads(line) for line in go.output.read_text().splitlines()]
+
+    go.output = tmp_path / "out"
+    return go
+
+
+def said(result):
+    return result["response"]["body"]["choices"][0]["message"]["content"]
+
+
+def test_results_are_the_servers_own_in_the_order_of_the_requests(batch, client):
+    asked = [(f"Hello {number}", 40 - number) for number in range(30)]
+    lines = [request(f"r{limit}", text, max_tokens=limit, stream=limit % 2 == 0) for text, limit in asked]
+    results = batch(lines, max_batch=2, max_queue=0, api_key="secret")
+    assert [result["custom_id"] for result in results] == [f"r{limit}" for _, limit in asked]
+    assert list(map(said, results)) == [client.text(text, max_tokens=limit) for text, limit in asked]
+    assert {(each["response"]["status_code"], each["error"]) for each in results} == {(200, None)}
+
+
+def test_every_route_and_several_models(batch, tmp_path):
+    lines = [
+        request(1, url="/v1/embeddings", input=["a", "b"], model="embedder"),
+        request(2, url="/v1/completions", prompt="a"),
+        request(3, url="/v1/responses", input="a", max_output_tokens=16, store=False),
+        request(4, url="/v1/messages", messages=[{"role": "user", "content": "a"}], max_tokens=2),
+    ]
+    results = batch(lines, models=[str(save_embedder(tmp_path / "embedder"))])
+    assert [each["response"]["body"]["model"] for each in results] == ["embedder", "tiny", "tiny", "tiny"]
+
+
+def test_a_bad_line_fails_alone(batch):
+    bad = {
+        "{not json": (None, "Line 2: The body is not valid JSON"),
+        "[1]": (None, "must be a JSON object"),
+        '{"url": "/v1/completions", "body": {}}': (None, "'custom_id' is required"),
+        '{"custom_id": "a", "url": "/v1/completions"}': ("a", "'body' is required"),
+        request("b", url="/health"): ("b", "'url' must be one of"),
+        request("c", temperature=9): ("c", "'temperature' is not valid"),
+        request("d", model="gpt-4o"): ("d", "is not served here"),
+        request("e", url="/v1/messages"): ("e", "required"),
+        request("first"): ("first", "Line 1 has the same 'custom_id'"),
+        request("f", "a" * (17 << 20)): (None, "longer than 16 MiB"),
+        "\udcff": (None, "not valid"),
+    }
+    lines = "\n".join([request("first"), *bad, request("last")]).encode(errors="surrogateescape")
+    first, *failures, last = batch(lines)
+    assert said(first) == said(last)
+    for result, (custom_id, words) in zip(failures, bad.values(), strict=True):
+        assert result["custom_id"] == custom_id
+        assert words in result["error"]["message"]
+
+
+def test_a_file_as_people_save_it(batch):
+    lines = [request("a", "one\u2028two"), request("b\u2028", "é")]
+    clean = batch(lines)
+    untidy = f"\ufeff{lines[0]}  \r\n\r\n\t\r\n\ufeff{lines[1]}\r\n\r\n".encode()
+    assert (batch(untidy), batch.sent) == (clean, [])
+    batch.output.unlink()
+    assert list(map(said, batch(untidy))) == list(map(said, clean))
+
+
+@pytest.mark.parametrize("cut", [0, -1, 5, 200])
+def test_a_cut_off_file_is_resumed_and_nothing_is_repeated(batch, cut):
+    lines = [request(number, f"Hello {number}") for number in range(5)]
+    whole = batch(lines)
+    written = batch.output.read_bytes().splitlines(keepends=True)
+    kept = written[3] + written[1]
+    batch.output.write_bytes((kept + written[0])[: len(kept) + cut])
+    resumed = batch(lines)
+    assert (len(batch.sent), resumed[1], resumed[3]) == (3, whole[1], whole[3])
+    assert list(map(said, resumed)) == list(map(said, whole))
+
+
+def test_mended_and_added_lines_run_and_a_changed_one_is_refused(batch):
+    batch([request("a"), request("b", temperature=9), "{"])
+    results = batch([request("c"), request("a"), request("b")])
+    assert ([each["custom_id"] for each in results if not each["error"]], len(batch.sent)) == (list("cab"), 2)
+    with pytest.raises(StartupError, match="result for 'a', whose request is changed"):
+        batch([request("c"), request("a", "Bye"), request("b")])
+
+
+@pytest.mark.parametrize("content", ["my notes", "my notes\n", request("a")])
+def test_another_file_is_never_overwritten(batch, content):
+    batch.output.write_text(content)
+    with pytest.raises(StartupError, match="something other than a batch's results"):
+        batch([request("a")])
+    assert batch.output.read_text() == content
+
+
+def test_memory_does_not_grow_with_the_file(tmp_path):
+    (tmp_path / "in").write_text("\n".join(request(number, "a" * 2000) for number in range(5000)))
+    tracemalloc.start()
+    with (tmp_path / "in").open("rb") as requests:
+        assert sum(1 for _ in Ledger(requests).unanswered()) == 5000
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 300_000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_the_command_is_interrupted_and_goes_on(tiny, tmp_path, stop):
+    requests, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    requests.write_text(
+        "\n".join(request(n, f"Hello {n}", max_tokens=100, ignore_eos=True) for n in range(600))
+    )
+    line = [sys.executable, "-m", "app", "batch", requests, output, "--model", tiny]
+    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as process:
+        eventually(lambda: output.exists() and output.stat().st_size, seconds=60)
+        process.send_signal(signal.SIGSTOP)
+        assert "Another batch is writing" in subprocess.run(line, capture_output=True, text=True).stderr
+        process.send_signal(stop)
+        process.send_signal(signal.SIGCONT)
+        assert "Traceback" not in process.stderr.read()
+    earlier = output.read_text().split("\n")[:-1]
+    assert 0 < len(earlier) < 600
+
+    ended = subprocess.run(line, capture_output=True, text=True, check=True)
+    results = output.read_text().splitlines()
+    assert [json.loads(result)["custom_id"] for result in results] == list(range(600))
+    assert set(earlier) <= set(results)
+    assert "600 succeeded, 0 failed." in ended.stderr
