@@ -2,15 +2,21 @@
 
 import os
 import sys
-from typing import Any
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import click
 from msgspec import inspect
 
 from app.bench.command import bench
+from app.child import serve_for_parent
 from app.config.sources import SETTINGS, Setting, configure
 from app.errors import StartupError
 from engine import LoadError, locate
+
+# These concern the socket and the process of a server, so the commands that run none of their own lack them.
+OF_SERVING = ("host", "port", "cors_origin", "drain_seconds", "retention_days", "log_format")
+config_option = click.option("--config", metavar="FILE", help="A TOML file of settings.")
 
 
 def as_option(setting: Setting) -> click.Option:
@@ -33,28 +39,79 @@ def as_option(setting: Setting) -> click.Option:
     )
 
 
+def options_without(*names: str) -> list[click.Parameter]:
+    return [as_option(setting) for name, setting in SETTINGS.items() if name not in names]
+
+
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="rushlight")
 def rushlight() -> None:
     """A fast OpenAI-compatible chat server for small models."""
 
 
-@rushlight.command("serve", params=[as_option(setting) for setting in SETTINGS.values()])
-@click.argument("names", metavar="[MODEL [ADAPTER]...]", nargs=-1)
-@click.option("--config", metavar="FILE", help="A TOML file of settings.")
+@rushlight.command("serve", params=options_without())
+@click.argument("names", metavar="[MODEL]...", nargs=-1)
+@config_option
 def serve_command(names: tuple[str, ...], config: str | None, **flags: Any) -> None:
-    """Serve MODEL behind the OpenAI API, and each LoRA ADAPTER of it under its folder's name.
+    """Serve each MODEL behind the OpenAI API: one that chats, an embedder, a reranker or a LoRA adapter.
+
+    The first loads now, and the others on first use. An adapter applies to the model before it.
 
     Each option can also be set as RUSHLIGHT_<NAME>, or in the --config file.
     """
     if names:
         flags["model"] = names[0] or flags["model"]
-        flags["adapter"] = (*names[1:], *flags["adapter"])
+        flags["models"] = names[1:]
     settings = configure(flags, os.environ, config)
     # The HTTP stack is slow to import, and `--help` or a mistyped setting should not wait for it.
     from app.process.server import serve
 
     serve(settings)
+
+
+@rushlight.command(params=options_without(*OF_SERVING))
+@click.argument("target", metavar="[MODEL_OR_URL]", required=False)
+@config_option
+def chat(target: str | None, config: str | None, **flags: Any) -> None:
+    """Chat with a model, or with a running server. Piped input gets one plain answer.
+
+    With a URL, --model picks one of that server's models.
+    """
+    url = target if target and target.startswith(("http://", "https://")) else None
+    if target and not url:
+        flags["model"] = target
+    settings = configure(flags, os.environ, config)
+    from app.terminal.run import run_chat
+
+    flags["config"] = config
+    run_chat(url, settings, {name: value for name, value in flags.items() if value not in (None, ())})
+
+
+@rushlight.command(params=options_without(*OF_SERVING, "model", "api_key", "watch"))
+@click.argument("requests", metavar="IN.jsonl", type=click.File("rb"))
+@click.argument("results", metavar="OUT.jsonl", type=click.Path(dir_okay=False, path_type=Path))
+@click.option("--model", "names", metavar="TEXT", multiple=True, help="A model, as for serve. [repeatable]")
+@config_option
+def batch(
+    requests: BinaryIO, results: Path, names: tuple[str, ...], config: str | None, **flags: Any
+) -> None:
+    """Run a file of requests in OpenAI's batch format, and write their results.
+
+    If a run is interrupted, the same command goes on from where it stopped.
+    """
+    if names:
+        flags |= {"model": names[0], "models": names[1:]}
+    settings = configure(flags, os.environ, config, defaults={"log_level": "warning"})
+    from app.batch.run import run_batch
+
+    run_batch(requests, Path("/dev/stdout") if results == Path("-") else results, settings)
+
+
+@rushlight.command(hidden=True)
+@click.argument("report_descriptor", type=int)
+def child(report_descriptor: int) -> None:
+    """What `rushlight.serve` starts."""
+    serve_for_parent(report_descriptor)
 
 
 @rushlight.command()

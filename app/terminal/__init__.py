@@ -1,0 +1,1 @@
+"""`rushlight chat`: a chat in the terminal."""

@@ -1,0 +1,61 @@
+"""Starts a chat: with a running server, or with one of its own that ends when the chat does."""
+
+import secrets
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+import rushlight
+from app.config.settings import Settings
+from app.errors import StartupError
+from app.serving.sampling import SHARED
+from app.terminal.client import ChatClient, ChatError
+from app.terminal.session import Session
+
+# The settings that a client can send. The others shape a server.
+REQUEST_SETTINGS = (*SHARED, "stop")
+CLIENT_SETTINGS = (*REQUEST_SETTINGS, "model", "api_key", "system_prompt", "data_dir")
+
+
+def run_chat(url: str | None, settings: Settings, flags: dict[str, Any]) -> None:
+    """`flags` are those that were given, with `config` among them."""
+    # Ctrl-C stops a reply, and must not end the process.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    piped = None if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig", "replace").strip()
+    if piped == "":
+        raise StartupError("The input is empty. Pipe a message in, or run this in a terminal.")
+    try:
+        with connect(url, settings, flags, is_interactive=piped is None) as session:
+            if piped:
+                session.answer_once(piped)
+            else:
+                session.converse(settings.data_folder / "chat_history")
+    except (ChatError, rushlight.StartupError) as error:
+        raise StartupError(str(error)) from None
+
+
+@contextmanager
+def connect(
+    url: str | None, settings: Settings, flags: dict[str, Any], is_interactive: bool
+) -> Iterator[Session]:
+    if url:
+        if for_servers := flags.keys() - {*CLIENT_SETTINGS, "config"}:
+            flag = min(for_servers).replace("_", "-")
+            raise StartupError(f"--{flag} shapes a server, and {url} is running already. Leave it out.")
+        values = {name: getattr(settings, name) for name in REQUEST_SETTINGS}
+        fields = {name: value for name, value in values.items() if value not in (None, ())}
+        key = settings.api_key[0] if settings.api_key else None
+        yield Session(ChatClient(url, flags.get("model"), key, fields), settings.system_prompt)
+        return
+
+    own = {"api_key": secrets.token_hex(), "host": "127.0.0.1"}
+    if is_interactive:
+        click.secho(f"Loading {settings.model}…", dim=True, err=True)
+        # A long chat may lose its start, but a piped document must be read whole.
+        flags = {"overflow": "truncate"} | flags
+    with rushlight.serve(**flags | own) as server:
+        yield Session(ChatClient(server.base_url, None, own["api_key"], {}), None)

@@ -1,0 +1,100 @@
+"""The conversation: line editing, the commands, and what stays in the history."""
+
+from contextlib import closing
+from pathlib import Path
+
+import click
+from prompt_toolkit import PromptSession
+from prompt_toolkit.history import FileHistory, History, InMemoryHistory
+from prompt_toolkit.key_binding import KeyBindings
+
+from app.chat.messages import Message
+from app.terminal.client import ChatClient, ChatError
+from app.terminal.screen import Screen
+
+HELP = """\
+/new            Start a new chat.
+/retry          Answer the last message again.
+/system [TEXT]  Set the system prompt, or empty it.
+/exit           Leave, as Ctrl-D does.
+Ctrl-C stops a reply. Alt-Enter starts a new line. Up and Ctrl-R bring back what you have typed before."""
+
+
+class Session:
+    def __init__(self, client: ChatClient, system_prompt: str | None) -> None:
+        self._client = client
+        self._system_prompt = system_prompt
+        self._turns: list[Message] = []
+
+    def answer_once(self, text: str) -> None:
+        screen = Screen(shows_reasoning=False)
+        try:
+            for delta in self._client.reply(self._messages([{"role": "user", "content": text}])):
+                screen.show(delta)
+        finally:
+            screen.end_line()
+
+    def converse(self, history_file: Path) -> None:
+        keys = KeyBindings()
+        keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+        editor = PromptSession[str](">>> ", history=typed_history(history_file), key_bindings=keys)
+        screen = Screen(shows_reasoning=True)
+        screen.note(f"Chatting with {self._client.model}. /help lists the commands, and Ctrl-D leaves.")
+        while True:
+            try:
+                text = editor.prompt().strip()
+                if text in ("/exit", "/quit", "/bye"):
+                    return
+                if text:
+                    self._act_on(text, screen)
+                    click.echo()
+            except KeyboardInterrupt:
+                continue
+            except EOFError:
+                return
+
+    def _act_on(self, text: str, screen: Screen) -> None:
+        match text.split(maxsplit=1):
+            case ["/new" | "/clear"]:
+                self._turns = []
+                screen.note("This is a new chat.")
+            case ["/retry"] if self._turns:
+                self._answer(self._turns[:-1], screen)
+            case ["/system", *prompt]:
+                self._system_prompt = "".join(prompt)
+                screen.note("The system prompt is set." if prompt else "The system prompt is empty.")
+            case [word] if word.startswith("/") and word.count("/") == 1:
+                screen.note(HELP)
+            case _:
+                self._answer([*self._turns, {"role": "user", "content": text}], screen)
+
+    def _answer(self, turns: list[Message], screen: Screen) -> None:
+        """A message that gets no answer leaves the chat as it was. A stopped reply stays as it is."""
+        answer = ""
+        try:
+            with closing(self._client.reply(self._messages(turns))) as deltas:
+                for delta in deltas:
+                    answer += delta.text
+                    screen.show(delta)
+        except KeyboardInterrupt:
+            screen.note("Stopped.")
+        except ChatError as error:
+            screen.note(str(error))
+        screen.end_line()
+        if answer:
+            self._turns = [*turns, {"role": "assistant", "content": answer}]
+
+    def _messages(self, turns: list[Message]) -> list[Message]:
+        if self._system_prompt is None:
+            return turns
+        return [{"role": "system", "content": self._system_prompt}, *turns]
+
+
+def typed_history(file: Path) -> History:
+    """Only its owner may read the file. Where it cannot be made, the history lasts for this chat alone."""
+    try:
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        file.touch(mode=0o600)
+    except OSError:
+        return InMemoryHistory()
+    return FileHistory(file)

@@ -1,0 +1,84 @@
+"""`rushlight.serve`, and the command beside a user's own modules."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import openai
+import psutil
+import pytest
+
+import rushlight
+from tests.support.serving import eventually, user
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_it_serves_with_its_settings_and_stops_at_the_end_of_the_block(tiny, client):
+    with rushlight.serve(tiny, served_name="mine", api_key=["key"], temperature=0, device="cpu") as server:
+        sdk = openai.OpenAI(base_url=server.base_url, api_key="key")
+        reply = sdk.chat.completions.create(model="mine", messages=user("Hello"), max_tokens=8)
+        assert reply.choices[0].message.content == client.text()
+        assert "key" not in psutil.Process(server.pid).cmdline()
+    assert has_ended(server.pid)
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "cause"),
+    [("./nothing", {}, "no file or folder ./nothing"), (None, {"max_bacth": 1}, "Did you mean max_batch")],
+)
+def test_a_start_up_error_is_raised(model, settings, cause):
+    before = psutil.Process().children()
+    with pytest.raises(rushlight.StartupError, match=cause):
+        rushlight.serve(model, **settings)
+    assert psutil.Process().children() == before
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A folder with a user's own `app` and `engine`, which come first on the path."""
+    (tmp_path / "app.py").write_text("MINE = True")
+    (tmp_path / "engine").mkdir()
+    (tmp_path / "engine/__init__.py").write_text("MINE = True")
+    # An editable install would put its own finder before the path, and so hide a clash.
+    (tmp_path / "sitecustomize.py").write_text(
+        textwrap.dedent("""
+        import sys
+        from importlib.machinery import PathFinder
+
+        class UsersFirst:
+            def find_spec(name, path=None, target=None):
+                return PathFinder.find_spec(name) if name in ("app", "engine") else None
+
+        sys.meta_path.insert(0, UsersFirst)
+        """)
+    )
+    return {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": "."}, "text": True}
+
+
+def test_the_command_works_beside_a_users_modules(project):
+    line = [os.path.join(os.path.dirname(sys.executable), "rushlight"), "--version"]  # noqa: PTH118, PTH120
+    assert "rushlight, version" in subprocess.check_output(line, **project)
+
+
+def test_it_works_beside_a_users_modules_and_ends_when_its_parent_is_killed(tiny, project):
+    program = f"""
+        import app, engine, os, rushlight, time, urllib.request
+        server = rushlight.serve({str(tiny)!r})
+        assert app.MINE and engine.MINE
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({{}}))
+        print(server.pid, opener.open(server.base_url + "/models").status, flush=True)
+        time.sleep(60)
+    """
+    line = [sys.executable, "-c", textwrap.dedent(program)]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, **project) as parent:
+        pid, status = map(int, parent.stdout.readline().split())
+        parent.kill()
+    assert status == 200
+    eventually(lambda: has_ended(pid))

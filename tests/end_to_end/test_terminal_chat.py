@@ -1,0 +1,126 @@
+"""`rushlight chat`, through pipes and in a pseudo-terminal."""
+
+import os
+import pty
+import re
+import select
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from tests.support.models import engine_for
+from tests.support.programs import free_port
+from tests.support.puppets import Gate, record_requests
+from tests.support.serving import eventually, serving
+
+CHAT = [sys.executable, "-m", "app", "chat"]
+GREEDY = ["--temperature", "0", "--max-tokens", "8"]
+ESCAPES = re.compile(r"\x1b\[[0-9;?]*[a-zA-Z]")
+
+
+def piped(text, *arguments):
+    return subprocess.run(
+        [*CHAT, *map(str, arguments)], input=text.encode(), capture_output=True, timeout=120
+    )
+
+
+class Terminal:
+    def __init__(self, descriptor):
+        self._descriptor, self._unread = descriptor, ""
+
+    def expect(self, wanted):
+        while wanted not in ESCAPES.sub("", self._unread):
+            assert select.select([self._descriptor], [], [], 60)[0], self._unread
+            self._unread += os.read(self._descriptor, 65536).decode(errors="replace")
+        self._unread = ESCAPES.sub("", self._unread).partition(wanted)[2]
+
+    def type(self, keys):
+        os.write(self._descriptor, keys.encode())
+
+    def ask(self, keys, then=None):
+        self.expect(">>>")
+        self.type(keys)
+        if then:
+            self.expect(then)
+
+
+@contextmanager
+def in_terminal(*arguments):
+    ours, theirs = pty.openpty()
+    environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    line = [*CHAT, *map(str, arguments)]
+    with subprocess.Popen(line, preexec_fn=lambda: os.login_tty(theirs), env=environment) as process:
+        terminal = Terminal(ours)
+        terminal.process = process
+        try:
+            yield terminal
+        finally:
+            process.kill()
+            os.close(ours)
+            os.close(theirs)
+
+
+@pytest.mark.parametrize("has_server", [True, False])
+def test_piped_input_gets_one_plain_answer(client, tiny, has_server):
+    ended = piped("\ufeffHello\r\n", client.url if has_server else tiny, *GREEDY)
+    assert (ended.returncode, ended.stdout.decode()) == (0, client.text().removesuffix("\n") + "\n")
+
+
+def test_a_mistake_gives_one_line(client):
+    mistakes = {
+        ("Hi", f"http://127.0.0.1:{free_port()}"): "Cannot reach",
+        ("Hi", client.url, "--model", "other"): "is not served here",
+        ("Hi", client.url, "--threads", "1"): "--threads shapes a server",
+        ("Hi " * 2000, f"{client.url}/v1/"): "prompt is too long",
+        ("", client.url): "input is empty",
+        ("Hi", "./nothing"): "no file or folder",
+    }
+    for arguments, cause in mistakes.items():
+        ended = piped(*arguments)
+        [line] = ended.stderr.decode().splitlines()
+        assert (ended.returncode, ended.stdout, cause in line) == (1, b"", True), line
+
+
+def test_turns_editing_history_and_stopping(tiny, tmp_path):
+    engine = engine_for(tiny, draft_tokens=0)
+    requests = record_requests(engine)
+
+    def last_prompt():
+        return b"".join(engine.model.tokenizer.prompt_bytes(requests[-1].prompts[0])).decode(errors="replace")
+
+    with serving(engine, api_key=("key",)) as client:
+        arguments = [client.url, "--api-key", "key", "--data-dir", tmp_path, *GREEDY]
+        with in_terminal(*arguments) as terminal:
+            terminal.ask("irst\x01f\r", then="cut off")  # Ctrl-A goes to the start of the line
+            terminal.ask("too long " * 400 + "\r", then="prompt is too long")
+            terminal.ask("two\x1b\rlines\r", then="cut off")
+            assert re.search(r"(?s)user\nfirst<.*assistant.*user\ntwo\nlines<", last_prompt())
+            assert "too long" not in last_prompt()
+
+            terminal.ask("/new\r", then="new chat")
+            gate, asked = Gate(engine), len(requests)
+            terminal.ask("endless\r")
+            eventually(lambda: len(requests) > asked)
+            assert "first" not in last_prompt()
+            terminal.type("\x03")
+            terminal.expect("Stopped.")
+            eventually(lambda: client.metric("requests_total", outcome="cancelled") == 1)
+            gate.let()
+            terminal.ask("\x04")
+            assert terminal.process.wait(30) == 0
+
+        with in_terminal(*arguments) as terminal:
+            terminal.ask("\x12firs", then="first")  # Ctrl-R searches what earlier chats typed
+    assert (tmp_path / "chat_history").stat().st_mode & 0o077 == 0
+
+
+def test_ctrl_c_spares_the_chats_own_server_which_ends_with_it(tiny):
+    with in_terminal(tiny, *GREEDY) as terminal:
+        terminal.ask("half a thought\x03", then="half a thought")
+        [server] = psutil.Process(terminal.process.pid).children()
+        terminal.ask("Hello\r", then="cut off")
+        terminal.ask("/exit\r")
+        assert (terminal.process.wait(30), server.is_running()) == (0, False)
