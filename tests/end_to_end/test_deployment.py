@@ -26,7 +26,9 @@ def test_prometheus_scrapes_the_server_and_every_query_has_data(client, tmp_path
 
     panels = json.loads((ROOT / "config/grafana/dashboard.json").read_text())["panels"]
     queries = [
-        target["expr"].replace("$__rate_interval", "1m") for panel in panels for target in panel["targets"]
+        target["expr"].replace("$__rate_interval", "1m").replace("$model", ".*")
+        for panel in panels
+        for target in panel["targets"]
     ]
     rules = yaml.safe_load((config.parent / "alerts.yml").read_text())["groups"][0]["rules"]
     queries += [re.sub(r"[<>] [\d.]+$", "", rule["expr"]) for rule in rules]  # without their thresholds

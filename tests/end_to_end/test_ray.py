@@ -13,6 +13,7 @@ from ray import serve
 
 from app.ray_serve import build
 from tests.support.adapters import save_adapter
+from tests.support.encoders import save_embedder
 from tests.support.programs import free_port
 from tests.support.serving import Client, eventually, read_until, user
 
@@ -46,6 +47,7 @@ def cluster(tiny, adapter):
         try:
             serve.start(http_options={"host": "127.0.0.1", "port": port})
             own = {"model": str(tiny), "adapter": [str(adapter)], "watch": True}
+            own["models"] = {"vectors": {"model": str(save_embedder(adapter.with_name("embedder")))}}
             built = build(application["args"] | own | {"device": "cpu", "overflow": "truncate"})
             # What `serve run` does with the file's `deployments`.
             built._bound_deployment = built._bound_deployment.options(**application["deployments"][0])
@@ -86,6 +88,11 @@ def test_more_streams_run_than_rays_default_allows_and_leaving_cancels_them(clus
         link.close()
     eventually(lambda: not any(cluster.metric("requests_running") for _ in range(10)))
     assert cluster.metric("requests_total", outcome="failed") == 0
+
+
+def test_every_replica_loads_a_further_model_on_first_use(cluster):
+    replies = [cluster.post("/v1/embeddings", json={"input": "a"}).json() for _ in range(12)]
+    assert (replies[0]["model"], replies) == ("vectors", replies[:1] * 12)
 
 
 def test_service_goes_on_when_a_replica_is_killed(cluster):

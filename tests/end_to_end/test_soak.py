@@ -9,7 +9,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.support.models import PROSE, REAL_MODEL
+from tests.support.models import EMBEDDER, PROSE, REAL_MODEL, RERANKER
 from tests.support.serving import CHAT, Client, command, eventually
 from tests.support.tool_models import TOOLS
 
@@ -28,7 +28,7 @@ def ordinary_visit(client, dice):
     start = dice.randrange(20) * 1000
     text = PROSE[start : start + dice.choice([20, 200, 900])]
     fields = {"temperature": 1, "max_tokens": dice.choice([1, 20, 120]), "n": dice.choice([1, 1, 1, 3])}
-    match dice.randrange(9):
+    match dice.randrange(12):
         case 0 | 1:
             with client.open_socket(text, stream=dice.random() < 0.7, **fields):
                 return time.sleep(dice.random())
@@ -46,6 +46,14 @@ def ordinary_visit(client, dice):
             response = client.post("/v1/responses", json={"input": text, "max_output_tokens": 20})
         case 6:
             response = client.post("/v1/completions", json={"prompt": text, "echo": True, "logprobs": 1})
+        case 7:
+            response = client.post("/v1/embeddings", json={"input": [text] * dice.choice([1, 40])})
+        case 8:
+            response = client.post("/v1/rerank", json={"query": text[:50], "documents": text.split(".")})
+        case 9:
+            tokens = client.post("/tokenize", json=client.body(text)).json().get("tokens", [])
+            assert client.post("/detokenize", json={"tokens": tokens}).status_code in (200, 429)
+            response = client.post("/v1/completions", json={"prompt": tokens, "max_tokens": 1})
         case _:
             response = client.chat(text, stream=True, **fields)
     assert 'data: {"error"' not in response.text
@@ -54,7 +62,7 @@ def ordinary_visit(client, dice):
 
 def greedy_visit(client, kind, huge_item):
     """A request that would take gigabytes if it were not sized first."""
-    match kind % 4:
+    match kind % 6:
         case 0:
             references = [{"type": "item_reference", "id": huge_item}] * 400
             return client.post("/v1/responses", json={"input": references}).status_code
@@ -63,6 +71,11 @@ def greedy_visit(client, kind, huge_item):
         case 2:
             echo = {"prompt": [[5] * 200] * 8, "echo": True, "logprobs": 20, "n": 128, "max_tokens": 0}
             return client.post("/v1/completions", json=echo).status_code
+        case 3:
+            return client.post("/v1/embeddings", json={"input": HUGE_TEXT}).status_code
+        case 4:
+            assert client.post("/tokenize", json={"prompt": HUGE_TEXT}).status_code in (413, 429)
+            return client.post("/v1/rerank", json={"query": HUGE_TEXT, "documents": ["a"] * 4}).status_code
         case _:
             return client.chat(user=HUGE_TEXT).status_code
 
@@ -82,7 +95,7 @@ def run_round(url, seed, huge_item):
         with Client(url) as own, socket.create_connection((own.base_url.host, own.base_url.port)):
             while time.monotonic() < deadline:
                 if number % 4 == 0:
-                    status = greedy_visit(own, number // 4 + statuses.total(), huge_item)
+                    status = greedy_visit(own, number // 2 + seed + statuses.total(), huge_item)
                 else:
                     status = ordinary_visit(own, dice)
                 statuses[status] += 1
@@ -102,8 +115,10 @@ def test_no_5xx_no_leak_and_gauges_back_at_zero(tmp_path):
     options = f"""--cache-mb 24 --max-batch 8 --max-queue 2 --cache-dir {tmp_path} --cache-dir-mb 64
         --overflow truncate --device cpu --log-level warning"""
     gauges = ("requests_running", "requests_waiting", "kv_cache_usage_ratio")
-    with command(REAL_MODEL, *options.split()) as client:
+    with command(REAL_MODEL, EMBEDDER, RERANKER, *options.split()) as client:
         huge_item = store_huge_item(client)
+        for model in (EMBEDDER, RERANKER):  # so that their loading is not taken for a leak
+            client.post("/tokenize", json={"model": model, "prompt": "a"}).raise_for_status()
         statuses, idle_memory = Counter(), []
         for seed in range(ROUNDS):
             statuses += run_round(client.url, seed, huge_item)
