@@ -1,3 +1,5 @@
+export const byId = (id) => document.getElementById(id);
+
 // Strings only ever become text nodes, so nothing that a user or a model writes can become markup.
 export function element(tag, properties = {}, children = []) {
   const node = Object.assign(document.createElement(tag), properties);
@@ -5,12 +7,36 @@ export function element(tag, properties = {}, children = []) {
   return node;
 }
 
-export function button(label, onclick) {
-  return element("button", { type: "button", className: "quiet", onclick }, [label]);
+export function button(label, onclick, ariaLabel = null) {
+  return element("button", { type: "button", className: "quiet", onclick, ariaLabel }, [label]);
 }
 
-export function copyButton(text) {
+const attributesOf = (node) =>
+  JSON.stringify([...(node.attributes ?? [])].map(({ name, value }) => [name, value]));
+
+// Gives `parent` these children, but keeps the nodes that it has where they fit.
+// So a click, a selection or a scrolled code block survives a redraw.
+export function patch(parent, children) {
+  children.forEach((fresh, at) => {
+    const old = parent.childNodes[at];
+    if (!old) parent.append(fresh);
+    else if (old.nodeName !== fresh.nodeName || attributesOf(old) !== attributesOf(fresh))
+      old.replaceWith(fresh);
+    else if (old instanceof Text) patchText(old, fresh.data);
+    else if (!(old instanceof HTMLButtonElement)) patch(old, [...fresh.childNodes]);
+  });
+  while (parent.childNodes.length > children.length) parent.lastChild.remove();
+}
+
+function patchText(node, text) {
+  if (!text.startsWith(node.data)) node.data = text;
+  else if (text !== node.data) node.appendData(text.slice(node.length));
+}
+
+// `readText` is given the button when it is clicked.
+export function copyButton(readText) {
   const copy = button("Copy", async () => {
+    const text = readText(copy);
     try {
       await navigator.clipboard.writeText(text);
     } catch {
@@ -29,12 +55,12 @@ export function copyButton(text) {
 }
 
 // Enter submits and Shift+Enter breaks the line. The box grows with its text.
-export function asMessageBox(box) {
+export function asMessageBox(box, onTyped) {
   const grow = () => {
     box.style.height = "auto";
     box.style.height = `${box.scrollHeight}px`;
   };
-  box.addEventListener("input", grow);
+  box.addEventListener("input", () => (grow(), onTyped(box.value)));
   box.addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();

@@ -1,125 +1,79 @@
-// The Markdown that chat models write, built as nodes. Raw HTML stays text, and an image is only a link.
+// Markdown, built as nodes. No string is ever parsed as HTML.
 import { copyButton, element } from "./dom.js";
+import { blocksOf } from "./markdown-blocks.js";
+import { inlineOf, withoutDefinitions } from "./markdown-inline.js";
 
-const MOST_DEPTH = 12;
-const FENCE = /^(\s*)(`{3,}|~{3,})([^`]*)$/;
-const HEADING = /^(#{1,6}) (.*)/;
-const RULE = /^ {0,3}([-*_])( *\1){2,} *$/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)]) +/;
-const TABLE_RULE = /^[|: ]*-[-|: ]*$/;
-// Each has a bounded length, so that a text full of unclosed marks costs little.
-const INLINE = new RegExp(
-  [
-    /\\(?<escaped>[!-/:-@[-`{-~])/,
-    /(?<ticks>`{1,3})(?<code>[^`].{0,500}?)\k<ticks>/,
-    /!?\[(?<label>[^\]]{1,300})\]\((?<url>(?:https?:\/\/|mailto:)[^\s)]{1,2000})\)/,
-    /\*\*\*(?<both>[^\s*].{0,500}?)\*\*\*/,
-    /(?<double>\*\*|\b__)(?<strong>\S.{0,500}?)\k<double>/,
-    /~~(?<del>\S.{0,500}?)~~/,
-    /(?<!\w)(?<single>[*_])(?<em>[^\s*_].{0,500}?)(?<!\s)\k<single>(?!\w)/,
-  ]
-    .map((pattern) => pattern.source)
-    .join("|"),
-  "g",
-);
-
-function inline(text) {
-  const nodes = [];
-  let done = 0;
-  for (const match of text.matchAll(INLINE)) {
-    const { escaped, code, label, url, both, ...marks } = match.groups;
-    const tag = ["strong", "del", "em"].find((name) => marks[name]);
-    nodes.push(
-      text.slice(done, match.index),
-      escaped,
-      code && element("code", {}, [code]),
-      url && element("a", { href: url, rel: "noopener noreferrer", target: "_blank" }, inline(label)),
-      both && element("strong", {}, [element("em", {}, inline(both))]),
-      tag && element(tag, {}, inline(marks[tag])),
-    );
-    done = match.index + match[0].length;
-  }
-  return [...nodes, text.slice(done)];
+function inlineNodes(items, isInLink = false) {
+  return items.flatMap((item) => {
+    if (!item.tag) return item;
+    const children = inlineNodes(item.children, isInLink || item.tag === "a");
+    if (item.tag !== "a") return element(item.tag, {}, children);
+    if (isInLink) return children;
+    const { href, title } = item;
+    const link = { href, ...(title && { title }), rel: "noopener noreferrer", target: "_blank" };
+    return element("a", link, children.some(Boolean) ? children : [href]);
+  });
 }
 
-function takeWhile(lines, holds) {
-  const end = lines.findIndex((line, at) => !holds(line, at));
-  return lines.splice(0, end < 0 ? lines.length : end);
-}
-
-function codeBlock(lines) {
-  const [, indent, fence, language] = lines.shift().match(FENCE);
-  const own = takeWhile(lines, (line) => !(line.trim().startsWith(fence) && /^[`~]+$/.test(line.trim())));
-  const code = own.map((line) => (line.startsWith(indent) ? line.slice(indent.length) : line)).join("\n");
-  lines.shift();
-  const caption = element("figcaption", {}, [element("span", {}, [language.trim()]), copyButton(code)]);
+function codeBlock(code, info = "") {
+  // The block may still be growing, so the button copies what it holds when it is clicked.
+  const copy = copyButton((own) => own.closest("figure").querySelector("code").textContent);
+  const caption = element("figcaption", {}, [element("span", {}, [info.split(/\s/)[0]]), copy]);
   return element("figure", {}, [caption, element("pre", { tabIndex: 0 }, [element("code", {}, [code])])]);
 }
 
-function list(lines, depth) {
-  const [, indent, number] = lines[0].match(ITEM);
-  const isSibling = (match) => match && match[1].length <= indent.length + 1 && !match[2] === !number;
-  const items = [];
-  for (let match; isSibling((match = lines[0]?.match(ITEM)));) {
-    const first = lines.shift().slice(match[0].length);
-    const rest = takeWhile(lines, (line) => !line.trim() || line.startsWith(`${indent}  `));
-    const margin = new RegExp(`^ {0,${match[0].length}}`);
-    items.push(
-      element("li", {}, blocks([first, ...rest.map((line) => line.replace(margin, ""))], depth + 1)),
+function table({ rows, alignments }, inline) {
+  const row = (cells, at) =>
+    alignments.map((className, column) =>
+      element(at ? "td" : "th", { className }, inline(cells[column] ?? "")),
     );
+  return element(
+    "table",
+    {},
+    rows.map((cells, at) => element("tr", {}, row(cells, at))),
+  );
+}
+
+function blockNode(block, inline) {
+  const children = () => block.children.map((child) => blockNode(child, inline));
+  switch (block.type) {
+    case "paragraph":
+      return block.text && element("p", {}, inline(block.text));
+    case "heading": {
+      // The page has headings of its own above these.
+      const tag = `h${Math.min(block.level + 2, 6)}`;
+      return element(tag, { className: `level-${block.level}` }, inline(block.lines.join("\n")));
+    }
+    case "fence":
+      return codeBlock(block.lines.join("\n"), block.info);
+    case "indented":
+      return codeBlock(block.lines.slice(0, block.lines.findLastIndex((line) => line.trim()) + 1).join("\n"));
+    case "rule":
+      return element("hr");
+    case "table":
+      return table(block, inline);
+    case "quote":
+      return element("blockquote", {}, children());
+    case "item":
+      return element("li", {}, children());
+    case "list":
+      return block.number
+        ? element("ol", { start: Number(block.number) }, children())
+        : element("ul", {}, children());
   }
-  return number ? element("ol", { start: Number(number) }, items) : element("ul", {}, items);
 }
 
-function table(lines) {
-  const [head, , ...body] = takeWhile(lines, (line) => line.includes("|"));
-  const cells = (line) =>
-    line
-      .trim()
-      .replace(/^\||\|$/g, "")
-      .split(/(?<!\\)\|/);
-  const row = (line, tag) =>
-    element(
-      "tr",
-      {},
-      cells(line).map((cell) => element(tag, {}, inline(cell.trim()))),
-    );
-  return element("table", {}, [row(head, "th"), ...body.map((line) => row(line, "td"))]);
-}
-
-// Returns what reads the block that starts at this line, unless that is a paragraph.
-function readerFor(line, next = "", depth) {
-  if (FENCE.test(line)) return codeBlock;
-  if (RULE.test(line)) return (lines) => (lines.shift(), element("hr"));
-  if (HEADING.test(line)) {
-    const [, marks, text] = line.match(HEADING);
-    return (lines) => (lines.shift(), element(`h${Math.min(marks.length + 2, 6)}`, {}, inline(text)));
+// A link may be defined after its use, so the definitions are gathered first.
+function gatherDefinitions(blocks, definitions) {
+  for (const block of blocks) {
+    if (block.type === "paragraph") block.text = withoutDefinitions(block.lines.join("\n"), definitions);
+    gatherDefinitions(block.children ?? [], definitions);
   }
-  if (line.includes("|") && next.includes("|") && TABLE_RULE.test(next)) return table;
-  if (depth >= MOST_DEPTH) return null;
-  if (ITEM.test(line)) return list;
-  if (!QUOTE.test(line)) return null;
-  return (lines) =>
-    element(
-      "blockquote",
-      {},
-      blocks(
-        takeWhile(lines, (each) => QUOTE.test(each)).map((each) => each.replace(QUOTE, "")),
-        depth + 1,
-      ),
-    );
 }
 
-function blocks(lines, depth) {
-  const nodes = [];
-  while ((takeWhile(lines, (line) => !line.trim()), lines.length)) {
-    const read = readerFor(lines[0], lines[1], depth);
-    const paragraph = () =>
-      takeWhile(lines, (line, at) => line.trim() && !readerFor(line, lines[at + 1], depth));
-    nodes.push(read ? read(lines, depth) : element("p", {}, inline(paragraph().join("\n"))));
-  }
-  return nodes;
+export function markdown(text) {
+  const [blocks, definitions] = [blocksOf(text), new Map()];
+  gatherDefinitions(blocks, definitions);
+  const inline = (own) => inlineNodes(inlineOf(own.trim(), definitions));
+  return blocks.map((block) => blockNode(block, inline)).filter(Boolean);
 }
-
-export const markdown = (text) => blocks(text.split(/\r\n|[\n\r\u2028\u2029]/), 0);

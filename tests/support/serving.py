@@ -90,9 +90,9 @@ class Client(httpx.Client):
 
 
 @contextmanager
-def serving(engine, settings=None, **changes):
+def serving(engine, settings=None, port=0, **changes):
     service = Service(settings or Settings(**changes), engine)
-    with engine, running_server(service) as client:
+    with engine, running_server(service, port) as client:
         yield client
 
 
@@ -106,9 +106,9 @@ def serving_models(*names, **flags):
 
 
 @contextmanager
-def running_server(service):
+def running_server(service, port=0):
     server = DrainingServer(uvicorn_config(service), service.models, drain_seconds=0)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    with socket.create_server(("127.0.0.1", port)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener.dup()],))
         thread.start()
