@@ -1,144 +1,156 @@
-// The chat: its turns, and the one reply that may be under way.
-import { fetchModel, streamReply } from "./api.js";
-import { asMessageBox } from "./dom.js";
-import { requestFor, setUpSettings, showsProbabilities, useDefaultsOf } from "./settings.js";
-import { load, save } from "./storage.js";
-import { replyView, userView } from "./turn.js";
+// Joins the page's parts: the open chat, the message box, and the answers that are under way.
+import { Answer } from "./answer.js";
+import * as chats from "./chats.js";
+import { asMessageBox, byId } from "./dom.js";
+import { chosenCards, refreshModels, setUpModels } from "./models.js";
+import { showPrompt } from "./prompt.js";
+import { textOf } from "./reply.js";
+import { setUpSettings, showsProbabilities } from "./settings.js";
+import { drawChats } from "./sidebar.js";
+import { recall, remember } from "./storage.js";
+import { drawTurns, focusVersionsOf, scrollToEnd } from "./transcript.js";
+import { forgetEditFor } from "./turn.js";
 
 // The server shares its cores with the browser, so a reply is not redrawn for every token.
 const REDRAW_MS = 80;
-const byId = (id) => document.getElementById(id);
-const [box, scroller, list] = ["message", "scroller", "turns"].map(byId);
-const grow = asMessageBox(box);
+const NOT_SAVED =
+  "The browser's storage is full or blocked, so this chat is not saved. Deleting a chat makes room.";
+const [box, completes] = ["message", "completes"].map(byId);
+const grow = asMessageBox(box, (text) => remember("draft", text));
+const answers = new Map(); // by chat
+let redrawTimer = null;
 
-let turns = load("chat", []).filter((turn) => typeof turn?.content === "string");
-let model = null;
-let running = null; // the reply under way, its view and what aborts it
-
-function keep() {
-  const said = turns.filter((turn) => turn.content || turn.reasoning);
-  save("chat", said) ||
-    save(
-      "chat",
-      said.map(({ logprobs, ...rest }) => rest),
-    );
-}
-
-function report(problem) {
-  byId("problem").hidden = !problem;
-  byId("problem").firstChild.textContent = problem;
-}
-
-function viewOf(turn, at) {
-  if (turn.role === "user")
-    return userView(turn, (content) => reply([...turns.slice(0, at), { role: "user", content }]));
-  const view = replyView({ reasoning: "", ...turn }, () => reply(turns.slice(0, at)));
-  view.update({ shaded: showsProbabilities() });
-  return view;
-}
+const openChat = () => location.hash.slice(1);
 
 function draw() {
-  list.replaceChildren(
-    ...turns.map((turn, at) => (turn === running?.turn ? running.view : viewOf(turn, at))),
-  );
-  byId("welcome").hidden = turns.length > 0;
-  byId("send").hidden = Boolean(running);
-  byId("stop").hidden = !running;
+  const answer = answers.get(openChat());
+  const state = {
+    isAnswering: Boolean(answer),
+    writing: answer?.turn,
+    shaded: showsProbabilities(),
+    hasSeveralModels: !byId("model").hidden,
+  };
+  drawTurns(chats.pathOf(openChat()), state, actions);
+  drawChats(openChat(), deleteChat);
+  if (!answer && document.activeElement === byId("stop")) box.focus();
+  byId("send").disabled = Boolean(answer);
+  byId("stop").hidden = byId("waiting").hidden = !answer;
+  byId("waiting").textContent = answer?.status ?? "";
 }
 
-function keepingPlace(change) {
-  const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 60;
-  change();
-  if (atEnd) scroller.scrollTop = scroller.scrollHeight;
+function drawSoon() {
+  redrawTimer ??= setTimeout(() => ((redrawTimer = null), draw()), REDRAW_MS);
 }
 
-function add(turn, { choices: [choice], timings }) {
-  turn.content += choice.delta.content ?? "";
-  turn.reasoning += choice.delta.reasoning_content ?? "";
-  turn.logprobs.push(...(choice.logprobs?.content ?? []));
-  Object.assign(turn, choice.finish_reason && { finish: choice.finish_reason, timings });
+function report(problem, action, label = "Try again") {
+  byId("problem").hidden = !problem;
+  byId("problem").firstElementChild.textContent = problem;
+  Object.assign(byId("retry"), { hidden: !action, textContent: label, onclick: () => (report(), action()) });
 }
 
-async function reply(before) {
-  running?.controller.abort();
-  const turn = { role: "assistant", content: "", reasoning: "", logprobs: [], finish: "stopped" };
-  const own = (running = { turn, view: replyView(turn), controller: new AbortController() });
-  let [waitingFor, isStale] = ["Reading…", false];
-  const redraw = () => own.view.update({ waitingFor, shaded: showsProbabilities() });
-  const timer = setInterval(() => isStale && ((isStale = false), keepingPlace(redraw)), REDRAW_MS);
-  turns = [...before, turn];
-  [report, keep, draw, redraw].forEach((step) => step());
-  scroller.scrollTop = scroller.scrollHeight;
-  byId("status").textContent = "Waiting for the reply.";
-  box.focus();
-
-  try {
-    turn.reversed = (model ?? (await connect())).reversed_words;
-    const messages = before.map(({ role, content }) => ({ role, content }));
-    for await (const chunk of streamReply(requestFor(messages), own.controller.signal)) {
-      if (!chunk.queued) add(turn, chunk);
-      waitingFor = chunk.queued
-        ? "Waiting for a free place…"
-        : turn.reasoning && !turn.content
-          ? "Thinking…"
-          : "Writing…";
-      isStale = true;
-    }
-  } catch (error) {
-    if (!own.controller.signal.aborted) report(error.message);
-  }
-  clearInterval(timer);
-  if (running !== own) return;
-  running = null;
-  if (!turn.content && !turn.reasoning && !turn.timings) turns = before;
-  keep();
-  // Only the last view changes, so that an edit or an open fold further up is left alone.
-  keepingPlace(() => own.view.replaceWith(...(turns === before ? [] : [viewOf(turn, before.length)])));
-  if (own.view.firstChild.open) list.lastChild.firstChild.open = true;
-  if (document.activeElement === byId("stop")) box.focus();
-  [byId("send").hidden, byId("stop").hidden] = [false, true];
-  byId("status").textContent = redraw();
-}
-
-async function connect() {
-  model = await fetchModel();
-  const size = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 }).format(
-    model.parameters,
-  );
-  document.title = `${model.id} · Rushlight`;
-  byId("model-name").textContent = model.id;
-  byId("model-facts").textContent =
-    `${size} parameters · ${model.context_length.toLocaleString("en")} tokens of context · ${model.precision}`;
-  useDefaultsOf(model);
-  return model;
-}
-
-function start() {
-  report();
-  connect().catch((error) => report(error.message));
-}
-
-byId("composer").onsubmit = (event) => {
-  event.preventDefault();
-  if (running || !box.value.trim()) return;
-  reply([...turns, { role: "user", content: box.value }]);
-  box.value = "";
+function setDraft(text) {
+  remember("draft", (box.value = text));
   grow();
-};
-byId("stop").onclick = () => running.controller.abort();
-byId("retry").onclick = () => {
-  const asked = turns.findLastIndex((turn) => turn.role === "user");
-  model ? reply(turns.slice(0, asked + 1)) : start();
-};
-byId("new-chat").onclick = () => {
-  running?.controller.abort();
-  [running, turns] = [null, []];
-  [report, keep, draw].forEach((step) => step());
-  box.focus();
-};
-addEventListener("pagehide", () => running && keep());
+}
 
+function addToDraft(text) {
+  setDraft([text, box.value].filter(Boolean).join("\n\n"));
+  box.focus();
+}
+
+// A refused message would spoil every later request, so it goes back into the box. Returns whether it did.
+function takeBack(question) {
+  const isUnanswered = (turn) =>
+    turn?.role === "user" && chats.isStored(turn) && !chats.childrenOf(turn.id).length;
+  const wasUnanswered = isUnanswered(question);
+  for (let turn = question; isUnanswered(turn); turn = chats.parentOf(turn)) {
+    chats.discard(turn);
+    addToDraft(turn.content);
+  }
+  return wasUnanswered;
+}
+
+async function answer(question) {
+  const own = new Answer(question, () => {
+    if (own.hasBegun && question.replaces) forgetEditFor(question);
+    drawSoon();
+  });
+  answers.get(question.chat)?.stop();
+  answers.set(question.chat, own);
+  report();
+  draw();
+  byId("status").textContent = "Waiting for the reply.";
+  try {
+    await own.run();
+    if (!own.isSaved) report(NOT_SAVED);
+  } catch (error) {
+    report(error.message, error.isRefusal && takeBack(question) ? send : () => answer(question));
+  }
+  if (answers.get(question.chat) === own) answers.delete(question.chat);
+  byId("status").textContent = own.hasBegun ? own.turn.replies.map(textOf).join("\n") : "";
+  draw();
+}
+
+function draftTurn() {
+  const fields = { role: "user", content: box.value, isCompletion: completes.checked };
+  return chats.newTurn(openChat(), chats.pathOf(openChat()).at(-1)?.id, fields);
+}
+
+function send() {
+  if (answers.has(openChat()) || !box.value.trim()) return;
+  const question = draftTurn();
+  chats.keep(question);
+  setDraft("");
+  box.focus();
+  answer(question);
+  scrollToEnd();
+}
+
+function deleteChat(chat) {
+  answers.get(chat)?.stop();
+  const turns = chats.deleteChat(chat);
+  report("The chat is deleted.", () => (turns.forEach(chats.keep), draw()), "Undo");
+  draw();
+}
+
+function setCompletes(isOn) {
+  remember("completes", (completes.checked = isOn));
+  box.placeholder = isOn ? "The start of a text, for the model to go on with" : "Message";
+}
+
+const actions = {
+  answer,
+  choose: (turn) => (chats.choose(turn), draw(), focusVersionsOf(turn)),
+  extend: (text) => (setCompletes(true), addToDraft(text)),
+};
+
+function connect() {
+  refreshModels().then(draw, (error) => report(error.message, connect));
+}
+
+byId("composer").onsubmit = (event) => (event.preventDefault(), send());
+byId("stop").onclick = () => answers.get(openChat())?.stop();
+byId("new-chat").onclick = () => ((location.hash = chats.newId()), showOpenChat(), box.focus());
+byId("show-prompt").onclick = () => {
+  const asked = chats.pathOf(openChat()).findLast(({ role }) => role === "user");
+  showPrompt(box.value || !asked ? draftTurn() : asked);
+};
+completes.onchange = () => setCompletes(completes.checked);
+addEventListener("pagehide", () => answers.forEach((each) => each.save()));
+addEventListener("hashchange", showOpenChat);
+
+function showOpenChat() {
+  if (!openChat()) history.replaceState(null, "", `#${chats.allChats()[0]?.id ?? chats.newId()}`);
+  report();
+  draw();
+  scrollToEnd();
+}
+
+chats.setUpChats(drawSoon);
 setUpSettings(draw);
-draw();
-scroller.scrollTop = scroller.scrollHeight;
-start();
+setUpModels();
+setCompletes(recall("completes", false));
+box.value = recall("draft", "");
+grow();
+showOpenChat();
+connect();

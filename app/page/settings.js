@@ -1,31 +1,50 @@
 // The settings dialog. Only what differs from the server's defaults is kept, so that those can change.
-import { load, save } from "./storage.js";
+import { byId } from "./dom.js";
+import { load, onChangeElsewhere, save } from "./storage.js";
 
-const dialog = document.getElementById("settings");
+const dialog = byId("settings");
 const fields = [...dialog.querySelectorAll("[name]")];
-const valueOf = (field) => (field.type === "checkbox" ? field.checked : field.value);
-let changed = load("settings", {});
+const propertyOf = (field) => (field.type === "checkbox" ? "checked" : "value");
+const typedIn = new Set(); // the fields whose new values are not saved yet
+let changed = loadValid();
 let defaults = {};
 
+function loadValid() {
+  const stored = load("settings", {});
+  const isValid = (field) => {
+    const trial = Object.assign(field.cloneNode(true), { [propertyOf(field)]: stored[field.name] });
+    return typeof stored[field.name] === typeof field[propertyOf(field)] && trial.checkValidity();
+  };
+  return Object.fromEntries(fields.filter(isValid).map(({ name }) => [name, stored[name]]));
+}
+
 function show() {
-  for (const field of fields) {
-    const value = changed[field.name] ?? defaults[field.name];
-    field[field.type === "checkbox" ? "checked" : "value"] = value ?? "";
+  for (const field of fields.filter((each) => !typedIn.has(each))) {
+    field[propertyOf(field)] = changed[field.name] ?? defaults[field.name] ?? "";
   }
 }
 
+function saveTyped() {
+  const valid = [...typedIn].filter((field) => field.validity.valid);
+  for (const field of valid) {
+    const value = field[propertyOf(field)];
+    if (String(value || "") === String(defaults[field.name] ?? "")) delete changed[field.name];
+    else changed[field.name] = value;
+    typedIn.delete(field);
+  }
+  if (valid.length) save("settings", changed);
+}
+
 export function setUpSettings(onChange) {
-  const update = (values) => {
-    save("settings", (changed = values));
-    onChange();
-  };
-  document.getElementById("open-settings").onclick = () => dialog.showModal();
-  document.getElementById("reset-settings").onclick = () => (update({}), show());
-  dialog.oninput = ({ target }) => {
-    const { [target.name]: _, ...others } = changed;
-    const isDefault = String(valueOf(target) || "") === String(defaults[target.name] ?? "");
-    update(isDefault ? others : { ...others, [target.name]: valueOf(target) });
-  };
+  const settle = () => (typedIn.clear(), show(), onChange());
+  byId("open-settings").onclick = () => dialog.showModal();
+  byId("reset-settings").onclick = () => (save("settings", (changed = {})), settle());
+  dialog.oninput = ({ target }) => typedIn.add(target);
+  dialog.onchange = () => (saveTyped(), onChange());
+  // Escape closes it too, and a value that Done would refuse then goes back to what it was.
+  dialog.onclose = () => (saveTyped(), settle());
+  addEventListener("pagehide", saveTyped);
+  onChangeElsewhere("settings", () => ((changed = loadValid()), show(), onChange()));
   show();
 }
 
@@ -37,16 +56,22 @@ export function useDefaultsOf(model) {
 
 export const showsProbabilities = () => Boolean(changed.logprobs);
 
-export function requestFor(messages) {
+// An empty one is sent only to keep the server's out, since it would keep a template's own out too.
+export function systemMessagesFor(model) {
+  const isSent = changed.system || (changed.system === "" && model.default_system_prompt);
+  return isSent ? [{ role: "system", content: changed.system }] : [];
+}
+
+export function samplingFields() {
   const { system, stop, logit_bias, logprobs, ...plain } = changed;
-  const request = { messages: system ? [{ role: "system", content: system }, ...messages] : messages };
+  const request = {};
   for (const field of fields.filter(({ name }) => (plain[name] ?? "") !== "")) {
     request[field.name] = field.type === "number" ? Number(plain[field.name]) : plain[field.name];
   }
   if (stop) request.stop = stop.split("\n");
-  if (logit_bias)
-    request.logit_bias = Object.fromEntries(
-      [...logit_bias.matchAll(/(\d+)\s*=\s*(-?[\d.]+)/g)].map(([, id, bias]) => [id, Number(bias)]),
-    );
-  return logprobs ? { ...request, logprobs, top_logprobs: 5 } : request;
+  if (logit_bias) {
+    const pairs = [...logit_bias.matchAll(/(\d+)\s*=\s*(-?[\d.]+)/g)];
+    request.logit_bias = Object.fromEntries(pairs.map(([, id, bias]) => [id, Number(bias)]));
+  }
+  return request;
 }

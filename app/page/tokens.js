@@ -1,5 +1,5 @@
 // A reply as its tokens, each shaded by how likely the model found it.
-import { element } from "./dom.js";
+import { element, patch } from "./dom.js";
 
 const percent = (logprob) => `${(100 * Math.exp(logprob)).toFixed(1)}%`;
 
@@ -28,37 +28,50 @@ function wordsReversed(tokens) {
   return words.flat();
 }
 
-export function shadedTokens(logprobs, reversed) {
+function chip(text, logprob) {
+  return element("span", {}, [element("code", {}, [JSON.stringify(text)]), ` ${percent(logprob)} `]);
+}
+
+export function tokensView() {
+  let tokens = [];
+  let chosen = -1;
+  const row = element("p", {
+    tabIndex: 0,
+    role: "group",
+    ariaLabel: "Tokens; the less likely, the more shaded",
+  });
   const inspector = element("p", { className: "alternatives", ariaLive: "polite" }, [
     "Point at a token, or use the arrow keys, to see its alternatives.",
   ]);
-  const tokens = reversed ? wordsReversed(wholeCharacters(logprobs)) : wholeCharacters(logprobs);
-  let chosen = -1;
-  const choose = (at) => {
+  const view = element("div", { className: "text" }, [row, inspector]);
+
+  function choose(at) {
     if (!tokens[at]) return;
-    spans[chosen]?.classList.remove("chosen");
-    spans[(chosen = at)].classList.add("chosen");
-    const chip = (text, logprob) =>
-      element("span", {}, [element("code", {}, [JSON.stringify(text)]), ` ${percent(logprob)} `]);
-    const others = tokens[at].others.filter(({ token }) => token !== tokens[at].text);
-    inspector.replaceChildren(
-      chip(tokens[at].text, tokens[at].logprob),
-      "instead of ",
-      ...others.map((each) => chip(each.token, each.logprob)),
-    );
+    row.children[chosen]?.classList.remove("chosen");
+    row.children[(chosen = at)].classList.add("chosen");
+    const { text, logprob, others } = tokens[at];
+    const chips = others.filter(({ token }) => token !== text).map((each) => chip(each.token, each.logprob));
+    inspector.replaceChildren(chip(text, logprob), "instead of ", ...chips);
+  }
+
+  // Scrolling moves tokens under a pointer that is at rest, so only the pointer's own movement chooses.
+  row.onpointermove = row.onpointerdown = ({ target }) => choose([...row.children].indexOf(target));
+  row.onkeydown = (event) => {
+    const at = { ArrowRight: chosen + 1, ArrowLeft: chosen - 1, Home: 0, End: tokens.length - 1 }[event.key];
+    if (at === undefined) return;
+    event.preventDefault();
+    choose(at);
+    row.children[chosen]?.scrollIntoView({ block: "nearest" });
   };
-  const spans = tokens.map((token, at) => {
-    const span = element("span", { className: "token", onpointerenter: () => choose(at) }, [token.text]);
-    span.style.setProperty("--doubt", 1 - Math.exp(token.logprob));
-    return span;
-  });
-  const onkeydown = ({ key }) => choose(chosen + { ArrowRight: 1, ArrowLeft: -1 }[key]);
-  return [
-    element(
-      "p",
-      { tabIndex: 0, role: "group", ariaLabel: "Tokens; the less likely, the more shaded", onkeydown },
-      spans,
-    ),
-    inspector,
-  ];
+
+  view.update = (logprobs, reversed) => {
+    tokens = reversed ? wordsReversed(wholeCharacters(logprobs)) : wholeCharacters(logprobs);
+    const spans = tokens.map(({ text, logprob }, at) => {
+      const span = element("span", { className: at === chosen ? "token chosen" : "token" }, [text]);
+      span.style.setProperty("--doubt", 1 - Math.exp(logprob));
+      return span;
+    });
+    patch(row, spans);
+  };
+  return view;
 }

@@ -15,7 +15,7 @@ from app.serving.registry import ModelRegistry
 router = Router(openai_errors())
 
 
-@router.route("GET", "/v1/models", query=ModelListQuery, response=ModelList)
+@router.route("GET", "/v1/models", query=ModelListQuery, response=ModelList, is_polled=True)
 async def list_models(context: Context) -> ModelList:
     """List the names of the served models."""
     models = context.service.models

@@ -1,50 +1,16 @@
-"""The chat page, in headless Chromium, against a real server."""
+"""A reply on the page: streaming, stopping, copying, its endings, its reasoning and its tokens."""
 
 import re
-import shutil
-from contextlib import contextmanager
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from tests.support.browser import ask, box, change_settings, click, clipboard, page_of, send, wait_for_answer
 from tests.support.models import engine_for
-from tests.support.programs import need
 from tests.support.puppets import Gate, last_prompt, record_requests, script
-from tests.support.serving import eventually, serving
+from tests.support.serving import command, eventually, serving
 
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 HOSTILE = '<img src=x onerror="document.title=1"><script>document.title=1</script>'
-expect.set_options(timeout=20_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    need("chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
-
-
-@contextmanager
-def page_of(browser, client, **options):
-    """Any script error, policy violation or outside request fails the test."""
-    faults = []
-    with browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options) as context:
-        page = context.new_page()
-        page.on("pageerror", faults.append)
-        page.on("console", lambda said: "Content Security" in said.text and faults.append(said.text))
-        page.on("request", lambda request: request.url.startswith(client.url) or faults.append(request.url))
-        page.goto(client.url)
-        yield page
-    assert faults == []
-
-
-def send(page, text):
-    page.get_by_label("Message").fill(text)
-    page.keyboard.press("Enter")
-
-
-def click(page, name):
-    page.get_by_role("button", name=name, exact=True).last.click()
 
 
 def test_a_real_chat_survives_a_reload(browser, real):
@@ -83,9 +49,10 @@ def test_waiting_streaming_stopping_regenerating_editing_and_copying(browser, ti
         assert page.evaluate("navigator.clipboard.readText()") == "one two three"
 
         click(page, "Edit")
-        page.get_by_label("Edited text").fill("second")
+        page.get_by_role("textbox", name="Edited text").fill("second")
         page.keyboard.press("Enter")
         eventually(lambda: page.title() and client.metric("requests_total", outcome="completed") == 2)
+        expect(page.locator(".bubble")).to_have_text(["second"])
         expect(page.get_by_role("article")).to_have_count(2)
         assert ("second" in last_prompt(engine, requests), "first" in last_prompt(engine, requests)) == (
             True,
@@ -95,7 +62,7 @@ def test_waiting_streaming_stopping_regenerating_editing_and_copying(browser, ti
 
 def test_markdown_is_rendered_and_nothing_else_becomes_markup(browser, tiny):
     reply = (
-        f"<think>Hm</think># Title\n{HOSTILE} **bold *both* too** `<b>` snake_case_name 2 * 3 * 4\n"
+        f"# Title\n{HOSTILE} **bold *both* too** `<b>` snake_case_name 2 * 3 * 4\n"
         "[bad](javascript:alert(1)) ![good](https://example.org/a)\n\n3. a\n   - b\n4. c\n\n> quoted\n\n"
         "| x | y |\n|---|---|\n| 1 | 2 |\n\n```html\n<i>\n\n**code**"
     )
@@ -111,9 +78,6 @@ def test_markdown_is_rendered_and_nothing_else_becomes_markup(browser, tiny):
             f"{HOSTILE} bold both too <b> snake_case_name 2 * 3 * 4"
         )
         expect(page.locator("article :is(img, script, b, i)")).to_have_count(0)
-        expect(page.get_by_text("Hm", exact=True)).to_be_hidden()
-        page.get_by_text("Reasoning", exact=True).click()
-        expect(page.get_by_text("Hm", exact=True)).to_be_visible()
         assert "default-src 'none'" in client.get("/").headers["content-security-policy"]
 
 
@@ -152,7 +116,7 @@ def test_settings_start_from_the_servers_and_tokens_are_shaded_on_a_phone(browse
         assert page.evaluate("[...document.querySelectorAll('body, main')].every(e => e.scrollWidth <= 340)")
 
 
-def test_a_key_is_asked_for_errors_are_plain_and_reversed_words_read_forwards(browser, tiny):
+def test_a_key_is_asked_for_and_reversed_words_read_forwards(browser, tiny):
     engine = script(engine_for(tiny), " colour a name Instruction:")
     with (
         serving(engine, api_key=("right",), chat_template="reversed-words") as client,
@@ -170,6 +134,135 @@ def test_a_key_is_asked_for_errors_are_plain_and_reversed_words_read_forwards(br
         send(page, "blue")
         expect(page.get_by_label("Reply")).to_contain_text("tok/s")
         expect(page.locator(".answer")).to_have_text("name a colour")
-        send(page, "~" * 3000)
-        expect(page.get_by_role("alert")).to_contain_text("longer than the model can read")
+        click(page, "Copy")
+        assert clipboard(page) == "name a colour"
+        send(page, "red")
+        wait_for_answer(page)
+        click(page, "Settings")
+        page.get_by_role("switch", name="Shade").check()
+        click(page, "Done")
+        click(page, "Regenerate")
+        expect(page.get_by_label("Tokens;")).to_have_text("name a colour")
         assert [client.get(path).status_code for path in ("/page/other.js", "/openapi.json")] == [401, 401]
+
+
+def test_try_again_sends_the_message_after_a_dismissed_key_prompt(browser, tiny):
+    with (
+        serving(script(engine_for(tiny), "Yes"), api_key=("right",)) as client,
+        page_of(browser, client) as page,
+    ):
+        page.get_by_label("API key").press("Escape")
+        expect(page.get_by_role("alert")).to_contain_text("needs an API key")
+        send(page, "Hi")
+        expect(page.get_by_label("API key")).to_be_visible()
+        page.get_by_label("API key").press("Escape")
+        click(page, "Try again")
+        page.get_by_label("API key").fill("right")
+        click(page, "Connect")
+        expect(page.locator(".answer")).to_have_text("Yes")
+
+
+def test_a_fold_and_a_code_blocks_copy_work_while_the_reply_streams(page, server):
+    gate = Gate(script(server.engine, "<think>Let me see</think>```py\n" + "x = 1\n" * 100))
+    send(page, "Hi")
+    gate.let(14)
+    expect(page.get_by_text("Thinking…")).to_be_visible()
+    expect(page.locator("details .text")).to_be_hidden()
+    page.get_by_text("Reasoning", exact=True).click()
+    gate.let(40)
+    code = page.locator(".answer pre")
+    expect(code).to_contain_text("x = 1")
+
+    page.locator("figure").get_by_role("button", name="Copy").hover()
+    page.mouse.down()
+    before = code.text_content()
+    gate.let(20)
+    expect(code).not_to_have_text(before)
+    page.mouse.up()
+    expect(page.get_by_role("button", name="Copied")).to_be_visible()
+    assert len(clipboard(page)) > len(before)
+    gate.let()
+    wait_for_answer(page)
+    expect(page.get_by_text("Let me see")).to_be_visible()
+
+
+def test_a_double_click_on_send_does_not_stop_the_reply(page, server):
+    gate = Gate(server.engine)
+    box(page).fill("Hi")
+    page.get_by_role("button", name="Send", exact=True).dblclick(delay=50)
+    gate.let()
+    expect(page.get_by_label("Reply")).to_contain_text("tok/s")
+    assert len(server.requests) == 1
+
+
+def test_headings_differ_in_size_and_columns_are_aligned(page, server):
+    script(server.engine, "# a\n## b\n### c\nd\n\n| e | f |\n|:-:|--:|")
+    ask(page, "Hi")
+    styles = "(all, name) => all.map((each) => getComputedStyle(each)[name])"
+    sizes = [
+        float(size[:-2])
+        for size in page.locator(".answer :is(h3, h4, h5, p)").evaluate_all(styles, "fontSize")
+    ]
+    assert (sizes, len(set(sizes))) == (sorted(sizes, reverse=True), 4)
+    assert page.locator("th").evaluate_all(styles, "textAlign") == ["center", "right"]
+
+
+@pytest.mark.parametrize(
+    ("limit", "label"),
+    [("", "context window is full"), ("900", "context window is full"), ("5", "token limit")],
+)
+def test_a_full_window_is_told_from_the_token_limit(browser, tiny, limit, label):
+    with (
+        serving(script(engine_for(tiny, context=60), "word " * 99)) as client,
+        page_of(browser, client) as page,
+    ):
+        change_settings(page, {"Max tokens": limit})
+        ask(page, "Hi")
+        expect(page.locator(".facts")).to_contain_text(label)
+
+
+def test_a_lost_connection_is_called_that(browser, tiny):
+    with command(tiny, "--overflow", "truncate") as client, page_of(browser, client) as page:
+        change_settings(page, {"Max tokens": "10000000", "Logit bias": "70=100"})
+        send(page, "Hi")
+        expect(page.locator(".answer")).to_contain_text("d")
+        client.process.kill()
+        expect(page.locator(".facts")).to_have_text("the connection was lost")
+
+
+def test_an_emptied_system_prompt_keeps_the_servers_out(browser, tiny):
+    engine = script(engine_for(tiny), "Yes")
+    with serving(engine, system_prompt="Theirs") as client, page_of(browser, client) as page:
+        requests = record_requests(engine)
+        ask(page, "Hi")
+        assert "Theirs" in last_prompt(engine, requests)
+        change_settings(page, {"System prompt": ""})
+        page.reload()
+        ask(page, "Again")
+        assert "Theirs" not in last_prompt(engine, requests)
+
+
+def test_escape_saves_only_what_done_would(page, server):
+    change_settings(page, {"Temperature": "0.5"})
+    click(page, "Settings")
+    page.get_by_label("Seed").fill("3")
+    page.get_by_label("Temperature").clear()
+    page.get_by_label("Temperature").press_sequentially("25")
+    page.keyboard.press("Escape")
+    ask(page, "Hi")
+    assert (server.requests[-1].sampling.temperature, server.requests[-1].sampling.seed) == (0.5, 3)
+    expect(page.get_by_label("Temperature")).to_have_value("0.5")
+
+
+def test_a_token_that_the_arrow_keys_choose_is_scrolled_into_view(page, server):
+    script(server.engine, "a\n" * 60)
+    click(page, "Settings")
+    page.get_by_role("switch", name="Shade").check()
+    click(page, "Done")
+    ask(page, "Hi")
+    for key, presses in (("ArrowRight", 1), ("ArrowRight", 100), ("ArrowLeft", 100)):
+        page.get_by_label("Tokens;").evaluate("(row) => row.focus({ preventScroll: true })")
+        for _ in range(presses):
+            page.keyboard.press(key)
+        expect(page.locator(".chosen")).to_be_in_viewport()
+        assert page.locator(".chosen").bounding_box()["y"] < page.locator(".alternatives").bounding_box()["y"]

@@ -1,0 +1,70 @@
+// The server's models: which are chosen, and their facts, which change when it restarts or reloads one.
+import { fetchModels, tokenize } from "./api.js";
+import { byId, element, patch } from "./dom.js";
+import { useDefaultsOf } from "./settings.js";
+import { recall, remember } from "./storage.js";
+
+const POLL_MS = 5000;
+const SIZE = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+const [picker, rivalPicker] = ["model", "rival"].map(byId);
+let cards = [];
+let chosen = recall("models", {}); // the names of the `model`, and of any `rival` that answers beside it
+
+const cardOf = (name) => cards.find(({ id }) => id === name);
+
+export function chosenCards() {
+  const first = cardOf(chosen.model) ?? cards[0];
+  return [...new Set([first, cardOf(chosen.rival)])].filter(Boolean);
+}
+
+function factsOf({ parameters, context_length, precision, step, status }) {
+  if (!context_length) return status === "failed" ? "It could not be loaded" : "It loads on first use";
+  const facts = [
+    `${SIZE.format(parameters)} parameters`,
+    `${context_length.toLocaleString("en")} tokens of context`,
+  ];
+  return [...facts, precision, ...(step === null ? [] : [`step ${step.toLocaleString("en")}`])].join(" · ");
+}
+
+function show() {
+  const [model, rival] = chosenCards();
+  const options = (some) => some.map(({ id }) => element("option", { value: id }, [id]));
+  const others = cards.filter((card) => card !== model);
+  patch(picker, options(cards));
+  patch(rivalPicker, [element("option", { value: "" }, ["No other model"]), ...options(others)]);
+  [picker.value, rivalPicker.value] = [model?.id, rival?.id ?? ""];
+  picker.hidden = rivalPicker.parentElement.hidden = !others.length;
+  byId("model-name").classList.toggle("unseen", !picker.hidden);
+  byId("model-name").textContent = model?.id ?? "Rushlight";
+  byId("model-facts").textContent = model ? factsOf(model) : "No model here generates text";
+  document.title = model ? `${model.id} · Rushlight` : "Rushlight";
+  if (model) useDefaultsOf(model);
+}
+
+export async function refreshModels(options = {}) {
+  try {
+    cards = (await fetchModels(options)).filter(({ task }) => task === "generate");
+    show();
+  } catch (error) {
+    if (!options.signal?.aborted) byId("model-facts").textContent = "Not connected";
+    throw error;
+  }
+}
+
+// A model's defaults and habits are known only once it has been loaded, which any request for it does.
+export async function loadedCard(card, signal) {
+  if (card.status === "loaded") return card;
+  await tokenize({ model: card.id, prompt: "" }, signal);
+  await refreshModels({ signal });
+  return cardOf(card.id) ?? card;
+}
+
+export function setUpModels() {
+  picker.onchange = rivalPicker.onchange = () => {
+    remember("models", (chosen = { model: picker.value, rival: rivalPicker.value }));
+    show();
+  };
+  const poll = () => document.hidden || refreshModels({ mayAskForKey: false }).catch(() => {});
+  setInterval(poll, POLL_MS);
+  document.addEventListener("visibilitychange", poll);
+}
