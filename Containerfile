@@ -9,11 +9,12 @@ RUN apt-get update && apt-get install -y --no-install-recommends g++ make \
 RUN python -m venv /opt/rushlight
 WORKDIR /source
 
-# The options that tell pip where to find torch's CPU build. PyTorch's "Get Started" page gives its index.
+# The pip options that find torch. By default that is https://download.pytorch.org/whl/cpu, unless the base
+# image gives pip an index of its own.
 ARG TORCH_SOURCE
-RUN test -n "${TORCH_SOURCE}" || { echo "Set the build argument TORCH_SOURCE; see docs/deploy.md." >&2; exit 1; }
-COPY config/constraints.txt .
-RUN /opt/rushlight/bin/pip install --no-cache-dir --constraint constraints.txt ${TORCH_SOURCE} torch
+COPY config/constraints.txt config/torch-source.sh ./
+RUN /opt/rushlight/bin/pip install --no-cache-dir --no-deps --constraint constraints.txt \
+    ${TORCH_SOURCE:-$(sh torch-source.sh /opt/rushlight/bin/pip)} torch
 
 COPY pyproject.toml CMakeLists.txt README.md rushlight.py ./
 COPY app app

@@ -4,11 +4,19 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint config/constraints.txt
 BUILD_INPUTS := pyproject.toml config/constraints.txt CMakeLists.txt $(shell find engine/backends/cpu/native -type f)
 
-.PHONY: serve test quick lint format openapi clean
+# The pip options that find torch. Set it to nothing to take whichever build pip would.
+TORCH_SOURCE ?= $(shell sh config/torch-source.sh $(BIN)/pip)
+
+.PHONY: serve wheel test quick lint format openapi clean
 
 # For example: make serve ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --port 9000"
 serve: $(VENV)/.built
 	@exec $(BIN)/rushlight serve $(ARGS)
+
+# It installs with no compiler, on this kind of CPU and this version of Python.
+wheel: | $(BIN)/pip
+	@$(check-tools)
+	$(BIN)/pip wheel --disable-pip-version-check --no-deps --wheel-dir dist .
 
 test: lint
 	$(BIN)/pytest $(ARGS)
@@ -33,17 +41,24 @@ openapi: $(VENV)/.built
 clean:
 	rm -rf $(VENV) build dist
 
-$(VENV)/.built: $(BUILD_INPUTS)
+$(BIN)/pip:
 	@$(check-tools)
-	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.built: $(BUILD_INPUTS) | $(BIN)/pip
+	@$(check-tools)
+	$(install-torch)
 	$(INSTALL) --editable .
 	@touch $@
 
-$(VENV)/.dev: $(BUILD_INPUTS)
+$(VENV)/.dev: $(BUILD_INPUTS) | $(BIN)/pip
 	@$(check-tools)
-	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(install-torch)
 	$(INSTALL) --editable '.[dev]'
 	@touch $(VENV)/.built $@
+
+# Only torch itself comes from there. Its dependencies come from the usual index, with the rest.
+install-torch = $(if $(TORCH_SOURCE),$(INSTALL) --no-deps $(TORCH_SOURCE) torch)
 
 define check-tools
 $(if $(shell command -v $(firstword $(CXX))),,\

@@ -8,7 +8,7 @@ services:
       context: ..
       dockerfile: Containerfile
       args:
-        TORCH_SOURCE: ${TORCH_SOURCE:?see docs/deploy.md}
+        TORCH_SOURCE: ${TORCH_SOURCE:-}
         MODEL: HuggingFaceTB/SmolLM2-360M-Instruct
     environment:
       RUSHLIGHT_API_KEY: ${RUSHLIGHT_API_KEY:-}
