@@ -10,7 +10,8 @@ from msgspec import inspect
 
 from app.bench.command import bench
 from app.child import serve_for_parent
-from app.config.sources import SETTINGS, Setting, configure
+from app.config.sources import configure
+from app.config.values import SETTINGS, Setting
 from app.errors import StartupError
 from engine import LoadError, locate
 

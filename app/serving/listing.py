@@ -36,6 +36,7 @@ class Listing:
     def learn_from(self, deployment: Deployment) -> None:
         model = deployment.engine.models[self.adapter]
         served = deployment.models[self.adapter] if deployment.models else None
+        self.task = model.task
         self.facts = ModelFacts(
             context=model.context,
             parameters=model.parameters,

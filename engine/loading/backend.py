@@ -9,12 +9,12 @@ from engine.backends.fallback.encoder import EncoderRunner
 from engine.backends.fallback.transformers import TransformersRunner
 from engine.backends.runner import Runner
 from engine.backends.torch.runner import TorchRunner
-from engine.loading.checkpoint import BuiltInNetwork, TransformersNetwork
+from engine.loading.checkpoint import BuiltInNetwork, Network, TransformersNetwork, UserNetwork
 from engine.loading.native import NativeLoader, Source, stays_low_bit
-from engine.loading.placement import Placement, check_fits, place
+from engine.loading.placement import Placement, check_fits, choose_precision, place
 from engine.loading.transformers_model import load_pretrained
 from engine.loading.triton_backend import triton_runner, uses_triton
-from engine.models.weights import Weights
+from engine.models.weights import Weights, count_values
 from engine.options import EngineOptions
 
 # For a transformers model that declares no window, as recurrent ones do not.
@@ -38,6 +38,19 @@ class Backend:
     # Names everything but the tokens that a KV block's bits depend on. It is set only for the disk cache.
     identity: str | None = None
     notices: tuple[str, ...] = ()
+
+
+def weight_bytes(network: Network, device: torch.device, options: EngineOptions) -> int:
+    """About what the weights will take once they are loaded."""
+    precision = choose_precision(
+        options, device, "" if isinstance(network, UserNetwork) else network.model_type
+    )
+    item_bytes: int = getattr(torch, precision).itemsize
+    if not isinstance(network, BuiltInNetwork):
+        # It may turn out that the native kernels cannot run it.
+        return count_values(network.tensors) * (torch.float32.itemsize if precision == "int8" else item_bytes)
+    is_small = precision == "int8" and stays_low_bit(network.low_bit_format, options)
+    return int(network.weights.architecture.matrix_parameters * (LOW_BIT_BYTES if is_small else item_bytes))
 
 
 def paged_backend(source: Source, placement: Placement, options: EngineOptions) -> Backend:
@@ -84,8 +97,7 @@ def paged_backend(source: Source, placement: Placement, options: EngineOptions) 
 def built_in_backend(network: BuiltInNetwork, options: EngineOptions) -> Backend:
     shape, low_bit_format = network.weights.architecture, network.low_bit_format
     placement = place(options, network.model_type, has_int8_kernels=True)
-    is_small = placement.precision == "int8" and stays_low_bit(low_bit_format, options)
-    check_fits(int(shape.matrix_parameters * (LOW_BIT_BYTES if is_small else 1)), placement)
+    check_fits(weight_bytes(network, placement.device, options), placement)
     source = Source(
         network.weights, shape.vocab_size, shape.window, network.origin, low_bit_format, network.trial
     )

@@ -7,13 +7,11 @@ import torch
 from engine.core.budget import MemoryAccount
 from engine.core.memory import release_memory
 from engine.errors import LoadError
-from engine.loading.backend import LOW_BIT_BYTES, Adapt, Backend, built_in_backend, transformers_backend
+from engine.loading.backend import Adapt, Backend, built_in_backend, transformers_backend, weight_bytes
 from engine.loading.checkpoint import BuiltInNetwork, Network, TransformersNetwork, UserNetwork
 from engine.loading.machine import free_memory
-from engine.loading.native import stays_low_bit
-from engine.loading.placement import choose_device, choose_precision
+from engine.loading.placement import choose_device
 from engine.loading.user_backend import user_backend
-from engine.models.weights import count_values
 from engine.options import EngineOptions
 
 
@@ -36,14 +34,3 @@ def load_backend(
         raise LoadError(
             "Memory ran out while the model was loading. Free some, or serve a smaller model."
         ) from None
-
-
-def weight_bytes(network: Network, device: torch.device, options: EngineOptions) -> int:
-    """About what the weights will take. Outside the built-in families, the native kernels are not sure."""
-    model_type = "" if isinstance(network, UserNetwork) else network.model_type
-    precision = choose_precision(options, device, model_type)
-    item_bytes: int = getattr(torch, precision).itemsize
-    if not isinstance(network, BuiltInNetwork):
-        return count_values(network.tensors) * (torch.float32.itemsize if precision == "int8" else item_bytes)
-    is_small = precision == "int8" and stays_low_bit(network.low_bit_format, options)
-    return int(network.weights.architecture.matrix_parameters * (LOW_BIT_BYTES if is_small else item_bytes))

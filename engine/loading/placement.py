@@ -1,4 +1,4 @@
-"""Settles where a model runs, in what precision, and how large its KV cache may grow."""
+"""Settles where a model runs, and in what precision."""
 
 from typing import NamedTuple
 
@@ -15,6 +15,10 @@ class Placement(NamedTuple):
     device: torch.device
     precision: str  # "int8" stands for the native back end, which settles its own precision
     threads: int
+
+    def bytes_for(self, parameters: int) -> int:
+        item_bytes: int = getattr(torch, self.precision).itemsize
+        return parameters * item_bytes
 
 
 def place(options: EngineOptions, model_type: str, has_int8_kernels: bool) -> Placement:
@@ -33,10 +37,10 @@ def place(options: EngineOptions, model_type: str, has_int8_kernels: bool) -> Pl
     return Placement(device, precision, threads)
 
 
-def check_fits(parameters: int, placement: Placement) -> None:
+def check_fits(needed: int, placement: Placement) -> None:
     """Call this before reading weights. A process that runs out of memory is killed with no message."""
     device, precision, _ = placement
-    needed, free = parameters * getattr(torch, precision).itemsize, free_memory(device)
+    free = free_memory(device)
     if needed > free:
         smaller = "" if precision == "int8" else ", or a built-in architecture with --precision int8"
         raise LoadError(

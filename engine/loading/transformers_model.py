@@ -35,7 +35,7 @@ def load_pretrained(network: TransformersNetwork, placement: Placement) -> Any:
     mapping = mapping_for(network.model_type, network.task)
     import transformers
 
-    check_fits(count_values(network.tensors), placement)
+    check_fits(placement.bytes_for(count_values(network.tensors)), placement)
     # transformers would map the files itself, and go on serving from them as they change.
     state = {name: tensor.read() for name, tensor in network.tensors.items()}
     transformers.logging.set_verbosity_error()

@@ -60,7 +60,8 @@ def user_backend(network: UserNetwork, options: EngineOptions, adapt: Adapt) -> 
     uncached = (
         structs.replace(options, precision="auto") if options.precision in NATIVE_PRECISIONS else options
     )
-    check_fits(count_values(network.tensors), place(uncached, model_type="", has_int8_kernels=False))
+    placement = place(uncached, model_type="", has_int8_kernels=False)
+    check_fits(placement.bytes_for(count_values(network.tensors)), placement)
     module, declared_window = build_module(network, options.model_class or "")
     adapt(module)
     window = declared_window or options.context

@@ -7,8 +7,10 @@ from typing import NamedTuple
 from engine.errors import PromptTooLong
 from engine.text.tokenizer import Tokenizer, any_of
 
-# Of a longer text, only as much is tokenised as it takes to overfill the window.
-FIRST_CHARACTERS = 1 << 14
+# A text is tokenised in slices, which bounds the memory that it takes. Any ordinary text that fits the window
+# is one slice, so only a huge one can have a word cut in two.
+SLICE_CHARACTERS_PER_TOKEN = 64
+SHORTEST_SLICE = 1 << 14
 
 
 class Framed(NamedTuple):
@@ -78,10 +80,11 @@ class Framing:
         return cut if shorter is texts[0] else cut[::-1]
 
     def _leading_tokens(self, text: str) -> list[int]:
-        """All of a text's tokens, or else twice the window, so that the cut changes none that is kept."""
-        characters = FIRST_CHARACTERS
-        while True:
-            tokens = self.encode(text[:characters])
-            if characters >= len(text) or len(tokens) > 2 * self._context:
-                return tokens
-            characters *= 4
+        """All of a text's tokens, or else more than the window holds."""
+        size = max(SLICE_CHARACTERS_PER_TOKEN * self._context, SHORTEST_SLICE)
+        tokens: list[int] = []
+        for start in range(0, len(text), size):
+            tokens += self.encode(text[start : start + size])
+            if len(tokens) > self._context:
+                break
+        return tokens

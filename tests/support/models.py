@@ -105,6 +105,13 @@ def save_model(folder, model, template=CHATML, tokenizer=None, **options):
     return folder
 
 
+def save_version(folder, number, **shape):
+    """Each number gives other weights."""
+    model = random_model(**shape)
+    torch.manual_seed(number)
+    return save_model(folder, perturbed(model))
+
+
 def engine_for(model, blocks=None, states=None, overlaps=False, **options):
     """An engine that also hands the test its `runner`. `blocks` and `states` shrink the cache."""
     options = EngineOptions(model=str(model), **{"device": "cpu"} | options)

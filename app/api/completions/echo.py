@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from app.api.completions.structs import CompletionLogprobs
-from app.api.openai.logprobs import encoded
+from app.api.openai.structs import encoded
 from engine import Logprob, Tokenizer
 
 

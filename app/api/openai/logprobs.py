@@ -1,23 +1,11 @@
 """Logprobs, as chat completions and responses spell them."""
 
 from collections.abc import Sequence
-from typing import TypeVar, cast
 
-import msgspec
 from msgspec import Struct
 
+from app.api.openai.structs import encoded
 from engine import Logprob, Tokenizer
-
-T = TypeVar("T")
-
-
-def encoded(value: T) -> T:
-    """A value as its JSON, which msgspec later copies into the reply as it is. Nothing else may read it.
-
-    A reply can have millions of logprobs. As objects they take several times the memory, and encoding them
-    all at the end would pause every stream.
-    """
-    return cast(T, msgspec.Raw(msgspec.json.encode(value)))
 
 
 class TopLogprob(Struct, gc=False):

@@ -2,7 +2,7 @@
 
 from base64 import b64encode
 
-from app.api.openai.logprobs import encoded
+from app.api.openai.structs import encoded
 from app.api.pooling.structs import (
     Document,
     Embedding,

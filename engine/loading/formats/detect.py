@@ -14,6 +14,7 @@ from engine.loading.formats.minimind import open_minimind
 from engine.loading.formats.nanochat import open_nanochat
 from engine.loading.formats.newest import newest_checkpoint, newest_file, progress_of
 from engine.loading.formats.pooling import task_of
+from engine.loading.formats.sentence_transformers import MODULES
 from engine.loading.formats.step_folders import step_of_folder
 from engine.loading.formats.training import open_training_checkpoint, read_saved, state_dict_of
 from engine.models.families import from_scratch, hub_names
@@ -45,7 +46,7 @@ def task_in(path: Path) -> Task:
         folder = chosen if chosen.is_dir() else chosen.parent
         return task_of(folder, read_json(folder / "config.json"))
     except (LoadError, OSError):
-        return "generate"
+        return "embed" if (path / MODULES).exists() else "generate"
 
 
 def has_rivals(file: Path) -> bool:

@@ -4,7 +4,8 @@ import pytest
 
 from app.cli import rushlight
 from app.config.model_settings import first_model, further_model
-from app.config.sources import SETTINGS, configure
+from app.config.sources import configure
+from app.config.values import SETTINGS
 from app.errors import StartupError
 
 ROOT = Path(__file__).parents[3]

@@ -19,7 +19,7 @@ from tests.support import nanochat
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import own_class, save_checkpoint
 from tests.support.home_made import Config, NanoGpt
-from tests.support.models import engine_for, perturbed, random_model, save_model
+from tests.support.models import engine_for, perturbed, random_model, save_model, save_version
 from tests.support.serving import command, eventually, serving, serving_models
 
 pytestmark = pytest.mark.slow
@@ -29,12 +29,6 @@ LONG = "the value of " * 20
 @pytest.fixture(autouse=True)
 def quick_polls(monkeypatch):
     monkeypatch.setattr(keeper, "POLL_SECONDS", 0.02)
-
-
-def save_version(folder, number, **shape):
-    model = random_model(**shape)
-    torch.manual_seed(number)
-    return save_model(folder, perturbed(model))
 
 
 @pytest.fixture(scope="module")

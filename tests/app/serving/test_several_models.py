@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-import torch
 
 from app.errors import StartupError
 from app.serving import keeper, slot
@@ -15,7 +14,7 @@ from engine import LoadError
 from tests.support.adapters import save_adapter
 from tests.support.encoders import save_embedder
 from tests.support.hub import running_hub
-from tests.support.models import engine_for, perturbed, random_model, save_model
+from tests.support.models import engine_for, save_version
 from tests.support.serving import command, eventually, serving, serving_models
 
 # Each of these tiny models takes a little over 2 MiB, nearly all of it cache.
@@ -25,12 +24,6 @@ ROOM_FOR = {1: {"cache_mb": 2, "memory_mb": 3}, 2: {"cache_mb": 2, "memory_mb": 
 @pytest.fixture(autouse=True)
 def quick_polls(monkeypatch):
     monkeypatch.setattr(keeper, "POLL_SECONDS", 0.02)
-
-
-def save_version(folder, seed, **shape):
-    model = random_model(**shape)
-    torch.manual_seed(seed)
-    return save_model(folder, perturbed(model))
 
 
 @pytest.fixture(scope="module")

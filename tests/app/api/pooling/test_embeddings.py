@@ -52,6 +52,10 @@ def test_a_long_input_is_cut_as_sentence_transformers_cuts_it(create, oracle, as
     assert reply.usage.prompt_tokens == 3 * 64
 
 
+def test_nothing_is_lost_after_a_huge_run_of_spaces(create):
+    assert values(create(["a" + " " * 5_000_000 + "b"])).tolist() == values(create(["a b"])).tolist()
+
+
 def test_the_window_is_used_to_its_last_token(create):
     assert create("a " * 62).usage.prompt_tokens == 64
     assert create("a " * 62, extra_body={"truncate_prompt_tokens": 10}).usage.prompt_tokens == 10
