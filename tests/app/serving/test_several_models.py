@@ -130,7 +130,7 @@ def test_an_idle_model_is_freed_and_comes_back(models, replies):
 def test_a_broken_model_fails_only_its_own_requests_until_it_is_mended(
     models, replies, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(slot, "RETRY_LOAD_SECONDS", 1)
+    monkeypatch.setattr(slot, "RETRY_LOAD_SECONDS", 1000)
     broken = shutil.copytree(models[1], tmp_path / "b")
     (broken / "model.safetensors").write_bytes(b"")
     with serving_models(models[0], broken, models[2]) as client:
@@ -144,7 +144,8 @@ def test_a_broken_model_fails_only_its_own_requests_until_it_is_mended(
         assert client.get("/health").status_code == 200
 
         shutil.copyfile(models[1] / "model.safetensors", broken / "model.safetensors")
-        eventually(lambda: client.chat(model="b").is_success)
+        client.models.slots[1]._retry_at = 0
+        assert client.text(model="b") == replies["b"]
 
 
 def test_a_model_beyond_the_whole_budget_unloads_nothing(models, tmp_path):

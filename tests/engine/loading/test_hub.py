@@ -48,7 +48,7 @@ def test_a_newer_commit_is_fetched_and_only_what_changed(hub):
     assert (locate_model(REPO, None).notices, len(hub.requests)) == ((), 1)
 
     hub.push(REPO, version(2))
-    path, notices = locate_model(REPO, None)
+    path, notices, _ = locate_model(REPO, None)
     assert (path / "second.safetensors").read_bytes() == b"second 2"
     assert hub.downloads() == ["first.safetensors", "second.safetensors"]
     assert "was updated" in notices[0]
@@ -70,7 +70,7 @@ def test_the_cached_copy_is_served_soon_with_a_notice(hub, monkeypatch, fault):
     else:
         hub.token = "right"
     start = time.monotonic()
-    path, notices = locate_model(REPO, None)
+    path, notices, _ = locate_model(REPO, None)
     assert time.monotonic() - start < 1.9
     assert path == cached
     assert f"(commit {sha[:7]}) may be outdated" in notices[0]
@@ -102,7 +102,7 @@ def test_revisions_are_kept_apart(hub, monkeypatch):
         locate(REPO, "other")
 
     go_offline(monkeypatch)
-    assert locate_model(REPO, first) == (pinned, ())
+    assert locate_model(REPO, first) == (pinned, (), first)
     assert (locate(REPO, "refs/pr/1") / "first.safetensors").read_bytes() == b"first 2"
     with pytest.raises(LoadError, match="HF_HUB_OFFLINE"):
         locate(REPO)
