@@ -29,9 +29,6 @@ class Keeper:
         """`watches` has an entry for each slot."""
         self._models = service.models
         self._memory = memory
-        self._loads = {slot: service.metrics.model_loads(slot.name) for slot in self._models.slots}
-        self._unloads = {slot: service.metrics.model_unloads(slot.name) for slot in self._models.slots}
-        self._loads[self._models.slots[0]]["loaded"].inc()
         self._reloaders = {
             slot: Reloader(slot, watch, memory, service.metrics)
             for slot, watch in zip(self._models.slots, watches, strict=True)
@@ -103,7 +100,6 @@ class Keeper:
         except Exception as error:
             is_explained = isinstance(error, LoadError | StartupError)
             log.error("%s could not be loaded. %s", slot.name, cause_of(error), exc_info=not is_explained)
-            self._loads[slot]["failed"].inc()
             slot.fail_load(cause_of(error) if is_explained else "The server's log has the cause.")
         else:
             facts = {"model": slot.name, "seconds": round(time.perf_counter() - began, 2)}
@@ -118,7 +114,6 @@ class Keeper:
             deployment = Deployment(engine, slot.settings)
             if watch:
                 watch.accept(engine.models)
-            self._loads[slot]["loaded"].inc()
             if slot.switch_to(deployment):
                 unless_served.pop_all()
         for model in engine.models:
@@ -138,7 +133,7 @@ class Keeper:
 
     def _finish_unloading(self, slot: Slot, reason: str) -> None:
         self._close_unused()
-        self._unloads[slot][reason].inc()
+        slot.unloads_by_reason[reason].inc()
         log.info("Unloaded a model", extra={"facts": {"model": slot.name, "reason": reason}})
 
     def _follow_checkpoints(self) -> None:

@@ -32,6 +32,8 @@ class Slot:
             for adapter, names in enumerate(planned.names)
         ]
         self.name = planned.names[0][0]
+        self.loads_by_outcome = metrics.model_loads(self.name)
+        self.unloads_by_reason = metrics.model_unloads(self.name)
         for listing in self.listings:
             metrics.report_loaded(listing.names[0], lambda: self.current is not None)
         self._lock = threading.Lock()  # guards all of the below
@@ -116,6 +118,8 @@ class Slot:
         with self._lock:
             if self._is_draining:
                 return False
+            if not self.current:
+                self.loads_by_outcome["loaded"].inc()
             self._retire_current()
             self.current, self._failure, self._last_used = deployment, None, time.monotonic()
             for listing in self.listings:
@@ -125,6 +129,7 @@ class Slot:
         return True
 
     def fail_load(self, cause: str) -> None:
+        self.loads_by_outcome["failed"].inc()
         with self._lock:
             self._failure, self._retry_at = cause, time.monotonic() + RETRY_LOAD_SECONDS
             for lease in self._waiting():

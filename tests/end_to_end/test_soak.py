@@ -16,6 +16,7 @@ from tests.support.tool_models import TOOLS
 SECONDS = float(os.environ.get("SOAK_SECONDS", "16"))
 ROUNDS = 4
 USERS = 12
+GREEDY_KINDS = 6
 CAP_MIB = 2048
 # Once it is warm, the process may only fill the rest of its KV cache and its allocator's slack.
 GROWTH_MIB = 128
@@ -62,7 +63,7 @@ def ordinary_visit(client, dice):
 
 def greedy_visit(client, kind, huge_item):
     """A request that would take gigabytes if it were not sized first."""
-    match kind % 6:
+    match kind % GREEDY_KINDS:
         case 0:
             references = [{"type": "item_reference", "id": huge_item}] * 400
             return client.post("/v1/responses", json={"input": references}).status_code
@@ -119,7 +120,9 @@ def test_no_5xx_no_leak_and_gauges_back_at_zero(tmp_path):
         huge_item = store_huge_item(client)
         for model in (EMBEDDER, RERANKER):  # so that their loading is not taken for a leak
             client.post("/tokenize", json={"model": model, "prompt": "a"}).raise_for_status()
-        statuses, idle_memory = Counter(), []
+        # A slow machine's rounds may not get to every kind, so each is sent once to the idle server.
+        statuses = Counter(greedy_visit(client, kind, huge_item) for kind in range(GREEDY_KINDS))
+        idle_memory = []
         for seed in range(ROUNDS):
             statuses += run_round(client.url, seed, huge_item)
             eventually(lambda: not any(map(client.metric, gauges)))
