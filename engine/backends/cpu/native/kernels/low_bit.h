@@ -11,8 +11,8 @@ namespace {
 namespace low_bit {
 
 constexpr int QUADS = SLICE / 4;
-constexpr int AHEAD_BYTES =
-    512;  // a stream is read at half the pace of 8-bit weights, so this covers the latency
+// A stream is read at half the pace of 8-bit weights, so half their prefetch distance covers the latency.
+constexpr int AHEAD_BYTES = 512;
 
 // A record holds one slice for a whole panel, as [bits][panel] words of codes and then two bytes an output.
 // Each of the first four words has two quads' low nibbles, and any others have the high bits.
@@ -71,8 +71,7 @@ void pack_panel(const Matrix m, int panel, const uint8_t* blocks, int count) {
         write(scales + 2 * output, slice.scale);
         continue;
       }
-      // One word has the factors of a lane in both halves of the panel, so that a single load brings them
-      // all.
+      // One word has a lane's factors for both halves of the panel, so a single load brings them all.
       write(scales + output % LANES * 4 + output / LANES * 2, uint16_t(slice.first | slice.second << 8));
       superblock_scales(m, panel, index)[output] = slice.scale;
       if (has_mins(m.format)) superblock_scales(m, panel, index)[PANEL + output] = slice.min_scale;
@@ -104,8 +103,8 @@ INLINE Floats factor_of(Format format, const int8_t* record, int half, int which
   return __builtin_convertvector(factors, Floats);
 }
 
-// A format without mins takes this off each code. Products do so in every format, which keeps sums in 16
-// bits.
+// A format without mins takes this off each code.
+// Products do so in every format, which keeps sums in 16 bits.
 constexpr int middle_code(int bits) { return 1 << (bits - 1); }
 
 void unpack(const Matrix& m, int output, float factor, float* out) {
