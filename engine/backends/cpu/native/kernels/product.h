@@ -15,6 +15,13 @@ constexpr int VECTOR_BYTES = sizeof(Floats);
 
 INLINE size_t stream_bytes(const Matrix& m) { return size_t(m.panels) * m.groups * RUN_BYTES; }
 
+// With AVX-512's wide panels, Zen 4 decodes a fifth faster if weights stop at the second-level cache.
+// `int8` does not use this, because its large batches get slower.
+INLINE void prefetch_weights(const void* line) {
+  constexpr int FIRST_LEVEL = 3, SECOND_LEVEL = 2;
+  __builtin_prefetch(line, 0, VECTOR_BYTES == LINE_BYTES ? SECOND_LEVEL : FIRST_LEVEL);
+}
+
 // Each lane is rounded to the nearest integer, of at most 22 bits.
 INLINE Ints rounded(Floats x) { return (Ints)(x + ROUNDER) - (Ints)splat(ROUNDER); }
 

@@ -86,7 +86,7 @@ void sum_tile(const Matrix& m, int panel, const Inputs* x, const int32_t* starts
     _Pragma("GCC unroll 1") for (int step = 0; step < STEPS; step++, w += STEP_BYTES, ahead += pace) {
       UNROLL for (int s = 0; s < STREAMS; s++) {
         UNROLL for (int line = 0; line < STEP_BYTES; line += LINE_BYTES) {
-          __builtin_prefetch(ahead + s * stream + line);
+          prefetch_weights(ahead + s * stream + line);
         }
       }
       add_step(sums, w, stream, x, step);
