@@ -62,13 +62,8 @@ constexpr size_t row_bytes(Format format, int inputs) {
                             : inputs * sizeof(float);
 }
 
-// Of one slice of a panel, once packed.
-constexpr int record_bytes(Format format, int panel) { return (SLICE * bits_of(format) / 8 + 2) * panel; }
-
-constexpr size_t low_bit_stream_bytes(const Matrix& m, int panel) {
-  const size_t records = size_t(m.panels) * (m.inputs / SLICE);
-  return (records + STREAMS - 1) / STREAMS * record_bytes(m.format, panel);
-}
+// Of one output's slice, once packed: its codes, and two bytes that scale them.
+constexpr int slice_bytes(Format format) { return SLICE * bits_of(format) / 8 + 2; }
 
 }  // namespace
 }  // namespace rushlight

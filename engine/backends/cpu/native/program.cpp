@@ -64,7 +64,7 @@ Matrix Program::matrix(int outputs, int inputs, const float* bias, Format format
     scale_bytes = padded_outputs * sizeof(float);
     calibration_bytes = m.groups * GROUP * sizeof(float);
   } else {
-    weight_bytes = STREAMS * low_bit_stream_bytes(m, panel);
+    weight_bytes = padded_outputs * (inputs / SLICE) * slice_bytes(format);
     scale_bytes = padded_outputs * (inputs / block_inputs(format)) * superblock_halves(format) * sizeof(Half);
   }
   m.bytes = weight_bytes + scale_bytes + calibration_bytes;

@@ -11,29 +11,32 @@ namespace {
 namespace low_bit {
 
 constexpr int QUADS = SLICE / 4;
-// A stream is read at half the pace of 8-bit weights, so half their prefetch distance covers the latency.
-constexpr int AHEAD_BYTES = 512;
+constexpr int WORD_BYTES = 4 * PANEL;  // one word of codes, for a whole panel
+constexpr int PREFETCH_SLICES = 8;     // covers the memory's latency
+static_assert(QUADS == 2 * STREAMS, "each stream has one word of low nibbles");
 
-// A record holds one slice for a whole panel, as [bits][panel] words of codes and then two bytes an output.
-// Each of the first four words has two quads' low nibbles, and any others have the high bits.
-// The two bytes are a K format's factors, or else the scale. Successive records go to successive streams.
+constexpr int tail_bytes(Format format) { return slice_bytes(format) * PANEL - STREAMS * WORD_BYTES; }
+
+// Points at one slice of a panel, which is [bits][panel] words of codes and then two bytes an output.
+// Each of the first four words has two quads' low nibbles, and lies in a stream of its own.
+// The rest is the tail, which lies in a fifth: any high bits, and a K format's factors or else the scale.
+// Every slice advances all the streams, because reading them in turns is a third slower on AVX-512.
 struct Cursor {
-  int8_t* record;
+  Format format;
   size_t stream_bytes;
-  int bytes, stream;
+  int8_t *nibbles, *tail;
 
-  INLINE Cursor(const Matrix& m, int panel, int slice = 0)
-      : stream_bytes(low_bit_stream_bytes(m, PANEL)), bytes(record_bytes(m.format, PANEL)) {
-    const size_t index = size_t(panel) * (m.inputs / SLICE) + slice;
-    stream = index % STREAMS;
-    record = m.weights + stream * stream_bytes + index / STREAMS * bytes;
+  INLINE Cursor(const Matrix& m, Format format, int panel, int slice = 0) : format(format) {
+    const size_t slices = m.inputs / SLICE, index = panel * slices + slice;
+    stream_bytes = m.panels * slices * WORD_BYTES;
+    nibbles = m.weights + index * WORD_BYTES;
+    tail = m.weights + STREAMS * stream_bytes + index * tail_bytes(format);
   }
-  INLINE void advance() {
-    record += stream_bytes;
-    if (++stream < STREAMS) return;
-    stream = 0;
-    record += bytes - STREAMS * stream_bytes;
+  INLINE int8_t* word(int index) const {
+    return index < STREAMS ? nibbles + index * stream_bytes : tail + (index - STREAMS) * WORD_BYTES;
   }
+  INLINE int8_t* scales() const { return word(bits_of(format)); }
+  INLINE void advance() { nibbles += WORD_BYTES, tail += tail_bytes(format); }
 };
 
 // [panels][superblocks][scale, or min_scale][panel]. Q6_K has no min_scale.
@@ -56,7 +59,7 @@ template <int BITS>
 void pack_panel(const Matrix m, int panel, const uint8_t* blocks, int count) {
   const int slices = m.inputs / SLICE;
   for (int index = 0; index < slices; index++) {
-    int8_t* record = Cursor(m, panel, index).record;
+    const Cursor cursor(m, m.format, panel, index);
     for (int output = 0; output < count; output++) {
       const Slice slice = read_slice(m.format, blocks + output * row_bytes(m.format, m.inputs), index);
       uint32_t words[6] = {};
@@ -65,8 +68,8 @@ void pack_panel(const Matrix m, int panel, const uint8_t* blocks, int count) {
         words[quad / 2] |= (codes & 15 * EACH_BYTE) << quad % 2 * 4;
         words[BITS == 6 ? 4 + quad / 4 : 4] |= high << (BITS == 6 ? quad % 4 * 2 : quad);
       }
-      UNROLL for (int word = 0; word < BITS; word++) write(record + (word * PANEL + output) * 4, words[word]);
-      int8_t* scales = record + BITS * PANEL * 4;
+      UNROLL for (int word = 0; word < BITS; word++) write(cursor.word(word) + 4 * output, words[word]);
+      int8_t* scales = cursor.scales();
       if (!has_superblocks(m.format)) {
         write(scales + 2 * output, slice.scale);
         continue;
@@ -93,8 +96,9 @@ void pack(const Matrix& m, int panel, const uint8_t* blocks, int count) {
 }
 
 // For a vector of outputs: a K format's first or second factor, or else the slice's scale.
-INLINE Floats factor_of(Format format, const int8_t* record, int half, int which) {
-  const int8_t* scales = record + bits_of(format) * PANEL * 4;
+INLINE Floats factor_of(const Cursor& cursor, int half, int which) {
+  const Format format = cursor.format;
+  const int8_t* scales = cursor.scales();
   if (!has_superblocks(format)) return from_halves(reinterpret_cast<const Half*>(scales) + half * LANES);
   const Bits words = read<Bits>(scales);
   const int shift = 16 * half + 8 * which;
@@ -110,16 +114,16 @@ constexpr int middle_code(int bits) { return 1 << (bits - 1); }
 void unpack(const Matrix& m, int output, float factor, float* out) {
   const int panel = output / PANEL, lane = output % PANEL, slices = m.inputs / SLICE;
   for (int index = 0; index < slices; index++) {
-    const int8_t* record = Cursor(m, panel, index).record;
+    const Cursor cursor(m, m.format, panel, index);
     const int half = lane / LANES;
-    Floats firsts = factor_of(m.format, record, half, 0), seconds = factor_of(m.format, record, half, 1);
+    Floats firsts = factor_of(cursor, half, 0), seconds = factor_of(cursor, half, 1);
     if (has_superblocks(m.format)) {
       const Half* scales = superblock_scales(m, panel, index) + half * LANES;
       firsts *= from_halves(scales);
       seconds *= from_halves(has_mins(m.format) ? scales + PANEL : scales);
     }
     const float first = firsts[lane % LANES], second = seconds[lane % LANES];
-    auto word_at = [&](int word) { return read<uint32_t>(record + (word * PANEL + lane) * 4); };
+    auto word_at = [&](int word) { return read<uint32_t>(cursor.word(word) + 4 * lane); };
     for (int i = 0; i < SLICE; i++) {
       const int code = codes_of<uint32_t>(bits_of(m.format), i / 4, word_at) >> i % 4 * 8 & 255;
       const float scale = m.format == Format::q6_k && i >= SLICE / 2 ? second : first;
@@ -176,22 +180,36 @@ struct Superblock {
   Floats scale[2], min_scale[2];
 };
 
+// Prefetches one quad's share of a later slice.
+// In one burst, the prefetches would stall the core, and then leave memory idle while it computes.
+template <Format FORMAT>
+INLINE void prefetch_share(const Cursor& cursor, int quad) {
+  constexpr int TAIL_BYTES = tail_bytes(FORMAT);
+  const int stream = quad / 2;
+  if (quad % 2 == 0) {
+    UNROLL for (int line = 0; line < WORD_BYTES; line += LINE_BYTES) {
+      prefetch_weights(cursor.word(stream) + PREFETCH_SLICES * WORD_BYTES + line);
+    }
+  } else {
+    UNROLL for (int line = stream * LINE_BYTES; line < TAIL_BYTES; line += STREAMS * LINE_BYTES) {
+      prefetch_weights(cursor.tail + PREFETCH_SLICES * TAIL_BYTES + line);
+    }
+  }
+}
+
 // `totals` is [ROWS][2].
 template <Format FORMAT, int ROWS>
-INLINE void add_slice(const int8_t* record, const Superblock& superblock, const Inputs* x, Floats* totals) {
-  constexpr int BITS = bits_of(FORMAT), RECORD_BYTES = record_bytes(FORMAT, PANEL);
+INLINE void add_slice(const Cursor& cursor, const Superblock& superblock, const Inputs* x, Floats* totals) {
+  constexpr int BITS = bits_of(FORMAT);
   constexpr int PARTS = FORMAT == Format::q6_k ? 2 : 1;  // each has a factor of its own
   UNROLL for (int part = 0; part < PARTS; part++) {
     Ints sums[ROWS][2];
     UNROLL for (int row = 0; row < ROWS; row++) sums[row][0] = sums[row][1] = x[row].starts[part] - Ints{};
     UNROLL for (int quad = part * QUADS / PARTS; quad < (part + 1) * QUADS / PARTS; quad++) {
-      // In one burst, the prefetches would stall the core, and then leave memory idle while it computes.
-      UNROLL for (int line = quad * LINE_BYTES; line < RECORD_BYTES; line += QUADS * LINE_BYTES) {
-        __builtin_prefetch(record + AHEAD_BYTES + line);
-      }
+      prefetch_share<FORMAT>(cursor, quad);
       Bits codes[2];
       UNROLL for (int half = 0; half < 2; half++) {
-        auto word_at = [&](int word) { return read<Bits>(record + (2 * word + half) * VECTOR_BYTES); };
+        auto word_at = [&](int word) { return read<Bits>(cursor.word(word) + half * VECTOR_BYTES); };
         codes[half] = codes_of<Bits>(BITS, quad, word_at);
       }
       UNROLL for (int row = 0; row < ROWS; row++) {
@@ -201,10 +219,10 @@ INLINE void add_slice(const int8_t* record, const Superblock& superblock, const 
       }
     }
     UNROLL for (int half = 0; half < 2; half++) {
-      Floats scale = factor_of(FORMAT, record, half, part);
+      Floats scale = factor_of(cursor, half, part);
       if (has_superblocks(FORMAT)) scale *= superblock.scale[half];
       // A format with mins has no middle code, so this puts back what that took off, and takes off the min.
-      const Floats offset = mul_add(factor_of(FORMAT, record, half, 1), superblock.min_scale[half], scale);
+      const Floats offset = mul_add(factor_of(cursor, half, 1), superblock.min_scale[half], scale);
       UNROLL for (int row = 0; row < ROWS; row++) {
         Floats& total = totals[2 * row + half];
         const Floats sum = __builtin_convertvector(widened(sums[row][half]), Floats);
@@ -223,11 +241,13 @@ void sum_tile(const Matrix& m, int panel, const Inputs* x, Floats* __restrict to
   constexpr float PER_MIDDLE = -1.f / middle_code(bits_of(FORMAT));
   const int slices = m.inputs / SLICE, span = has_superblocks(FORMAT) ? SLICES_IN_SUPERBLOCK : slices;
   const Half* scales = superblock_scales(m, panel, 0);
-  Cursor cursor(m, panel);
+  Cursor cursor(m, FORMAT, panel);
   UNROLL for (int i = 0; i < 2 * ROWS; i++) totals[i] = Floats{};
 
   for (int first = 0; first < slices; first += span, scales += SCALES) {
-    UNROLL for (int i = 0; i < SCALES; i += LINE_BYTES / 2) __builtin_prefetch(scales + AHEAD_BYTES / 2 + i);
+    UNROLL for (int i = 0; i < SCALES; i += LINE_BYTES / 2) {
+      prefetch_weights(scales + PREFETCH_BYTES / 2 + i);
+    }
     Superblock superblock{};
     UNROLL for (int half = 0; half < 2; half++) {
       const Half* own = scales + half * LANES;
@@ -235,7 +255,7 @@ void sum_tile(const Matrix& m, int panel, const Inputs* x, Floats* __restrict to
       if (has_mins(FORMAT)) superblock.min_scale[half] = from_halves(own + PANEL) * PER_MIDDLE;
     }
     _Pragma("GCC unroll 1") for (int index = 0; index < span; index++, x += TILE, cursor.advance()) {
-      add_slice<FORMAT, ROWS>(cursor.record, superblock, x, totals);
+      add_slice<FORMAT, ROWS>(cursor, superblock, x, totals);
     }
   }
 }
