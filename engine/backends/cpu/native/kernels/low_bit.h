@@ -17,12 +17,13 @@ static_assert(QUADS == 2 * STREAMS, "each stream has one word of low nibbles");
 
 constexpr int tail_bytes(Format format) { return slice_bytes(format) * PANEL - STREAMS * WORD_BYTES; }
 
-// Points at one slice of a panel, which is [bits][panel] words of codes and then two bytes an output.
-// Each of the first four words has two quads' low nibbles, and lies in a stream of its own.
-// The rest is the tail, which lies in a fifth: any high bits, and a K format's factors or else the scale.
-// Every slice advances all the streams, because reading them in turns is a third slower on AVX-512.
+// Points at one slice of a panel. Each output has one 32-bit word for each bit of a code, and two more bytes.
+// The first four words hold the low nibbles, two quads to a word, and each lies in a stream of its own.
+// The rest is the tail, which lies in a fifth stream: any words of high bits, and then the two bytes.
+// Those bytes are a K format's factors, or else the scale.
+// Each slice is spread over all the streams, because reading one stream at a time is a third slower on Zen 4.
 struct Cursor {
-  Format format;
+  Format format;  // the matrix's, passed apart from it so that a product can make it a constant
   size_t stream_bytes;
   int8_t *nibbles, *tail;
 
@@ -180,8 +181,8 @@ struct Superblock {
   Floats scale[2], min_scale[2];
 };
 
-// Prefetches one quad's share of a later slice.
-// In one burst, the prefetches would stall the core, and then leave memory idle while it computes.
+// Prefetches part of a later slice: even quads fetch a stream's word, and odd quads fetch the tail.
+// All in one burst, the prefetches would stall the core, and then leave memory idle while it computes.
 template <Format FORMAT>
 INLINE void prefetch_share(const Cursor& cursor, int quad) {
   constexpr int TAIL_BYTES = tail_bytes(FORMAT);

@@ -15,8 +15,8 @@ constexpr int VECTOR_BYTES = sizeof(Floats);
 
 INLINE size_t stream_bytes(const Matrix& m) { return size_t(m.panels) * m.groups * RUN_BYTES; }
 
-// With AVX-512's wide panels, Zen 4 decodes a fifth faster if weights stop at the second-level cache.
-// `int8` does not use this, because its large batches get slower.
+// AVX-512 prefetches into L2 rather than L1, which makes decoding a fifth faster on Zen 4.
+// `int8` always prefetches into L1, because its large batches are slower otherwise.
 INLINE void prefetch_weights(const void* line) {
   constexpr int FIRST_LEVEL = 3, SECOND_LEVEL = 2;
   __builtin_prefetch(line, 0, VECTOR_BYTES == LINE_BYTES ? SECOND_LEVEL : FIRST_LEVEL);
