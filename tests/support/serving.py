@@ -98,15 +98,15 @@ def serving(engine, settings=None, port=0, **changes):
 
 @contextmanager
 def serving_models(*names, **flags):
-    """As the command would serve them, but in this process. The client has the registry as `models`."""
+    """As the command would serve them, but in this process."""
     running = RunningService(configure({"models": list(map(str, names)), "device": "cpu"} | flags, {}))
     with closing(running), running_server(running.service) as client:
-        client.models = running.service.models
         yield client
 
 
 @contextmanager
 def running_server(service, port=0):
+    """The client has the server's insides as `service`."""
     server = DrainingServer(uvicorn_config(service), service.models, drain_seconds=0)
     with socket.create_server(("127.0.0.1", port)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -114,6 +114,7 @@ def running_server(service, port=0):
         thread.start()
         try:
             with Client(url) as client:
+                client.service = service
                 yield client
         finally:
             server.should_exit = True

@@ -1,11 +1,12 @@
 """Work is sized before it is done, and all requests together stay within one budget."""
 
 import socket
+from contextlib import contextmanager
 
 import pytest
 
 from app import limits
-from app.serving.memory import MemoryBudget
+from app.serving.memory import BYTES_PER_JSON_BYTE, MemoryBudget
 from tests.support.models import engine_for
 from tests.support.puppets import record_requests
 from tests.support.serving import CHAT, eventually, serving
@@ -13,13 +14,20 @@ from tests.support.serving import CHAT, eventually, serving
 MIB = 1 << 20
 
 
+def bytes_held(client):
+    return client.service.memory._held_by_owner.total()
+
+
+@contextmanager
 def upload(client, size):
-    """Sends all of a body but its last byte."""
-    link = socket.create_connection((client.base_url.host, client.base_url.port))
-    link.sendall(
-        f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nContent-Length: {size + 1}\r\n\r\n".encode() + b" " * size
-    )
-    return link
+    """Holds a part of the budget, by sending all of a body but its last byte."""
+    head = f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nContent-Length: {size + 1}\r\n\r\n"
+    with socket.create_connection((client.base_url.host, client.base_url.port)) as link:
+        link.sendall(head.encode() + b" " * size)
+        # A request that overtook the upload would take the budget, and the upload would be the one refused.
+        eventually(lambda: bytes_held(client) >= size * BYTES_PER_JSON_BYTE)
+        yield
+    eventually(lambda: bytes_held(client) == 0)
 
 
 @pytest.fixture
@@ -34,10 +42,10 @@ def test_large_bodies_are_refused_while_others_hold_the_budget_but_small_ones_ar
         return tight.chat(user="a" * MIB)
 
     with upload(tight, MIB):
-        eventually(lambda: large().status_code == 429)
-        assert large().headers["retry-after"] == "1"
+        refused = large()
+        assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
         assert tight.reply()
-    eventually(lambda: large().status_code == 200)
+    assert large().status_code == 200
     assert tight.chat(user="a" * 2 * MIB).status_code == 413
 
 

@@ -62,7 +62,7 @@ def reloads(client, outcome="loaded"):
 
 def hold_steps(client):
     """Returns the event that lets the current engine go on, and a weak reference to its runner."""
-    runner = client.models.slots[0].current.engine._loop._runner
+    runner = client.service.models.slots[0].current.engine._loop._runner
     released, forward = threading.Event(), runner.forward
     runner.forward = lambda spans: released.wait(30) and forward(spans)
     return released, weakref.ref(runner)
@@ -155,7 +155,7 @@ def test_a_users_class_is_reloaded_and_freed(tmp_path):
     checkpoint = save_checkpoint(tmp_path, perturbed(NanoGpt(Config())))
     with watching(checkpoint, model_class=own_class("LastOnly")) as client:
         before = client.text()
-        old_runner = weakref.ref(client.models.slots[0].current.engine._loop._runner)
+        old_runner = weakref.ref(client.service.models.slots[0].current.engine._loop._runner)
         save_checkpoint(tmp_path, perturbed(NanoGpt(Config())))
         eventually(lambda: client.text() != before)
         eventually(lambda: old_runner() is None)
@@ -168,7 +168,9 @@ def test_the_disk_cache_keeps_versions_apart_within_one_limit(model, versions, t
             if count:
                 overwrite(model, versions[version])
                 eventually(
-                    lambda count=count: reloads(client) == count and not client.models.slots[0].retiring
+                    lambda count=count: (
+                        reloads(client) == count and not client.service.models.slots[0].retiring
+                    )
                 )
             reply = client.reply(LONG)
             assert reply["choices"][0]["message"]["content"] == versions[version][1]
@@ -199,7 +201,7 @@ def test_a_load_that_ends_during_shutdown_is_not_served(model, versions, monkeyp
     loaded, load_engine = [], reloader.load_engine
 
     def load_then_drain(*arguments, **options):
-        client.models.drain()
+        client.service.models.drain()
         loaded.append(load_engine(*arguments, **options))
         return loaded[0]
 

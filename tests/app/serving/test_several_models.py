@@ -51,7 +51,7 @@ def loaded(client):
 
 
 def hold_steps(client, index):
-    runner, released = client.models.slots[index].current.engine._loop._runner, threading.Event()
+    runner, released = client.service.models.slots[index].current.engine._loop._runner, threading.Event()
     forward = runner.forward
     runner.forward = lambda spans: released.wait(30) and forward(spans)
     return released
@@ -120,7 +120,7 @@ def test_a_busy_model_is_never_unloaded(models, replies, monkeypatch):
 
 def test_an_idle_model_is_freed_and_comes_back(models, replies):
     with serving_models(models[0], idle_seconds=0.5) as client:
-        runner = weakref.ref(client.models.slots[0].current.engine._loop._runner)
+        runner = weakref.ref(client.service.models.slots[0].current.engine._loop._runner)
         eventually(lambda: runner() is None)
         assert [client.get(path).status_code for path in ("/health", "/ready")] == [200, 200]
         assert (client.metric("model_loaded"), client.metric("kv_cache_usage_ratio")) == (0, 0)
@@ -144,7 +144,7 @@ def test_a_broken_model_fails_only_its_own_requests_until_it_is_mended(
         assert client.get("/health").status_code == 200
 
         shutil.copyfile(models[1] / "model.safetensors", broken / "model.safetensors")
-        client.models.slots[1]._retry_at = 0
+        client.service.models.slots[1]._retry_at = 0
         assert client.text(model="b") == replies["b"]
 
 
@@ -212,7 +212,7 @@ def test_shutting_down_answers_those_that_wait_for_a_load(models):
         eventually(lambda: client.metric("requests_running") == 1)
         waiting = pool.submit(client.chat, model="b")
         eventually(lambda: cards(client)["b"] == "loading")
-        client.models.drain()
+        client.service.models.drain()
         assert waiting.result().status_code == 503
         released.set()
         assert held.result().status_code == 200
