@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from hashlib import sha256
 from typing import BinaryIO, NamedTuple
 
+from app.batch.fingerprint import fingerprint
 from app.batch.lines import ID_PREFIX, custom_id_in, numbered_lines
+from app.config.settings import Settings
 
 SCHEMA = """
 CREATE TABLE lines (number INTEGER PRIMARY KEY, id TEXT UNIQUE, first_number INTEGER, text BLOB);
@@ -29,7 +31,8 @@ class Tally(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, requests: BinaryIO) -> None:
+    def __init__(self, requests: BinaryIO, settings: Settings) -> None:
+        self._fingerprint = fingerprint(settings)
         self._database = sqlite3.connect("")  # SQLite's name for a temporary file
         self._database.executescript(SCHEMA)
         for number, text in numbered_lines(requests):
@@ -65,8 +68,8 @@ class Ledger:
         return Tally(*self._database.execute(query).fetchone())
 
     def _id_of(self, text: bytes) -> str:
-        """It depends on the line alone, so lines may be added, moved or mended between runs."""
-        digest = sha256(text).hexdigest()[:32]
+        """The line's number has no part in it, so lines may be added, moved or mended between runs."""
+        digest = sha256(self._fingerprint + text).hexdigest()[:32]
         counting = "INSERT INTO copies VALUES (?, 1) ON CONFLICT (digest) DO UPDATE SET count = count + 1"
         self._database.execute(counting, [digest])
         [copy] = self._database.execute("SELECT count FROM copies WHERE digest = ?", [digest]).fetchone()

@@ -34,7 +34,7 @@ class LineError(Struct):
 
 
 class ResultLine(Struct):
-    id: str  # it stands for the content of the request's line, which is how a later run knows it
+    id: str  # it stands for the request's line and the run's settings, which is how a later run knows it
     custom_id: CustomId
     response: LineResponse | None  # None if the line was no request
     error: LineError | None

@@ -24,7 +24,7 @@ def run_batch(requests: BinaryIO, output: Path, settings: Settings) -> None:
     console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
     set_up_process(settings)
     try:
-        with closing(Ledger(requests)) as ledger, closing(Results(output, ledger)) as results:
+        with closing(Ledger(requests, settings)) as ledger, closing(Results(output, ledger)) as results:
             lines, done, _ = ledger.tally()
             if done:
                 console.print(f"{output} has the results of {done:,} lines already.")

@@ -1,13 +1,16 @@
+import io
 import json
 import signal
 import subprocess
 import sys
 import tracemalloc
+from hashlib import sha256
 
 import pytest
 
 from app.batch import dispatch, run
 from app.batch.ledger import Ledger
+from app.config.settings import Settings
 from app.config.sources import configure
 from app.errors import StartupError
 from tests.support.encoders import save_embedder
@@ -118,6 +121,47 @@ def test_mended_and_added_lines_run_and_a_changed_one_is_refused(batch):
         batch([request("c"), request("a", "Bye"), request("b")])
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"model": "./other"},
+        {"adapter": "./tuned"},
+        {"models": ["./other"]},
+        {"temperature": 1},
+        {"system_prompt": "Be brief."},
+        {"precision": "float32"},
+    ],
+)
+def test_another_models_or_settings_results_are_never_taken_for_this_runs(batch, change):
+    batch([request("a")])
+    written = batch.output.read_bytes()
+    with pytest.raises(StartupError, match="another model or other settings"):
+        batch([request("a")], **change)
+    assert batch.output.read_bytes() == written
+
+
+def test_a_resumed_run_may_work_at_another_pace(batch, tiny):
+    def run_with(lines, max_batch, **flags):
+        return batch(lines, model=None, models={"a": {"model": str(tiny), "max_batch": max_batch}}, **flags)
+
+    [first] = run_with([request("a")], max_batch=2)
+    results = run_with([request("a"), request("b")], max_batch=4, threads=1, cache_mb=4, draft_tokens=0)
+    assert (results[0], len(batch.sent)) == (first, 1)
+
+
+def test_lines_that_a_setting_refused_are_run_once_it_is_mended(batch):
+    lines = [request("a", model="gpt-4o-mini")]
+    assert batch(lines)[0]["error"]["code"] == "model_not_found"
+    assert [each["error"] for each in batch(lines, served_name="gpt-4o-mini")] == [None]
+
+
+def test_a_lines_id_is_the_same_in_every_release():
+    settings = configure({"model": "owner/repo", "top_p": 0.5, "stop": "END", "threads": 1}, {})
+    [line] = Ledger(io.BytesIO(b"the line\n"), settings).unanswered()
+    hashed = b'{"model":"owner/repo","models":[],"stop":["END"],"top_p":0.5}the line'
+    assert line.id == f"batch_req_{sha256(hashed).hexdigest()[:32]}"
+
+
 @pytest.mark.parametrize("content", ["my notes", "my notes\n", request("a")])
 def test_another_file_is_never_overwritten(batch, content):
     batch.output.write_text(content)
@@ -130,7 +174,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
     (tmp_path / "in").write_text("\n".join(request(number, "a" * 2000) for number in range(5000)))
     tracemalloc.start()
     with (tmp_path / "in").open("rb") as requests:
-        assert sum(1 for _ in Ledger(requests).unanswered()) == 5000
+        assert sum(1 for _ in Ledger(requests, Settings()).unanswered()) == 5000
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 300_000
