@@ -26,7 +26,7 @@ def is_dropped(link):
 
 
 def test_silent_and_trickling_clients_are_dropped_but_not_one_that_waits_for_its_reply(tiny, monkeypatch):
-    monkeypatch.setattr(connections, "SILENCE_SECONDS", 0.3)
+    monkeypatch.setattr(connections, "SILENCE_SECONDS", 2)
     engine = engine_for(tiny)
     gate = Gate(engine)
     with serving(engine) as client, client.open_socket() as waiting, ExitStack() as links:

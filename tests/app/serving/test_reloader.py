@@ -24,11 +24,20 @@ from tests.support.serving import command, eventually, serving, serving_models
 
 pytestmark = pytest.mark.slow
 LONG = "the value of " * 20
+# A test that counts reloads holds this as it saves. A save that paused for two polls would count twice.
+SAVING = threading.Lock()
 
 
 @pytest.fixture(autouse=True)
 def quick_polls(monkeypatch):
+    poll = reloader.Reloader.poll
+
+    def poll_between_saves(self):
+        with SAVING:
+            return poll(self)
+
     monkeypatch.setattr(keeper, "POLL_SECONDS", 0.02)
+    monkeypatch.setattr(reloader.Reloader, "poll", poll_between_saves)
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +58,8 @@ def model(versions, tmp_path):
 
 
 def overwrite(model, version):
-    shutil.copyfile(version[0] / "model.safetensors", model / "model.safetensors")
+    with SAVING:
+        shutil.copyfile(version[0] / "model.safetensors", model / "model.safetensors")
 
 
 def watching(model, **settings):
@@ -110,11 +120,11 @@ def diverged(model):
 )
 def test_a_broken_save_is_one_warning_and_is_tried_again(model, versions, caplog, damage, cause):
     with watching(model) as client:
-        damage(model)
+        with SAVING:
+            damage(model)
         eventually(lambda: cause in caplog.text and reloads(client, "failed"))
-        failures = reloads(client, "failed")
         assert [client.text(LONG) for _ in range(10)] == [versions[0][1]] * 10
-        assert (reloads(client, "failed"), reloads(client)) == (failures, 0)
+        assert (reloads(client, "failed"), reloads(client)) == (1, 0)
         shutil.copytree(versions[1][0], model, dirs_exist_ok=True)
         eventually(lambda: client.text(LONG) == versions[1][1])
 
@@ -134,7 +144,8 @@ def test_a_newer_step_of_an_adapter_beside_its_base(tiny, tmp_path, caplog):
     with watching(tiny, adapter=(str(tmp_path / "run"),)) as client:
         before = [client.text(model=name) for name in ("tiny", "run")]
         assert steps() == {"tiny": None, "run": 90}
-        save_step(100)
+        with SAVING:
+            save_step(100)
         eventually(lambda: steps()["run"] == 100)
         assert client.text(model="tiny") == before[0]
         assert client.text(model="run") != before[1]

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from app.errors import StartupError
-from app.serving import keeper, slot
+from app.serving import keeper, lifetime, slot
 from engine import LoadError
 from tests.support.adapters import save_adapter
 from tests.support.encoders import save_embedder
@@ -118,10 +118,18 @@ def test_a_busy_model_is_never_unloaded(models, replies, monkeypatch):
         assert (held.result(), waiting.result(), loaded(client)) == (replies["a"], replies["b"], "b")
 
 
-def test_an_idle_model_is_freed_and_comes_back(models, replies):
+def test_an_idle_model_is_freed_and_comes_back(models, replies, monkeypatch):
+    runners, load_engine = [], lifetime.load_engine
+
+    # The model may be unloaded before the server answers, so its runner is noted as it loads.
+    def load_and_note(*arguments, **options):
+        engine = load_engine(*arguments, **options)
+        runners.append(weakref.ref(engine._loop._runner))
+        return engine
+
+    monkeypatch.setattr(lifetime, "load_engine", load_and_note)
     with serving_models(models[0], idle_seconds=0.5) as client:
-        runner = weakref.ref(client.service.models.slots[0].current.engine._loop._runner)
-        eventually(lambda: runner() is None)
+        eventually(lambda: runners[0]() is None)
         assert [client.get(path).status_code for path in ("/health", "/ready")] == [200, 200]
         assert (client.metric("model_loaded"), client.metric("kv_cache_usage_ratio")) == (0, 0)
         assert client.text() == replies["a"]

@@ -16,5 +16,6 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setenv("HF_TOKEN", "wrong")
-        monkeypatch.setattr("engine.loading.hub_files.BRIEF_SECONDS", 1)
+        # A busy machine must not make this hub look as if it hangs.
+        monkeypatch.setattr("engine.loading.hub_files.BRIEF_SECONDS", 30)
         yield hub

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import huggingface_hub
@@ -62,6 +61,7 @@ def test_the_cached_copy_is_served_soon_with_a_notice(hub, monkeypatch, fault):
     hub.push(REPO, version(2))
     if fault == "hangs":
         hub.answers.clear()
+        monkeypatch.setattr("engine.loading.hub_files.BRIEF_SECONDS", 0.2)
     elif fault == "is down":
         hub.shutdown()
         hub.server_close()
@@ -69,10 +69,12 @@ def test_the_cached_copy_is_served_soon_with_a_notice(hub, monkeypatch, fault):
         go_offline(monkeypatch)
     else:
         hub.token = "right"
-    start = time.monotonic()
+    hub.requests.clear()
     path, notices, _ = locate_model(REPO, None)
-    assert time.monotonic() - start < 1.9
     assert path == cached
+    # The hub is asked at most once, and only one that hangs is waited for, for the brief time.
+    assert len(hub.requests) <= 1
+    assert ("no answer in" in notices[0], "in 0.2 seconds" in notices[0]) == (fault == "hangs",) * 2
     assert f"(commit {sha[:7]}) may be outdated" in notices[0]
 
 
