@@ -4,6 +4,7 @@ import json
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import httpx
@@ -36,8 +37,16 @@ class ChatClient:
             base = given.copy_with(path=given.path.rstrip("/").removesuffix("/chat/completions") or "/v1")
             # A proxy in the environment cannot reach this machine's own loopback.
             is_local = given.host in ("localhost", "127.0.0.1", "::1")
-            self._http = httpx.Client(base_url=base, headers=headers, timeout=TIMEOUT, trust_env=not is_local)
-            cards = checked(self._http.get("models")).json()["data"]
+            self._new_client = partial(
+                httpx.Client,
+                base_url=base,
+                headers=headers,
+                timeout=TIMEOUT,
+                trust_env=not is_local,
+                verify=httpx.create_ssl_context(trust_env=not is_local),  # too slow to make for each reply
+            )
+            with self._new_client() as http:
+                cards = checked(http.get("models")).json()["data"]
             able = [card["id"] for card in cards if card.get("task", "generate") == "generate"]
         if not model and not able:
             raise ChatError("No model there generates text. An embedder or a reranker cannot chat.")
@@ -57,9 +66,14 @@ class ChatClient:
     def _deltas(self, messages: list[Message]) -> Iterator[Delta]:
         body = json.dumps({"model": self.model, "messages": messages, "stream": True, **self._fields})
         headers = {"Content-Type": "application/json"}
-        request = self._http.stream("POST", "chat/completions", content=body, headers=headers)
         finish_reason = None
-        with self._explaining_errors(), request as response:
+        # Each reply has its own client. Ctrl-C inside httpx can leave a pooled connection open, and the
+        # server would then go on generating.
+        with (
+            self._explaining_errors(),
+            self._new_client() as http,
+            http.stream("POST", "chat/completions", content=body, headers=headers) as response,
+        ):
             for line in checked(response).iter_lines():
                 if not line.startswith("data:") or "{" not in line:
                     continue

@@ -8,13 +8,15 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+import httpx
 import psutil
 import pytest
 
+from app.terminal.client import ChatClient
 from tests.support.models import engine_for
 from tests.support.programs import free_port
 from tests.support.puppets import Gate, record_requests
-from tests.support.serving import eventually, serving
+from tests.support.serving import eventually, serving, user
 
 CHAT = [sys.executable, "-m", "app", "chat"]
 GREEDY = ["--temperature", "0", "--max-tokens", "8"]
@@ -115,6 +117,23 @@ def test_turns_editing_history_and_stopping(tiny, tmp_path):
         with in_terminal(*arguments) as terminal:
             terminal.ask("\x12firs", then="first")  # Ctrl-R searches what earlier chats typed
     assert (tmp_path / "chat_history").stat().st_mode & 0o077 == 0
+
+
+def test_ctrl_c_just_as_the_headers_arrive_stops_the_reply_on_the_server(tiny, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    engine = engine_for(tiny)
+    gate = Gate(engine)
+    with serving(engine) as client:
+        chat = ChatClient(client.url, None, None, {})
+        # httpx reads the cookies before it has taken on the closing of the response.
+        with monkeypatch.context() as patch:
+            patch.setattr(httpx.Cookies, "extract_cookies", interrupt)
+            with pytest.raises(KeyboardInterrupt):
+                next(chat.reply(user("Hello")))
+        eventually(lambda: client.metric("requests_total", outcome="cancelled") == 1)
+        gate.let()
 
 
 def test_ctrl_c_spares_the_chats_own_server_which_ends_with_it(tiny):
