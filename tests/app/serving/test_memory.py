@@ -8,7 +8,7 @@ import pytest
 from app import limits
 from app.serving.memory import BYTES_PER_JSON_BYTE, MemoryBudget
 from tests.support.models import engine_for
-from tests.support.puppets import record_requests
+from tests.support.puppets import Gate, record_requests
 from tests.support.serving import CHAT, eventually, serving
 
 MIB = 1 << 20
@@ -66,9 +66,13 @@ def test_an_echo_too_large_to_hold_is_refused_before_any_work_and_can_be_streame
 
 @pytest.mark.parametrize("fields", [{"ignore_eos": True}, {"logit_bias": {2: -100}}])
 def test_an_unstreamed_reply_cannot_outgrow_the_budget(tight, fields):
+    # The engine gets under half of its steps, so it cannot run ahead of a busy event loop.
+    gate = Gate(tight.service.models.engines()[0])
+    gate.let(400)
     refused = tight.chat(n=16, max_tokens=900, logprobs=True, top_logprobs=20, **fields)
     assert (refused.status_code, refused.json()["error"]["code"]) == (413, "request_too_large")
     assert tight.metric("generated_tokens_total") < 16 * 900 / 2
+    gate.let()
     assert tight.reply()
 
 
