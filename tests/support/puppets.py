@@ -22,6 +22,19 @@ class Gate:
         return self._forward(spans)
 
 
+def served_runner(client):
+    """That of the first model, as it is loaded now."""
+    return client.service.models.slots[0].current.engine._loop._runner
+
+
+def hold_steps(client):
+    """Returns the event that lets the first model go on. Unlike a `Gate`, it keeps no runner alive."""
+    runner, released = served_runner(client), threading.Event()
+    forward = runner.forward
+    runner.forward = lambda spans: released.wait(30) and forward(spans)
+    return released
+
+
 def record_requests(engine):
     requests, submit = [], engine.submit
     engine.submit = lambda request, listener: requests.append(request) or submit(request, listener)

@@ -20,6 +20,7 @@ from tests.support.adapters import save_adapter
 from tests.support.checkpoints import own_class, save_checkpoint
 from tests.support.home_made import Config, NanoGpt
 from tests.support.models import engine_for, perturbed, random_model, save_model, save_version
+from tests.support.puppets import hold_steps, served_runner
 from tests.support.serving import command, eventually, serving, serving_models
 
 pytestmark = pytest.mark.slow
@@ -70,19 +71,11 @@ def reloads(client, outcome="loaded"):
     return client.metric("reloads_total", outcome=outcome)
 
 
-def hold_steps(client):
-    """Returns the event that lets the current engine go on, and a weak reference to its runner."""
-    runner = client.service.models.slots[0].current.engine._loop._runner
-    released, forward = threading.Event(), runner.forward
-    runner.forward = lambda spans: released.wait(30) and forward(spans)
-    return released, weakref.ref(runner)
-
-
 @pytest.mark.parametrize("precision", ["int8", "float32"])
 def test_an_open_request_finishes_on_the_old_weights_which_are_then_freed(model, versions, precision):
     with watching(model, precision=precision) as client, ThreadPoolExecutor() as pool:
         old_reply = client.text(LONG)
-        released, old_runner = hold_steps(client)
+        released, old_runner = hold_steps(client), weakref.ref(served_runner(client))
         stream = pool.submit(client.chunks, LONG)
         eventually(lambda: client.metric("requests_running") == 1)
         overwrite(model, versions[1])
@@ -166,7 +159,7 @@ def test_a_users_class_is_reloaded_and_freed(tmp_path):
     checkpoint = save_checkpoint(tmp_path, perturbed(NanoGpt(Config())))
     with watching(checkpoint, model_class=own_class("LastOnly")) as client:
         before = client.text()
-        old_runner = weakref.ref(client.service.models.slots[0].current.engine._loop._runner)
+        old_runner = weakref.ref(served_runner(client))
         save_checkpoint(tmp_path, perturbed(NanoGpt(Config())))
         eventually(lambda: client.text() != before)
         eventually(lambda: old_runner() is None)
@@ -188,7 +181,7 @@ def test_the_disk_cache_keeps_versions_apart_within_one_limit(model, versions, t
             assert bool(reply["usage"]["prompt_tokens_details"]["cached_tokens"]) == is_cached
 
         # Both engines write more than the limit, and the old one does so after the new one has started.
-        released, _ = hold_steps(client)
+        released = hold_steps(client)
         with ThreadPoolExecutor() as pool:
             held = [pool.submit(client.text, f"{n} {LONG * 8}") for n in range(4)]
             eventually(lambda: client.metric("requests_running") + client.metric("requests_waiting") == 4)

@@ -1,7 +1,6 @@
 """Several models in one server: loading on first use, unloading, and faults."""
 
 import shutil
-import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +14,7 @@ from tests.support.adapters import save_adapter
 from tests.support.encoders import save_embedder
 from tests.support.hub import running_hub
 from tests.support.models import engine_for, save_version
+from tests.support.puppets import hold_steps
 from tests.support.serving import command, eventually, serving, serving_models
 
 # Each of these tiny models takes a little over 2 MiB, nearly all of it cache.
@@ -48,13 +48,6 @@ def cards(client, field="status"):
 
 def loaded(client):
     return "".join(name for name, status in cards(client).items() if status == "loaded")
-
-
-def hold_steps(client, index):
-    runner, released = client.service.models.slots[index].current.engine._loop._runner, threading.Event()
-    forward = runner.forward
-    runner.forward = lambda spans: released.wait(30) and forward(spans)
-    return released
 
 
 def test_the_others_load_on_first_use_and_only_once(models, replies):
@@ -103,7 +96,7 @@ def test_models_that_swap_under_load_fail_no_request(models, replies):
 
 def test_a_busy_model_is_never_unloaded(models, replies, monkeypatch):
     with serving_models(*models, **ROOM_FOR[1]) as client, ThreadPoolExecutor() as pool:
-        released = hold_steps(client, 0)
+        released = hold_steps(client)
         held = pool.submit(client.text)
         eventually(lambda: client.metric("requests_running") == 1)
         with monkeypatch.context() as patch:
@@ -215,7 +208,7 @@ def test_a_watched_model_that_is_not_loaded_starts_from_its_newest_step(models, 
 
 def test_shutting_down_answers_those_that_wait_for_a_load(models):
     with serving_models(*models, **ROOM_FOR[1]) as client, ThreadPoolExecutor() as pool:
-        released = hold_steps(client, 0)
+        released = hold_steps(client)
         held = pool.submit(client.chat)
         eventually(lambda: client.metric("requests_running") == 1)
         waiting = pool.submit(client.chat, model="b")

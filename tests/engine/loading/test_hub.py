@@ -74,7 +74,10 @@ def test_the_cached_copy_is_served_soon_with_a_notice(hub, monkeypatch, fault):
     assert path == cached
     # The hub is asked at most once, and only one that hangs is waited for, for the brief time.
     assert len(hub.requests) <= 1
-    assert ("no answer in" in notices[0], "in 0.2 seconds" in notices[0]) == (fault == "hangs",) * 2
+    if fault == "hangs":
+        assert "no answer in 0.2 seconds" in notices[0]
+    else:
+        assert "no answer in" not in notices[0]
     assert f"(commit {sha[:7]}) may be outdated" in notices[0]
 
 
