@@ -8,6 +8,7 @@ import ray
 from litestar.types import ASGIApp
 from msgspec.structs import replace
 from ray import serve
+from ray.serve.handle import DeploymentHandle
 from ray.serve.metrics import Gauge
 
 from app.api.table import ROUTES
@@ -16,6 +17,7 @@ from app.config.settings import LARGEST_BATCH, Settings
 from app.config.sources import configure
 from app.http.factory import create_app
 from app.process.server import set_up_process
+from app.ray_history import RemoteHistory, history_deployment
 from app.serving.lifetime import RunningService
 from app.serving.metrics import Metrics
 
@@ -39,17 +41,17 @@ def build(arguments: dict[str, Any]) -> serve.Application:
         request_router_config={"request_router_class": ROUTER},
         graceful_shutdown_timeout_s=settings.drain_seconds,
     )
-    application: serve.Application = deployment.bind(settings)
+    application: serve.Application = deployment.bind(settings, history_deployment(settings))
     return application
 
 
 class Replica:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, history: DeploymentHandle[Any]) -> None:
         set_up_process(settings)
         # Replicas on one machine would each count all its cores as their own.
         cores = int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1))
         settings = replace(settings, threads=settings.threads or max(cores, 1))
-        self._running = RunningService(settings)
+        self._running = RunningService(settings, RemoteHistory(history))
         self._service = self._running.service
         self._exporter = asyncio.create_task(export(self._service.metrics))
 

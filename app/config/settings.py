@@ -7,11 +7,13 @@ from msgspec import Meta, Struct
 from platformdirs import user_data_path
 
 from app.chat.prompt.formats import BUILT_IN
+from app.history.retention import USUAL_DAYS
 from app.limits import NgramSize, Penalty, RepetitionPenalty, Share, Stop, Temperature
 from engine import EngineOptions
 
 Text = Annotated[str, Meta(min_length=1)]
 LARGEST_BATCH = 1024
+TYPED_HISTORY = "chat_history"  # the terminal chat's file in the data folder
 
 
 def about(description: str) -> Meta:
@@ -56,7 +58,7 @@ class Settings(EngineOptions, frozen=True, kw_only=True):
     ] = None
     retention_days: Annotated[
         float, Meta(ge=0, le=100_000), about("How long those are kept after their last use; 0 is for ever.")
-    ] = 30
+    ] = USUAL_DAYS
     log_level: Annotated[Literal["debug", "info", "warning", "error"], about("What is logged.")] = "info"
     log_format: Annotated[Literal["text", "json"], about("How it is written.")] = "text"
     drain_seconds: Annotated[

@@ -27,12 +27,21 @@ MIGRATIONS = [
     CREATE INDEX items_by_conversation ON items (conversation_id);
     CREATE INDEX items_by_response ON items (response_id)
     """,
+    # Format 1 does not say what retention its rows were promised, so they get an infinite one.
+    """
+    ALTER TABLE conversations ADD COLUMN retention_seconds REAL NOT NULL DEFAULT 9e999;
+    ALTER TABLE responses ADD COLUMN retention_seconds REAL NOT NULL DEFAULT 9e999
+    """,
 ]
+# Reads need no column of a later format. So such a file opens even where it cannot be written to.
+OLDEST_READABLE = 1
 # A commit is on the disk when it returns, and what is deleted is overwritten.
 PRAGMAS = ("synchronous = EXTRA", "secure_delete = ON", "foreign_keys = ON", "temp_store = MEMORY")
 
 
-def connect(path: Path, wait_seconds: float, *pragmas: str, immutable: bool = False) -> closing[Connection]:
+def connect(
+    path: Path, wait_seconds: float, *pragmas: str, only_reads: bool = False, immutable: bool = False
+) -> closing[Connection]:
     """A missing file reads as an empty history. `pragmas` are set before anything is read."""
     target = "file::memory:"
     if path.exists():
@@ -41,7 +50,8 @@ def connect(path: Path, wait_seconds: float, *pragmas: str, immutable: bool = Fa
     try:
         for pragma in (*pragmas, *PRAGMAS):
             connection.execute(f"PRAGMA {pragma}")
-        if version_of(connection) != len(MIGRATIONS):
+        oldest_usable = OLDEST_READABLE if only_reads else len(MIGRATIONS)
+        if not oldest_usable <= version_of(connection) <= len(MIGRATIONS):
             migrate(connection)
     except BaseException:
         connection.close()

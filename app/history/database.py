@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import shutil
 import sqlite3
@@ -15,7 +16,7 @@ from typing import TypeVar
 
 from app.errors import ApiError, StartupError
 from app.history.connection import connect
-from app.history.retention import expire
+from app.history.retention import USUAL_DAYS, expire, extend, retention_seconds
 
 log = logging.getLogger("rushlight.history")
 T = TypeVar("T")
@@ -28,11 +29,13 @@ UPKEEP_BUSY_SECONDS = 0.1
 EXPIRY_SECONDS = 60
 # A write leaves at least this much of the disk free, so that a checkpoint always has room.
 SPARE_DISK_BYTES = 256 << 10
+# A file of this size is set aside, and given up when a delete on a full disk needs room for its log.
+RESERVE_BYTES = 1 << 20
+
 # With a write-ahead log, a reader such as a backup never blocks a writer.
-USUAL_MODE = ("journal_mode = WAL",)
-# These need no free space. The second also writes in place, so a crash during its commit can damage the file.
-READ_WITHOUT_SPACE = ("locking_mode = EXCLUSIVE",)
-ERASE_WITHOUT_SPACE = ("locking_mode = EXCLUSIVE", "journal_mode = MEMORY")
+USUAL_MODE = "journal_mode = WAL"
+# This keeps the log's index in memory, so it needs no free space.
+READ_WITHOUT_SPACE = "locking_mode = EXCLUSIVE"
 
 
 class Database:
@@ -43,7 +46,10 @@ class Database:
 
     def __init__(self, folder: Path, retention_days: float) -> None:
         self.path = folder / FILE_NAME
-        self._retention_seconds = retention_days * 24 * 3600
+        self.retention_seconds = retention_seconds(retention_days)
+        self._reserve = folder / f"{FILE_NAME}-reserve"
+        # A longer retention covers what is stored already, or a process with the usual one would erase that.
+        self._needs_extending = self.retention_seconds > retention_seconds(USUAL_DAYS)
         self._readers = ThreadPoolExecutor(READERS, "history-reader")
         self._writer = ThreadPoolExecutor(1, "history-writer")
         self._last_expiry = 0.0
@@ -103,11 +109,11 @@ class Database:
         # Even a reader creates the log's index, which a read-only folder or a full disk does not allow.
         immutable = not self.is_writable and not Path(f"{self.path}-wal").exists()
         try:
-            opened = connect(self.path, wait_seconds, immutable=immutable)
+            opened = connect(self.path, wait_seconds, only_reads=True, immutable=immutable)
         except sqlite3.Error as error:
             if not is_out_of_space(error):
                 raise
-            opened = connect(self.path, wait_seconds, *READ_WITHOUT_SPACE)
+            opened = connect(self.path, wait_seconds, READ_WITHOUT_SPACE, only_reads=True)
         with opened as sql, sql:
             sql.execute("BEGIN")
             return work(sql)
@@ -120,23 +126,42 @@ class Database:
         # The bytes go to the log first, and then to the file.
         if self.path.exists() and shutil.disk_usage(self.path).free < 2 * size + SPARE_DISK_BYTES:
             raise disk_full()
-        return self._commit(work, wait_seconds, USUAL_MODE)
+        return self._commit(work, wait_seconds)
 
     def _erase(self, work: Callable[[Connection], T], wait_seconds: float) -> T:
         self._require_writable()
         try:
-            result = self._commit(work, wait_seconds, USUAL_MODE)
+            result = self._commit(work, wait_seconds)
         except sqlite3.Error as error:
             if not is_out_of_space(error):
                 raise
-            return self._commit(work, wait_seconds, ERASE_WITHOUT_SPACE)
+            result = self._commit_in_reserve(work, wait_seconds)
         self._checkpoint()
         return result
 
-    def _commit(self, work: Callable[[Connection], T], wait_seconds: float, mode: tuple[str, ...]) -> T:
-        with connect(self.path, wait_seconds, *mode) as sql, sql:
-            sql.execute("BEGIN IMMEDIATE")
-            return work(sql)
+    def _commit_in_reserve(self, work: Callable[[Connection], T], wait_seconds: float) -> T:
+        self._reserve.unlink(missing_ok=True)
+        try:
+            return self._commit(work, wait_seconds)
+        except sqlite3.Error as error:
+            if not is_out_of_space(error):
+                raise
+            message = "The server's disk is too full to delete this safely, so it is kept. Free some space."
+            raise ApiError(message, status=507, code="storage_failed") from error
+
+    def _commit(self, work: Callable[[Connection], T], wait_seconds: float) -> T:
+        try:
+            with connect(self.path, wait_seconds, USUAL_MODE) as sql, sql:
+                sql.execute("BEGIN IMMEDIATE")
+                return work(sql)
+        finally:
+            self._set_reserve_aside()
+
+    def _set_reserve_aside(self) -> None:
+        with suppress(OSError):
+            has_room = shutil.disk_usage(self.path).free >= RESERVE_BYTES
+            if has_room and not self._reserve.exists():
+                self._reserve.write_bytes(bytes(RESERVE_BYTES))
 
     def _checkpoint(self) -> None:
         """Overwrite erased text in the file, and empty the log. A reader's open snapshot delays this."""
@@ -150,22 +175,28 @@ class Database:
             self._needs_checkpoint = True
 
     def _is_expiry_due(self) -> bool:
-        interval = min(EXPIRY_SECONDS, self._retention_seconds / 10)
-        return self._retention_seconds > 0 and abs(time.time() - self._last_expiry) >= interval
+        interval = min(EXPIRY_SECONDS, self.retention_seconds / 10)
+        has_work = self._needs_extending or math.isfinite(self.retention_seconds)
+        return has_work and abs(time.time() - self._last_expiry) >= interval
 
     def _keep_up(self) -> None:
         is_expiry_due = self._is_expiry_due()
         if is_expiry_due:
             self._last_expiry = time.time()
         if not self.is_writable or not self.path.exists():
-            self._needs_checkpoint = False
+            self._needs_checkpoint = self._needs_extending = False
             return
         if is_expiry_due:
-            cutoff = time.time() - self._retention_seconds
-            with suppress(sqlite3.Error, OSError):  # the next round tries again
-                self._erase(lambda sql: expire(sql, cutoff), UPKEEP_BUSY_SECONDS)
+            with suppress(sqlite3.Error, OSError, ApiError):  # the next round tries again
+                self._erase(self._apply_retention, UPKEEP_BUSY_SECONDS)
+                self._needs_extending = False
         else:
             self._checkpoint()
+
+    def _apply_retention(self, sql: Connection) -> None:
+        if self._needs_extending:
+            extend(sql, self.retention_seconds)
+        expire(sql, time.time(), self.retention_seconds)
 
     def _require_writable(self) -> None:
         if not self.is_writable:

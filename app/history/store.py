@@ -83,7 +83,7 @@ class Store:
         self._database = database
         self._owner = owner
         self._charge = charge
-        self._loaded_bytes = 0
+        self.loaded_bytes = 0
 
     async def after_response(self, response_id: str) -> Past:
         def load(sql: Connection) -> Past:
@@ -110,8 +110,6 @@ class Store:
 
     async def items_by_id(self, item_ids: Sequence[str], param: str) -> dict[str, bytes]:
         """An id that is given twice counts twice towards the limit, since each becomes a copy."""
-        if not item_ids:
-            return {}
         return await self._database.read(
             lambda sql: {each: self._body(sql, "item", each, param) for each in item_ids}
         )
@@ -123,14 +121,11 @@ class Store:
         """
 
         def touch(sql: Connection) -> None:
-            sql.execute("UPDATE responses SET used_at = ? WHERE id = ?", [time.time(), past.previous_id])
-            sql.execute(
-                "UPDATE conversations SET used_at = ? WHERE id = ?", [time.time(), past.conversation_id]
-            )
+            self._mark_used(sql, "response", past.previous_id)
+            self._mark_used(sql, "conversation", past.conversation_id)
 
         try:
-            if will_store or past.previous_id:
-                await self._database.write(touch, size=0, creates=will_store)
+            await self._database.write(touch, size=0, creates=will_store)
         except ApiError:
             if will_store:
                 raise
@@ -144,7 +139,8 @@ class Store:
                 previous_id = next((each for each in past.chain if self._exists(sql, "response", each)), None)
                 conversation = (None, None) if previous_id else (past.conversation_id, past.conversation_end)
                 row = [response.id, self._owner, time.time(), response.body, previous_id, *conversation]
-                sql.execute("INSERT INTO responses VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+                row.append(self._database.retention_seconds)
+                sql.execute("INSERT INTO responses VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
                 self._insert(sql, items, response_id=response.id)
             if past.joined_conversation:
                 self._append(sql, past.joined_conversation, items)
@@ -157,10 +153,12 @@ class Store:
     async def delete_response(self, response_id: str) -> None:
         def delete(sql: Connection) -> None:
             self._require(sql, "response", response_id)
-            # It has been keeping the response before it from expiring, so that one inherits its last use.
+            # It has been keeping the response before it from expiring, so that one inherits its retention.
             sql.execute(
-                """UPDATE responses SET used_at = max(used_at, (SELECT used_at FROM responses WHERE id = :id))
-                WHERE id = (SELECT previous_id FROM responses WHERE id = :id)""",
+                """UPDATE responses SET (used_at, retention_seconds) = (
+                    SELECT max(used_at), max(retention_seconds) FROM responses pair
+                    WHERE pair.id IN (:id, responses.id)
+                ) WHERE id = (SELECT previous_id FROM responses WHERE id = :id)""",
                 {"id": response_id},
             )
             # Those that followed it now follow what it did.
@@ -176,8 +174,14 @@ class Store:
 
     async def add_conversation(self, conversation: Record, items: list[Record]) -> None:
         def add(sql: Connection) -> None:
-            row = [conversation.id, self._owner, time.time(), conversation.body]
-            sql.execute("INSERT INTO conversations VALUES (?, ?, ?, ?)", row)
+            row = [
+                conversation.id,
+                self._owner,
+                time.time(),
+                conversation.body,
+                self._database.retention_seconds,
+            ]
+            sql.execute("INSERT INTO conversations VALUES (?, ?, ?, ?, ?)", row)
             self._insert(sql, items, conversation_id=conversation.id)
 
         await self._database.write(add, size_of(items))
@@ -263,7 +267,7 @@ class Store:
         rows = sql.execute(query, [*scope.parameters, start, start, wanted.limit + 1]).fetchall()
         items: list[bytes] = []
         for place, size in rows[: wanted.limit]:
-            if items and self._loaded_bytes + size > limits.BODY_BYTES:
+            if items and self.loaded_bytes + size > limits.BODY_BYTES:
                 break
             items += self._items(sql, "place = ?", place)
         return items, len(items) < len(rows)
@@ -290,9 +294,9 @@ class Store:
 
     def _counted(self, body: bytes) -> bytes:
         # Whatever was stored can be read back by itself, however large it is.
-        is_first = not self._loaded_bytes
-        self._loaded_bytes += len(body)
-        if self._loaded_bytes > limits.STORED_BYTES and not is_first:
+        is_first = not self.loaded_bytes
+        self.loaded_bytes += len(body)
+        if self.loaded_bytes > limits.STORED_BYTES and not is_first:
             message = (
                 f"The stored items that this request refers to or follows are larger than "
                 f"{limits.STORED_BYTES >> 20} MiB. Refer to fewer, or start a new conversation."
@@ -303,9 +307,17 @@ class Store:
 
     def _append(self, sql: Connection, conversation_id: str, items: list[Record]) -> None:
         """A conversation that has been deleted meanwhile stays deleted."""
-        touch = "UPDATE conversations SET used_at = ? WHERE id = ? AND owner = ?"
-        if sql.execute(touch, [time.time(), conversation_id, self._owner]).rowcount:
+        if self._mark_used(sql, "conversation", conversation_id):
             self._insert(sql, items, conversation_id=conversation_id)
+
+    def _mark_used(self, sql: Connection, kind: Kind, given: str | None) -> bool:
+        """Restart a retention period, which is never shortened. Returns whether there is such a row."""
+        update = f"""UPDATE {kind}s SET used_at = ?, retention_seconds = max(retention_seconds, ?)
+            WHERE id = ? AND owner = ?"""
+        return (
+            sql.execute(update, [time.time(), self._database.retention_seconds, given, self._owner]).rowcount
+            > 0
+        )
 
     def _insert(
         self,

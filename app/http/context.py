@@ -44,7 +44,7 @@ class RequestContext:
     @cached_property
     def store(self) -> Store:
         """The stored history of the caller's API key."""
-        return Store(self.service.database, self._owner, self.allowance.charge_json)
+        return self.service.history.store_for(self._owner, self.allowance.charge_json)
 
     def query(self, kind: type[Query]) -> Query:
         try:

@@ -11,6 +11,7 @@ from litestar.types import ASGIApp
 from msgspec import Struct
 
 from app import limits
+from app.history.history import keep_up_for_ever
 from app.http.access import Access
 from app.http.accounting import Accounting
 from app.http.context import RequestContext
@@ -19,8 +20,6 @@ from app.http.reply import CLIENT_LEFT
 from app.http.routing import RouteTable
 from app.serving.service import Service
 
-UPKEEP_SECONDS = 1
-
 
 def create_app(service: Service, routes: RouteTable) -> ASGIApp:
     def context(request: Request[Any, Any, Any]) -> RequestContext:
@@ -28,7 +27,7 @@ def create_app(service: Service, routes: RouteTable) -> ASGIApp:
 
     @asynccontextmanager
     async def history_upkeep(_: Litestar) -> AsyncIterator[None]:
-        task = asyncio.create_task(keep_up_history(service))
+        task = asyncio.create_task(keep_up_for_ever(service.history))
         yield
         task.cancel()
 
@@ -45,12 +44,6 @@ def create_app(service: Service, routes: RouteTable) -> ASGIApp:
         logging_config=None,
     )
     return Accounting(Access(handlers, service.settings), routes, service)
-
-
-async def keep_up_history(service: Service) -> None:
-    while True:
-        await service.database.keep_up()
-        await asyncio.sleep(UPKEEP_SECONDS)
 
 
 def error_response(request: Request[Any, Any, Any], error: Exception) -> Response[Struct | None]:

@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 
 from app.config.settings import Settings
+from app.history.history import History
 from app.serving.catalog import plan_models
 from app.serving.keeper import Keeper
 from app.serving.service import Service
@@ -10,7 +11,7 @@ from engine import CheckpointWatch, LoadError, SharedMemory, load_engine
 
 
 class RunningService:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, history: History | None = None) -> None:
         first, others = plan_models(settings)
         watches = watches_for([first, *(each.settings for each in others)])
         memory = None
@@ -18,7 +19,8 @@ class RunningService:
             generators = 1 + sum(each.task == "generate" for each in others)
             memory = SharedMemory(settings.memory_mb, generators, self._unload_one)
         with ExitStack() as on_failure:
-            self.service = Service(first, on_failure.enter_context(load_engine(first, memory=memory)), others)
+            engine = on_failure.enter_context(load_engine(first, memory=memory))
+            self.service = Service(first, engine, others, history)
             on_failure.pop_all()
         self._keeper = Keeper(self.service, memory, watches)
         self._keeper.start()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from app.config.settings import Settings
-from app.history.database import Database
+from app.history.history import History, LocalHistory
 from app.serving.catalog import PlannedModel, check_names
 from app.serving.deployment import Deployment
 from app.serving.memory import MemoryBudget
@@ -15,7 +15,13 @@ from engine import Engine
 
 
 class Service:
-    def __init__(self, settings: Settings, engine: Engine, others: Sequence[PlannedModel] = ()) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        engine: Engine,
+        others: Sequence[PlannedModel] = (),
+        history: History | None = None,
+    ) -> None:
         """`settings` and `engine` are the first model's. The `others` are not loaded yet."""
         self.settings = settings
         self.metrics = Metrics()
@@ -27,5 +33,4 @@ class Service:
         self.models = ModelRegistry([Slot(each, self.metrics) for each in planned])
         self.models.slots[0].switch_to(Deployment(engine, settings))
         self.metrics.report_loads(self.models.loads)
-        self.database = Database(settings.data_folder, settings.retention_days)
-        self.database.check()
+        self.history = history or LocalHistory(settings.data_folder, settings.retention_days)

@@ -1,8 +1,9 @@
-"""config/ray-serve.yaml's application, on a local cluster of two replicas."""
+"""config/ray-serve.yaml's application, on a local cluster of two nodes with a replica each."""
 
 import os
 import re
 import secrets
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -10,10 +11,12 @@ import pytest
 import ray
 import yaml
 from ray import serve
+from ray.cluster_utils import Cluster
 
 from app.ray_serve import build
 from tests.support.adapters import save_adapter
 from tests.support.encoders import save_embedder
+from tests.support.history import respond, sdk_for
 from tests.support.programs import free_port
 from tests.support.serving import Client, eventually, read_until, user
 
@@ -30,21 +33,35 @@ def adapter(tiny, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def cluster(tiny, adapter):
+def homes(tmp_path_factory):
+    """Each node's data folder, as if it had a disk of its own."""
+    return [tmp_path_factory.mktemp(name) for name in ("head", "worker")]
+
+
+@pytest.fixture(scope="module")
+def cluster(tiny, adapter, homes):
     [application] = yaml.safe_load((ROOT / "config/ray-serve.yaml").read_text())["applications"]
     assert application["import_path"] == f"{build.__module__}:{build.__name__}"
-    port, metrics_port = free_port(), free_port()
+    port, metrics_ports = free_port(), [free_port(), free_port()]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         patch.setenv("RAY_AUTH_MODE", "token")
         patch.setenv("RAY_AUTH_TOKEN", TOKEN)
         patch.setenv("RAY_metrics_report_interval_ms", "500")
         patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
-        ray.init(
-            "local", num_cpus=2, object_store_memory=80 << 20, include_dashboard=False, log_to_driver=False,
-            _node_ip_address="127.0.0.1", _metrics_export_port=metrics_port,
-        )  # fmt: skip
+        # Ray otherwise replaces a loopback address with the machine's own.
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+        patch.delenv("RUSHLIGHT_DATA_DIR")
+        nodes = Cluster()
         try:
+            for home, metrics_port in zip(homes, metrics_ports, strict=True):
+                patch.setenv("XDG_DATA_HOME", str(home))
+                nodes.add_node(
+                    num_cpus=1, object_store_memory=80 << 20, include_dashboard=False,
+                    node_ip_address="127.0.0.1", metrics_export_port=metrics_port,
+                )  # fmt: skip
+            ray.init(nodes.address, log_to_driver=False, _node_ip_address="127.0.0.1")
             serve.start(http_options={"host": "127.0.0.1", "port": port})
             own = {"model": str(tiny), "adapter": [str(adapter)], "watch": True}
             own["models"] = {"vectors": {"model": str(save_embedder(adapter.with_name("embedder")))}}
@@ -53,18 +70,18 @@ def cluster(tiny, adapter):
             built._bound_deployment = built._bound_deployment.options(**application["deployments"][0])
             serve.run(built, name="rushlight")
             with Client(f"http://127.0.0.1:{port}") as client:
-                client.metrics_url = f"http://127.0.0.1:{metrics_port}/metrics"
+                client.metrics_urls = [f"http://127.0.0.1:{each}/metrics" for each in metrics_ports]
                 yield client
         finally:
             serve.shutdown()
             ray.shutdown()
+            nodes.shutdown()
 
 
 def by_replica(cluster, name):
     """The base model's series. The adapter has one of its own."""
-    lines = httpx.get(
-        cluster.metrics_url, headers={"authorization": f"Bearer {TOKEN}"}, trust_env=False
-    ).text.splitlines()
+    get = partial(httpx.get, headers={"authorization": f"Bearer {TOKEN}"}, trust_env=False)
+    lines = [line for url in cluster.metrics_urls for line in get(url).text.splitlines()]
     own = [line for line in lines if line.startswith(f"ray_rushlight_{name}{{") and 'model="tiny"' in line]
     return {re.search(r'replica="(\w+)"', line)[1]: float(line.split()[-1]) for line in own}
 
@@ -95,8 +112,34 @@ def test_every_replica_loads_a_further_model_on_first_use(cluster):
     assert (replies[0]["model"], replies) == ("vectors", replies[:1] * 12)
 
 
+def replicas_of(deployment):
+    actors = ray.util.list_named_actors(all_namespaces=True)
+    return [each for each in actors if each["name"].startswith(f"SERVE_REPLICA::rushlight#{deployment}#")]
+
+
+def test_the_replicas_on_both_nodes_have_one_history_which_outlives_its_owner(cluster, homes):
+    replicas = serve.context._get_global_client().get_serve_details()["applications"]["rushlight"][
+        "deployments"
+    ]["rushlight"]["replicas"]
+    assert len({each["node_id"] for each in replicas}) == 2
+    sdk, chain = sdk_for(cluster), [None]
+    for session in range(12):
+        headers = {"x-session-id": f"session-{session}"}
+        chain.append(respond(sdk, str(session), previous_response_id=chain[-1], extra_headers=headers).id)
+    assert [len(list(home.rglob("history.sqlite3"))) for home in homes] == [1, 0]
+
+    [owner] = replicas_of("history")
+    ray.kill(ray.get_actor(**owner))
+    eventually(lambda: cluster.get(f"/v1/responses/{chain[-1]}").status_code == 200, seconds=120)
+    assert len(list(sdk.responses.input_items.list(chain[-1]))) == 23
+    sdk.responses.delete(chain[1])
+    assert {cluster.get(f"/v1/responses/{chain[1]}").json()["error"]["code"] for _ in range(8)} == {
+        "not_found"
+    }
+
+
 def test_service_goes_on_when_a_replica_is_killed(cluster):
-    actors = [each for each in ray.util.list_named_actors(all_namespaces=True) if "REPLICA" in each["name"]]
+    actors = replicas_of("rushlight")
     assert len(actors) == 2
     ray.kill(ray.get_actor(**actors[0]))
     statuses = []

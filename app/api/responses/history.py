@@ -31,7 +31,8 @@ class ResponseHistory:
         return self.stores_response or self.past.joined_conversation is not None
 
     async def renew(self) -> None:
-        await self.context.store.renew(self.past, self.will_store)
+        if self.will_store or self.past.previous_id:
+            await self.context.store.renew(self.past, self.will_store)
 
     async def save(self, response: Response) -> None:
         if self.will_store:
@@ -57,7 +58,8 @@ async def past_of(body: ResponseRequest, store: Store) -> Past:
 
 async def resolve_items(given: list[InputItem], param: str, context: RequestContext) -> list[Item]:
     """The items that a client sent, with a copy of the stored item in place of each reference."""
-    stored = await context.store.items_by_id(referenced_ids(given), param)
+    item_ids = referenced_ids(given)
+    stored = await context.store.items_by_id(item_ids, param) if item_ids else {}
     return await context.prepare(items_of, given, param, stored)
 
 

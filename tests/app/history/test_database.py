@@ -1,6 +1,7 @@
 import os
 import sqlite3
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
@@ -40,9 +41,27 @@ def test_what_was_acknowledged_survives_a_kill_in_mid_write(tiny, tmp_path):
     assert {each.output[0].id for each in acknowledged} <= {item.id for item in items}
 
 
-def test_a_file_of_format_1_opens_whole_through_any_later_migrations(tiny, tmp_path, monkeypatch):
-    with closing(sqlite3.connect(tmp_path / database.FILE_NAME)) as old:
+def write_format_1(folder):
+    with closing(sqlite3.connect(folder / database.FILE_NAME)) as old:
         old.executescript((Path(__file__).parent / "format_1.sql").read_text())
+
+
+def test_format_1_is_read_where_it_cannot_be_migrated(tiny, tmp_path, monkeypatch):
+    write_format_1(tmp_path)
+    monkeypatch.setattr(os, "access", lambda _, mode: not mode & os.W_OK)
+    with serving(engine_for(tiny), data_dir=str(tmp_path)) as client:
+        assert sdk_for(client).responses.retrieve("resp_1").output_text == "Rain"
+
+
+def test_format_1_records_no_retention_so_none_expires_it(tiny, tmp_path, monkeypatch):
+    write_format_1(tmp_path)
+    monkeypatch.setattr(time, "time", lambda: 4e9)
+    with serving(engine_for(tiny), data_dir=str(tmp_path)) as client:
+        assert respond(sdk_for(client), "Hi", previous_response_id="resp_1").usage.input_tokens > 100
+
+
+def test_a_file_of_format_1_opens_whole_through_any_later_migrations(tiny, tmp_path, monkeypatch):
+    write_format_1(tmp_path)
     monkeypatch.setattr(connection, "MIGRATIONS", [*connection.MIGRATIONS, "CREATE TABLE later (a)"])
     with serving(engine_for(tiny), data_dir=str(tmp_path), retention_days=0) as client:
         sdk = sdk_for(client)
@@ -112,21 +131,43 @@ def test_a_read_only_folder_is_reported_at_the_start_and_can_still_be_read(tiny,
             respond(sdk, "Hi", stream=True)
 
 
-@pytest.mark.slow
-def test_a_full_disk_refuses_to_store_but_still_reads_and_deletes(tiny, tmp_path):
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", tmp_path], check=False).returncode:
+@pytest.fixture
+def small_disk(tmp_path):
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", tmp_path], check=False).returncode:
         pytest.skip("needs to mount a tmpfs")
-    try:
-        with serving(engine_for(tiny), data_dir=str(tmp_path)) as client:
-            sdk = sdk_for(client)
-            kept, secret = respond(sdk, "Hi"), sdk.conversations.create(items=user("a secret" * 20_000))
-            with pytest.raises(OSError, match="No space"):
-                (tmp_path / "filler").write_bytes(bytes(2 << 20))
-            assert client.post("/v1/responses", json={"input": "Hi"}).status_code == 507
-            assert sdk.responses.retrieve(kept.id) == kept
-            assert sdk.conversations.delete(secret.id).deleted
-            assert not files_hold(tmp_path, "a secret")
-            (tmp_path / "filler").unlink()
-            assert respond(sdk, "Hi", previous_response_id=kept.id).output
-    finally:
-        subprocess.run(["umount", "--lazy", tmp_path], check=True)
+    yield tmp_path
+    subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+def fill(disk):
+    with pytest.raises(OSError, match="No space"):
+        (disk / "filler").write_bytes(bytes(8 << 20))
+
+
+@pytest.mark.slow
+def test_a_delete_with_no_room_for_its_journal_is_refused_whole(tiny, small_disk):
+    with serving(engine_for(tiny), data_dir=str(small_disk)) as client:
+        sdk = sdk_for(client)
+        large = sdk.conversations.create(items=user("a secret" * 200_000))
+        fill(small_disk)
+        refused = client.delete(f"/v1/conversations/{large.id}")
+        assert (refused.status_code, "Free some space" in refused.text) == (507, True)
+        assert [item.content[0].text for item in sdk.conversations.items.list(large.id)] == [
+            "a secret" * 200_000
+        ]
+        (small_disk / "filler").unlink()
+        assert sdk.conversations.delete(large.id).deleted
+
+
+@pytest.mark.slow
+def test_a_full_disk_refuses_to_store_but_still_reads_and_deletes(tiny, small_disk):
+    with serving(engine_for(tiny), data_dir=str(small_disk)) as client:
+        sdk = sdk_for(client)
+        kept, secret = respond(sdk, "Hi"), sdk.conversations.create(items=user("a secret" * 20_000))
+        fill(small_disk)
+        assert client.post("/v1/responses", json={"input": "Hi"}).status_code == 507
+        assert sdk.responses.retrieve(kept.id) == kept
+        assert sdk.conversations.delete(secret.id).deleted
+        assert not files_hold(small_disk, "a secret")
+        (small_disk / "filler").unlink()
+        assert respond(sdk, "Hi", previous_response_id=kept.id).output
