@@ -1,6 +1,8 @@
 """Gathers settings from flags, the environment and a file, in that order of precedence."""
 
 import json
+import logging
+import os
 import re
 import tomllib
 from collections.abc import Mapping
@@ -8,11 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from app.config.model_sources import ModelSources
-from app.config.settings import Settings
+from app.config.settings import TYPED_HISTORY, Settings
 from app.config.values import MODELS, SETTINGS, check_path, check_paths, convert, find, read_table
 from app.errors import StartupError
+from app.history.database import FILE_NAME
+
+log = logging.getLogger("rushlight")
 
 PREFIX = "RUSHLIGHT_"
+SHORTEST_LISTED_KEY = 16
 
 
 def configure(
@@ -24,17 +30,22 @@ def configure(
     """`defaults` are a command's own, which any source overrides."""
     values = dict(defaults or {})
     models = ModelSources()
+    data_dir_as_written = data_dir_of_file = None
     if file := file or environment.get(PREFIX + "CONFIG"):
         check_path(file, "--config")
         path = Path(file).expanduser()
         content = read_file(path)
         models.add(content.pop(MODELS, None), path)
         values |= read_table(content, file, path)
+        data_dir_as_written = content.get("data_dir") or content.get("data-dir")
+        data_dir_of_file = values.get("data_dir")
     for key, text in environment.items():
         if key == PREFIX + MODELS.upper():
             models.add(split(text))
         elif key.startswith(PREFIX) and key != PREFIX + "CONFIG" and text and not is_service_link(key, text):
             setting = find(key, key, {PREFIX + name.upper(): each for name, each in SETTINGS.items()})
+            if setting.name == "api_key":
+                check_keys(text, key)
             values[setting.name] = convert(setting, split(text) if setting.repeatable else text, key)
     for name, value in flags.items():
         if name == MODELS:
@@ -43,7 +54,40 @@ def configure(
             setting = find(name.replace("-", "_"), name, SETTINGS)
             values[setting.name] = convert(setting, value, setting.flag)
     check_paths(values)
+    if data_dir_as_written and values["data_dir"] == data_dir_of_file:
+        check_for_stray_history(Path(data_dir_as_written).expanduser(), Path(values["data_dir"]).expanduser())
     return Settings(**values, models=models.entries(values.get("model")))
+
+
+def check_keys(text: str, variable: str) -> None:
+    """A comma inside one key would make a key of each part, and a short one can be guessed."""
+    if json_list(text) is not None:
+        return
+    keys = split(text)
+    if not keys or ("," in text and min(map(len, keys)) < SHORTEST_LISTED_KEY):
+        raise StartupError(
+            f"{variable} is split at its commas, and a part has fewer than {SHORTEST_LISTED_KEY} characters. "
+            f"""Give the keys as a JSON list: {variable}='["first", "second"]', or '["one,key"]'."""
+        )
+
+
+def check_for_stray_history(in_working_directory: Path, beside_file: Path) -> None:
+    """Whoever has history under the working directory would otherwise find it gone."""
+    stray, own = history_files(in_working_directory), history_files(beside_file)
+    if not stray or in_working_directory.resolve() == beside_file.resolve():
+        return
+    finding = (
+        f"The settings file's data_dir is {beside_file}, beside that file, "
+        f"but there is history in {in_working_directory.absolute()}."
+    )
+    if stray - own:
+        raise StartupError(f"{finding} Move its files, or set data_dir to the absolute path that you mean.")
+    log.warning("%s It is not served. To serve it instead, set data_dir to that path.", finding)
+
+
+def history_files(folder: Path) -> set[str]:
+    # Unlike `Path.exists`, this never raises.
+    return {name for name in (FILE_NAME, TYPED_HISTORY) if os.path.exists(folder / name)}  # noqa: PTH110
 
 
 def is_service_link(key: str, value: str) -> bool:
@@ -66,9 +110,14 @@ def read_file(path: Path) -> dict[str, Any]:
 
 def split(text: str) -> Any:
     """Several values in one variable: a JSON list, or else values separated by commas."""
-    try:
-        if isinstance(values := json.loads(text), list):
-            return values
-    except ValueError:
-        pass
+    if (values := json_list(text)) is not None:
+        return values
     return [part.strip() for part in text.split(",") if part.strip()]
+
+
+def json_list(text: str) -> list[Any] | None:
+    try:
+        values = json.loads(text)
+    except ValueError:
+        return None
+    return values if isinstance(values, list) else None

@@ -16,16 +16,8 @@ from app.config.settings import Settings
 from app.errors import StartupError
 
 MODELS = "models"
-PATHS = (
-    "model",
-    "draft_model",
-    "tokenizer",
-    "model_class",
-    "chat_template",
-    "cache_dir",
-    "data_dir",
-    "weights_cache",
-)
+WRITTEN_FOLDERS = ("cache_dir", "data_dir", "weights_cache")
+PATHS = ("model", "draft_model", "tokenizer", "model_class", "chat_template", *WRITTEN_FOLDERS)
 
 
 class Setting(NamedTuple):
@@ -102,7 +94,12 @@ def convert(setting: Setting, value: Any, source: str) -> Any:
 
 
 def beside(file: Path, setting: Setting, name: str) -> str:
-    """A relative path in a settings file is relative to that file, if such a path exists."""
+    """A relative path in a settings file is relative to that file.
+
+    What is only read may be a hub id or a built-in name instead, so it counts as a path only if it exists.
+    """
+    if setting.name in WRITTEN_FOLDERS and not name.startswith("~"):
+        return str(file.parent.absolute() / name)
     without_class_name = re.sub(r":\w+$", "", name) if setting.name == "model_class" else name
     # Unlike `Path.exists`, this never raises, whatever the name holds.
     exists = os.path.exists(file.parent / without_class_name)  # noqa: PTH110

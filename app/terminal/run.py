@@ -5,12 +5,13 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import click
 
 import rushlight
-from app.config.settings import Settings
+from app.config.settings import TYPED_HISTORY, Settings
 from app.errors import StartupError
 from app.serving.sampling import SHARED
 from app.terminal.client import ChatClient, ChatError
@@ -19,23 +20,34 @@ from app.terminal.session import Session
 # The settings that a client can send. The others shape a server.
 REQUEST_SETTINGS = (*SHARED, "stop")
 CLIENT_SETTINGS = (*REQUEST_SETTINGS, "model", "api_key", "system_prompt", "data_dir")
+NOT_UTF_8 = "The input is not UTF-8 text. Save it in that encoding."
 
 
 def run_chat(url: str | None, settings: Settings, flags: dict[str, Any]) -> None:
     """`flags` are those that were given, with `config` among them."""
     # Ctrl-C stops a reply, and must not end the process.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    piped = None if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig", "replace").strip()
-    if piped == "":
-        raise StartupError("The input is empty. Pipe a message in, or run this in a terminal.")
+    piped = None if sys.stdin.isatty() else piped_message()
     try:
         with connect(url, settings, flags, is_interactive=piped is None) as session:
             if piped:
                 session.answer_once(piped)
             else:
-                session.converse(settings.data_folder / "chat_history")
+                session.converse(settings.data_folder / TYPED_HISTORY)
     except (ChatError, rushlight.StartupError) as error:
         raise StartupError(str(error)) from None
+
+
+def piped_message() -> str:
+    try:
+        message = sys.stdin.buffer.read().decode("utf-8-sig").strip()
+    except UnicodeDecodeError:
+        raise StartupError(NOT_UTF_8) from None
+    if "\0" in message:  # UTF-16 with no byte-order mark passes for UTF-8
+        raise StartupError(NOT_UTF_8)
+    if not message:
+        raise StartupError("The input is empty. Pipe a message in, or run this in a terminal.")
+    return message
 
 
 @contextmanager
@@ -57,5 +69,6 @@ def connect(
         click.secho(f"Loading {settings.model}…", dim=True, err=True)
         # A long chat may lose its start, but a piped document must be read whole.
         flags = {"overflow": "truncate"} | flags
-    with rushlight.serve(**flags | own) as server:
+    # This server stores nothing, and has no business with the history of those that do.
+    with TemporaryDirectory() as empty, rushlight.serve(**flags | own | {"data_dir": empty}) as server:
         yield Session(ChatClient(server.base_url, None, own["api_key"], {}), None)

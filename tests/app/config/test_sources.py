@@ -16,10 +16,10 @@ def test_flags_beat_the_environment_which_beats_the_file(tmp_path, monkeypatch):
     (tmp_path / "a.toml").write_bytes(
         b'\xef\xbb\xbfport = 1\r\nmax-batch = 1\r\nmax_queue = 1\r\nstop = "a,b"\r\n'
     )
-    environment = {"RUSHLIGHT_PORT": "2", "RUSHLIGHT_MAX_BATCH": "2", "RUSHLIGHT_API_KEY": "x, y"}
+    environment = {"RUSHLIGHT_PORT": "2", "RUSHLIGHT_MAX_BATCH": "2", "RUSHLIGHT_END_TOKEN": "x, y"}
     settings = configure({"port": "3", "top_p": ".5", "host": None}, environment, "~/a.toml")
     assert (settings.port, settings.max_batch, settings.max_queue, settings.top_p) == (3, 2, 1, 0.5)
-    assert (settings.api_key, settings.stop) == (("x", "y"), ("a,b",))
+    assert (settings.end_token, settings.stop) == (("x", "y"), ("a,b",))
 
 
 @pytest.mark.parametrize(
@@ -46,6 +46,52 @@ def test_a_bad_setting_is_named(tmp_path, flags, environment, toml, message):
     (tmp_path / "a.toml").write_bytes(toml)
     with pytest.raises(StartupError, match=message):
         configure(flags, environment, str(tmp_path / "a.toml"))
+
+
+LONG_KEY = "9f8e7d6c5b4a3928"
+
+
+@pytest.mark.parametrize(
+    "text", [f"x,{LONG_KEY}", f"{LONG_KEY},{LONG_KEY[1:]}", "x,", ",", " ", "['a', 'b']"]
+)
+def test_a_comma_makes_no_short_key_and_no_open_server(text):
+    with pytest.raises(StartupError, match=r"""RUSHLIGHT_API_KEY='\["first""") as refusal:
+        configure({}, {"RUSHLIGHT_API_KEY": text})
+    assert LONG_KEY[1:] not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "keys"),
+    [("x", ("x",)), (f"{LONG_KEY}, a{LONG_KEY}", (LONG_KEY, f"a{LONG_KEY}")), ('["x,y", "z"]', ("x,y", "z"))],
+)
+def test_keys_whose_ends_are_not_in_doubt(text, keys):
+    assert configure({}, {"RUSHLIGHT_API_KEY": text}).api_key == keys
+
+
+@pytest.mark.parametrize("name", ["data_dir", "cache_dir", "weights_cache"])
+def test_a_folder_that_is_written_lies_beside_the_file_before_it_exists(tmp_path, monkeypatch, name):
+    (tmp_path / "etc").mkdir()
+    (tmp_path / "etc/a.toml").write_text(f'{name} = "own"')
+    (tmp_path / "etc/b.toml").write_text(f'{name} = "~/own"')
+    for start, file in ((tmp_path, "etc/a.toml"), (tmp_path / "etc", "a.toml")):
+        monkeypatch.chdir(start)
+        assert getattr(configure({}, {}, file), name) == str(tmp_path / "etc/own")
+    assert getattr(configure({}, {}, "b.toml"), name) == "~/own"
+
+
+@pytest.mark.parametrize("stored", ["history.sqlite3", "chat_history"])
+def test_history_under_the_working_directory_is_not_left_behind(tmp_path, monkeypatch, caplog, stored):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("etc/data", "data"):
+        Path(folder).mkdir(parents=True)
+    Path("etc/a.toml").write_text('data_dir = "data"')
+    Path("data", stored).touch()
+    with pytest.raises(StartupError, match=f"{tmp_path}/etc/data.*history in {tmp_path}/data"):
+        configure({}, {}, "etc/a.toml")
+    assert configure({"data_dir": "data"}, {}, "etc/a.toml").data_dir == "data"
+    Path("etc/data", stored).touch()
+    assert configure({}, {}, "etc/a.toml").data_folder == tmp_path / "etc/data"
+    assert f"history in {tmp_path}/data" in caplog.text
 
 
 def test_the_variables_of_a_kubernetes_service_are_not_settings():
