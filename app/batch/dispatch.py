@@ -32,7 +32,7 @@ async def run_lines(
             on_result(line.number, await result_of(line, client))
             await asyncio.sleep(0)  # a run of bad lines never waits, and Ctrl-C must get through
 
-    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://batch") as client:
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as client:
         senders = [asyncio.create_task(keep_sending(client)) for _ in range(REQUESTS_PER_PLACE * places)]
         try:
             await asyncio.gather(*senders)

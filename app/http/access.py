@@ -1,4 +1,4 @@
-"""Who may call: origins and API keys. It wraps the whole app, so unknown routes are covered too."""
+"""Who may call: hosts, origins and API keys. It wraps the whole app, so unknown routes are covered too."""
 
 import hashlib
 import hmac
@@ -25,6 +25,12 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def host_name(authority: str) -> str:
+    """The name or the address in a Host header or an origin, without its port or its brackets."""
+    name = re.sub(r":\d*$", "", authority.lower())
+    return name.removeprefix("[").removesuffix("]").removesuffix(".")
+
+
 def fingerprint(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
 
@@ -34,6 +40,7 @@ class Access:
         self._app = app
         self._keys = [fingerprint(key.encode()) for key in settings.api_key]
         self._origins = {origin.rstrip("/").lower() for origin in settings.cors_origin}
+        self._origins_hosts = {host_name(origin.rpartition("://")[2]) for origin in self._origins}
         self._is_loopback = is_loopback(settings.host)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -49,6 +56,7 @@ class Access:
                 if scope.get("method") == "OPTIONS" and "access-control-request-method" in headers:
                     await send_whole(send, 204, b"", preflight_headers(headers))
                     return
+            self._check_host(headers.get("host", "localhost"))
             is_public = exchange.route is not None and exchange.route.is_public
             if self._keys and not is_public:
                 exchange.owner = self._owner_of(headers)
@@ -57,6 +65,19 @@ class Access:
             await send_whole(send, error.status, body, error.headers)
             return
         await self._app(scope, receive, send)
+
+    def _check_host(self, host: str) -> None:
+        """A page can point its own name at loopback, and its GETs then carry no Origin: DNS rebinding."""
+        if self._keys or not self._is_loopback or "*" in self._origins:
+            return
+        name = host_name(host)
+        # Browsers resolve the names under localhost themselves, so no one else can own one.
+        if not (is_loopback(name) or name.endswith(".localhost") or name in self._origins_hosts):
+            message = (
+                f"This server listens on loopback with no API key, so it does not answer as {host[:200]!r}. "
+                "Call it as localhost, name that host in --cors-origin, or set --api-key."
+            )
+            raise ApiError(message, status=403, code="host_not_allowed")
 
     def _check_origin(self, origin: str, host: str) -> None:
         is_local = LOCAL_ORIGIN.fullmatch(origin) is not None

@@ -74,7 +74,8 @@ class Client(httpx.Client):
         body = json.dumps(self.body(prompt, **fields)).encode()
         link = socket.create_connection((self.base_url.host, self.base_url.port), timeout=60)
         link.sendall(
-            b"POST %b HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (CHAT.encode(), len(body), body)
+            b"POST %b HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b"
+            % (CHAT.encode(), len(body), body)
         )
         return link
 

@@ -53,7 +53,7 @@ def test_a_full_queue_is_429_and_clients_that_leave_free_their_places(gated, str
 def test_a_client_that_leaves_in_mid_body(gated):
     with gated.open_socket(n=0) as link:
         read_until(link, b"}}")
-        link.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 99\r\n\r\n{")
+        link.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{")
     assert settles_at(gated, rejected=1, cancelled=1)
 
 

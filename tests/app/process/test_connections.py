@@ -10,7 +10,7 @@ from tests.support.models import engine_for
 from tests.support.puppets import Gate
 from tests.support.serving import CHAT, command, eventually, read_until, serving
 
-HEAD = f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nContent-Length: 9999\r\n\r\n".encode()
+HEAD = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9999\r\n\r\n".encode()
 
 
 def connect(client, sent=b""):

@@ -21,7 +21,7 @@ def bytes_held(client):
 @contextmanager
 def upload(client, size):
     """Holds a part of the budget, by sending all of a body but its last byte."""
-    head = f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nContent-Length: {size + 1}\r\n\r\n"
+    head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {size + 1}\r\n\r\n"
     with socket.create_connection((client.base_url.host, client.base_url.port)) as link:
         link.sendall(head.encode() + b" " * size)
         # A request that overtook the upload would take the budget, and the upload would be the one refused.
