@@ -1,22 +1,15 @@
 """Translates a request to embed or to rerank into a request for the engine."""
 
-import logging
-from functools import cache
-
 from app import limits
 from app.api.pooling.structs import EmbeddingRequest, PoolingRequest, RerankRequest
+from app.api.pooling.token_ids import checked_ids
 from app.errors import ApiError, refuse_unsupported, required
 from app.serving import memory
 from app.serving.lease import Lease
 from app.serving.memory import Allowance
-from engine import Model, PromptTooLong, Request
+from engine import PromptTooLong, Request
 
-log = logging.getLogger("rushlight")
 SEND_FEWER = "Send fewer inputs at once."
-LANGCHAIN_ADVICE = (
-    "LangChain's OpenAIEmbeddings sends the ids of OpenAI's tokenizer, unless it is given "
-    "check_embedding_ctx_length=False."
-)
 
 
 def embedding_request(body: EmbeddingRequest, lease: Lease, allowance: Allowance) -> Request:
@@ -100,30 +93,6 @@ def token_limit(body: PoolingRequest, lease: Lease) -> int | None:
         return context if asked == -1 else min(asked, context)
     truncates = lease.settings.overflow == "truncate" if body.truncate is None else body.truncate
     return context if truncates else None
-
-
-def checked_ids(ids: list[int], model: Model, limit: int | None) -> list[int]:
-    """Token ids are read as they are, markers and all."""
-    if any(token not in range(model.size) for token in (min(ids, default=0), max(ids, default=0))):
-        message = f"The token ids in 'input' must be from 0 to {model.size - 1}. {LANGCHAIN_ADVICE}"
-        raise ApiError(message, param="input", code="invalid_value")
-    if ids and ids[: len(model.tokenizer.start)] != model.tokenizer.start:
-        warn_of_foreign_ids(model.name)
-    if limit is None and len(ids) > model.context:
-        raise PromptTooLong(len(ids), model.context)
-    if limit is None or len(ids) <= limit:
-        return ids
-    end = list(model.tokenizer.end)
-    kept_end = end if ids[len(ids) - len(end) :] == end and len(end) < limit else []
-    return ids[: limit - len(kept_end)] + kept_end
-
-
-@cache
-def warn_of_foreign_ids(model: str) -> None:
-    """Another tokenizer's ids may all be within the vocabulary, and then nothing else gives them away."""
-    log.warning(
-        "Token ids for %s lack its start token, so they may be another's. %s", model, LANGCHAIN_ADVICE
-    )
 
 
 def too_long(what: str, param: str, error: PromptTooLong) -> ApiError:

@@ -1,12 +1,15 @@
+import random
+
 import numpy
 import openai
 import pytest
 from langchain_openai import OpenAIEmbeddings
 from numpy.testing import assert_allclose
 from sentence_transformers import SentenceTransformer
+from tokenizers.processors import TemplateProcessing
 
-from tests.support.encoders import TEXTS
-from tests.support.models import PROSE
+from tests.support.encoders import TEXTS, save_embedder
+from tests.support.models import PROSE, byte_level_tokenizer, metaspace_tokenizer, random_model, save_model
 from tests.support.serving import serving_models
 
 SHORT = TEXTS[:5]
@@ -82,6 +85,10 @@ def test_the_server_may_cut_by_default(embedder):
         ({"input": ["a"] * 2049}, "input", "at most 2048"),
         ({"input": [-1]}, "input", "from 0 to"),
         ({"input": [[15339, 1917] * 100]}, "input", "check_embedding_ctx_length=False"),
+        ({"input": [[20, 30]]}, "input", "must start with [2] and end with [3]"),
+        ({"input": [2, 20, 30]}, "input", "check_embedding_ctx_length=False"),
+        ({"input": ["a", [2, 20, 3], [20, 3]]}, "input", "check_embedding_ctx_length=False"),
+        ({"input": [20] * 100, "truncate": True}, "input", "check_embedding_ctx_length=False"),
         ({"dimensions": 67}, "dimensions", "at most 66"),
         ({"dimensions": 0}, "dimensions", ">= 1"),
         ({"encoding_format": "int8"}, "encoding_format", "int8"),
@@ -95,6 +102,28 @@ def test_a_bad_request_is_named(server, fields, param, words):
     refused = server.post("/v1/embeddings", json={"input": "a"} | fields)
     assert (refused.status_code, refused.json()["error"]["param"]) == (400, param)
     assert words in refused.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("frame", ["$A", "$A <|endoftext|>", "<|endoftext|> $A"])
+@pytest.mark.parametrize("new_tokenizer", [byte_level_tokenizer, metaspace_tokenizer])
+def test_a_model_with_less_framing_takes_its_own_ids_and_no_others(tmp_path, new_tokenizer, frame):
+    tokenizer = new_tokenizer()
+    tokenizer.post_processor = TemplateProcessing(frame, special_tokens=[("<|endoftext|>", 0)])
+    body = save_model(tmp_path / "body", random_model().base_model, template=None, tokenizer=tokenizer)
+    with serving_models(save_embedder(tmp_path / "embedder", body), overflow="truncate") as client:
+
+        def embed(given):
+            return client.post("/v1/embeddings", json={"input": given})
+
+        texts = [*TEXTS, "東京" * 200]
+        own = [tokenizer.encode(text).ids for text in texts]
+        assert embed(own).json()["data"] == embed(texts).json()["data"]
+
+        # These are within the vocabulary, and have the marker by chance.
+        jumble = random.Random(0).choices(range(3, 290), k=300)
+        for foreign in (jumble[:20], jumble):
+            framed = [token for part in frame.split() for token in (foreign if part == "$A" else [0])]
+            assert "check_embedding_ctx_length=False" in embed([own[0], framed]).json()["error"]["message"]
 
 
 def test_langchain_with_the_setting_that_the_error_names(server, oracle):
