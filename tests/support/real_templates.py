@@ -121,7 +121,7 @@ class TemplateModel:
             if prompt.rstrip().endswith("<think>"):
                 rest = rest.removeprefix("<think>") if "</think>" in rest else f"</think>{rest}"
             turn = prompt + rest
-        return re.split("|".join(map(re.escape, ENDS)), turn[len(prompt) :])[0].rstrip()
+        return re.split("|".join(map(re.escape, ENDS)), turn[len(prompt) :])[0]
 
     def prepare(self, tools=(), required=False, parallel=True, **fields):
         toolbox = Toolbox(list(tools), required, parallel)

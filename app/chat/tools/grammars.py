@@ -1,5 +1,6 @@
 """Compiles the grammar for a request's tools and answer, and caches the recent ones."""
 
+import re
 from functools import lru_cache
 
 import msgspec
@@ -22,6 +23,10 @@ from app.errors import InvalidInput, Subject
 from engine import BadGrammar, Grammar, GrammarCompiler
 
 CACHED_GRAMMARS = 32
+# llguidance reads ahead through all the text that a grammar forces, and bounds that only within one lexeme.
+# A client's own rules can force gigabytes, so under them it does not read ahead.
+NO_READING_AHEAD = '%llguidance {"no_forcing": true}\n'
+ONE_LEXEME = re.compile(r"start: /(?:[^/\\]|\\.)*+/")
 
 
 class GrammarSpec(Struct, frozen=True):
@@ -38,6 +43,11 @@ class GrammarSpec(Struct, frozen=True):
     @property
     def constrains_answer(self) -> bool:
         return self.schema is not None or self.lark is not None
+
+    @property
+    def has_clients_rules(self) -> bool:
+        larks = (self.lark, *(tool.input_grammar for tool in self.toolbox.tools))
+        return any(lark and not ONE_LEXEME.fullmatch(lark) for lark in larks)
 
     @property
     def subject(self) -> Subject:
@@ -63,7 +73,7 @@ class GrammarCache:
         spec = msgspec.json.decode(encoded_spec, type=GrammarSpec)
         lark = "\n".join(f"{name}: {body}" for name, body in rules_for(spec).items())
         try:
-            return self._compiler.compile(lark)
+            return self._compiler.compile(NO_READING_AHEAD + lark if spec.has_clients_rules else lark)
         except BadGrammar as error:
             raise Owner("The schema of the request", spec.subject).refusal(str(error)) from None
 

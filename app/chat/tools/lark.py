@@ -127,7 +127,9 @@ def later_calls(syntax: CallSyntax, toolbox: Toolbox) -> str:
 
 
 def ending(syntax: CallSyntax) -> str:
-    return optional(syntax.end) if syntax.may_omit_end else lexeme(syntax.end)
+    """A model may write a line break before its end token, which must not commit it to another call."""
+    end = optional(syntax.end) if syntax.may_omit_end else lexeme(syntax.end)
+    return f"{end} /{GAP}/"
 
 
 def optional(shape: str) -> str:
