@@ -6,6 +6,7 @@ from typing import Literal
 
 from llguidance import LLMatcher
 from msgspec import Struct
+from regex import Pattern
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 Task = Literal["generate", "embed", "rerank"]
@@ -36,18 +37,21 @@ class Thinking(Struct, frozen=True):
 
     is_open: bool = False  # the prompt has already opened the block
     budget: int | None = None  # after this many tokens of reasoning, `closing` is forced
-    closing: Sequence[int] = ()  # the tokens of `close_marker`
+    closing: Sequence[int] = ()  # the tokens of `close_marker`, with the whitespace that goes around it
     open_marker: str = THINK_OPEN
     close_marker: str = THINK_CLOSE
     # Some models put markers around their answer too. Those are dropped.
     answer_open_markers: Sequence[str] = ()
     answer_close_marker: str = ""
+    # Matches the start of a tool call. Calls in the reasoning are the answer if the reply has no other.
+    call_start: Pattern[str] | None = None
 
 
 class Grammar:
     """A compiled grammar. Each choice follows its own copy of the matcher."""
 
-    def __init__(self, matcher: LLMatcher, size: int) -> None:
+    def __init__(self, matcher: LLMatcher, size: int, tokens_for: Callable[[str], list[int]]) -> None:
+        self.tokens_for = tokens_for
         self.matcher = matcher
         self.size = size  # of the vocabulary
 

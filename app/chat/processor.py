@@ -14,6 +14,7 @@ from app.chat.prompt.prompter import Prompter
 from app.chat.prompt.truncation import Truncation
 from app.chat.reply import ReplyParser
 from app.chat.tools.grammars import GrammarCache, GrammarSpec
+from app.chat.tools.parser import call_start
 from app.chat.tools.plan import ToolPlan, plan_for_taught_model
 from app.chat.tools.schemas import Schema
 from app.chat.tools.toolbox import Toolbox
@@ -91,7 +92,7 @@ class ChatProcessor:
         if budget != 0 and chat.reasoning_budget is not None:
             budget = chat.reasoning_budget
         may_reason = budget != 0 and may_reason_first(chat, dialect, variables)
-        block, thinking = self._thinking(chat, dialect.markers, prompt.tokens, may_reason, budget)
+        block, thinking = self._thinking(chat, dialect, tools, prompt.tokens, may_reason, budget)
         drops_space = self._prompter.format.drops_space and not chat.continues
         spec = GrammarSpec(
             tools.toolbox, tools.syntax, chat.schema, block, drops_space, dialect.markers, chat.grammar
@@ -132,21 +133,26 @@ class ChatProcessor:
     def _thinking(
         self,
         chat: ChatInput,
-        markers: reasoning.ReplyMarkers,
+        dialect: Dialect,
+        tools: ToolPlan,
         prompt: list[int],
         may_reason: bool,
         budget: int | None,
     ) -> tuple[reasoning.Block, Thinking | None]:
+        markers = dialect.markers
         if chat.continues:
             block = reasoning.block_in_continued(chat.messages[-1], markers)
             if block == "none":
                 return block, None  # the answer has begun, so a later `<think>` is only text
         else:
             block = reasoning.block_after_prompt(prompt, self._model, markers, may_reason)
+        # Where each part of a reply has a header, a call cannot stand inside the reasoning.
+        may_call_early = tools.toolbox.tools and tools.syntax.amid_text and not markers.answer_opens
         return block, Thinking(
             is_open=block == "open",
             budget=budget,
-            closing=self._compiler.tokens_for(markers.close),
+            closing=self._compiler.tokens_for(dialect.closing),
+            call_start=call_start(tools.syntax, tools.toolbox.tools) if may_call_early else None,
             open_marker=markers.open,
             close_marker=markers.close,
             answer_open_markers=markers.answer_opens,

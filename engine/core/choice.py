@@ -84,7 +84,7 @@ class Choice:
         detokenizer = self._detokenizer
         released = self._detokenize(sampled)
         if sampled.ends_reply or self._tokens_left == 0:
-            released = released.then(detokenizer.finish())
+            released = released.then(detokenizer.finish(is_cut_short=not sampled.ends_reply))
         stop_string = detokenizer.stop_string
         finish_reason: FinishReason | None = None
         if sampled.ends_reply or stop_string is not None:

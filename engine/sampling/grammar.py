@@ -1,6 +1,7 @@
 """Constrained decoding: compiles grammars with llguidance, and follows a reply through one."""
 
 import re
+import time
 from collections.abc import Collection
 from functools import cached_property
 
@@ -12,6 +13,10 @@ from engine.errors import BadGrammar
 from engine.request import Grammar
 from engine.sampling.grammar_trial import fault_in, new_matcher
 from engine.text.tokenizer import Tokenizer, any_of
+
+# An ordinary grammar takes a millisecond or two for a token, and more only now and then.
+SECONDS_PER_TOKEN = 0.025
+MOST_SAVED_SECONDS = 1.0
 
 
 class GrammarVocabulary:
@@ -69,12 +74,35 @@ class GrammarCompiler:
             raise BadGrammar(fault)
         if banned_by(matcher.compute_bitmask(), self._size).all():
             raise BadGrammar("the model has no token to begin it with")
-        return Grammar(matcher, self._size)
+        return Grammar(matcher, self._size, self.tokens_for)
 
 
 def banned_by(bitmask: bytes, size: int) -> NDArray[numpy.bool_]:
     allowed_bits = numpy.frombuffer(bitmask, numpy.uint8)
     return numpy.unpackbits(~allowed_bits, count=size, bitorder="little").view(numpy.bool_)
+
+
+class TimeAllowance:
+    """The CPU time that one request's grammar may take on the engine's thread. Use it in a `with`.
+
+    llguidance bounds a step's parser items and lexer states, but an ambiguous grammar can stay within those
+    bounds and still take a second for every token.
+    """
+
+    def __init__(self) -> None:
+        self._seconds_left = MOST_SAVED_SECONDS
+        self._began = 0.0
+
+    def add_token(self) -> None:
+        self._seconds_left = min(self._seconds_left + SECONDS_PER_TOKEN, MOST_SAVED_SECONDS)
+
+    def __enter__(self) -> None:
+        if self._seconds_left < 0:
+            raise BadGrammar("it takes too long for each token")
+        self._began = time.thread_time()
+
+    def __exit__(self, *_: object) -> None:
+        self._seconds_left -= time.thread_time() - self._began
 
 
 class GrammarState:
@@ -95,11 +123,12 @@ class GrammarState:
         """No token can follow."""
         return self._matcher.is_stopped()
 
-    def banned_tokens(self) -> NDArray[numpy.bool_]:
+    def banned_tokens(self, may_end: bool | None = None) -> NDArray[numpy.bool_]:
+        """`may_end` overrules the grammar about the end tokens."""
         bitmask = self._matcher.compute_bitmask()
         self._raise_if_failed()
         banned = banned_by(bitmask, self._size)
-        banned[self._end_tokens] = not self._matcher.is_accepting()
+        banned[self._end_tokens] = not (self._matcher.is_accepting() if may_end is None else may_end)
         return banned
 
     def advance(self, token: int) -> None:

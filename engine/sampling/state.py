@@ -14,9 +14,9 @@ from engine.backends.runner import SampleParams
 from engine.model import Model
 from engine.request import Logprob, Request
 from engine.sampling.calculator import Calculator
-from engine.sampling.grammar import GrammarState
+from engine.sampling.grammar import GrammarState, TimeAllowance
 from engine.sampling.penalties import Penalties, TokenValues
-from engine.sampling.thinking_budget import ThinkingBudget
+from engine.sampling.thinking import ThinkingState
 
 # Below this, dividing by the temperature only risks overflow.
 GREEDY_TEMPERATURE = 1e-5
@@ -49,6 +49,7 @@ class SamplingPlan:
         self.model = model
         self.end_tokens = model.ends_for(sampling)
         self.bias = TokenValues.of(sampling.logit_bias)
+        self.grammar_time = TimeAllowance()
         is_greedy = sampling.temperature < GREEDY_TEMPERATURE or sampling.top_k == 1 or sampling.top_p == 0
         self.temperature = 0.0 if is_greedy else sampling.temperature
 
@@ -73,11 +74,11 @@ class SamplerState:
         self._seed = secrets.randbits(64) if seed is None else seed % 2**64
         self._penalties = Penalties.of(request.sampling, len(self.tokens))
         self._grammar = GrammarState(request.grammar, plan.end_tokens) if request.grammar else None
-        self._budget = ThinkingBudget.of(request, plan.model.tokenizer)
+        self._thinking = ThinkingState.of(request, plan.model.tokenizer)
         self._calculator = Calculator.of(request, plan.model)
         # Whether sampling takes more than `params`, so that each token must be known before the next.
         self.is_stepwise = bool(
-            self._penalties or plan.bias or self._grammar or self._budget or self._calculator
+            self._penalties or plan.bias or self._grammar or self._thinking or self._calculator
         )
 
     def edits(self) -> LogitEdits:
@@ -119,25 +120,35 @@ class SamplerState:
             return False
         if self._penalties:
             self._penalties.count_last(self.tokens)
-        if self._budget:
-            self._budget.advance(token)
         if self._calculator:
             self._calculator.advance(token)
-        if self._grammar:
+        if not self._grammar:
+            if self._thinking:
+                self._thinking.advance(token)
+            return False
+        self._plan.grammar_time.add_token()
+        with self._plan.grammar_time:
+            if self._thinking:
+                self._thinking.advance(token)  # it follows the grammar too, through a call in the reasoning
             self._grammar.advance(token)
-            return self._grammar.is_complete
-        return False
+        return self._grammar.is_complete
 
     def forced_tokens(self) -> list[int]:
         """The next tokens, as far as the grammar or the calculator leaves no choice."""
         if self._calculator:
             return list(self._calculator.forced)
-        return self._grammar.forced_tokens() if self._grammar else []
+        if not self._grammar:
+            return []
+        with self._plan.grammar_time:
+            return self._grammar.forced_tokens()
 
     def _banned_tokens(self) -> NDArray[numpy.bool_] | None:
-        closing_token = self._budget.forced_token() if self._budget else None
+        closing_token = self._thinking.forced_token() if self._thinking else None
         if closing_token is not None:
             banned = numpy.ones(self._plan.model.size, bool)
             banned[closing_token] = False
             return banned
-        return self._grammar.banned_tokens() if self._grammar else None
+        if not self._grammar:
+            return None
+        with self._plan.grammar_time:
+            return self._grammar.banned_tokens(may_end=self._thinking.may_end if self._thinking else None)

@@ -40,7 +40,7 @@ class Detokenizer:
         self._spoken = request.spoken
         self._drops_space = request.drops_space  # until the first token with text
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._splitter = ThinkingSplitter(request.thinking) if request.thinking else None
+        self._splitter = ThinkingSplitter(request.thinking, request.grammar) if request.thinking else None
         self._notation = CalculatorNotation.of(tokenizer, request.spoken)
         self._stops = StopMatcher(request.sampling.stop)
         self._held_logprobs: deque[HeldLogprob] = deque()
@@ -53,6 +53,7 @@ class Detokenizer:
             not (self._notation or request.sampling.stop) and request.top_logprobs is None
         )
         self._passes_through = False
+        self._is_cut_short = False
 
     @property
     def stopped(self) -> bool:
@@ -100,8 +101,9 @@ class Detokenizer:
         released = Released() if is_thinking else self._add_text("", last=True)
         return released.then(self._release(self._stops.flush()))
 
-    def finish(self) -> Released:
+    def finish(self, is_cut_short: bool = False) -> Released:
         """Release what was held back. An unfinished character becomes U+FFFD."""
+        self._is_cut_short = is_cut_short
         released = Released()
         if self._notation and not self.stopped:
             released = self._push_marker(self._notation.end_expression(None), self._previous_logprob)
@@ -121,7 +123,7 @@ class Detokenizer:
 
     def _split_reasoning(self, splitter: ThinkingSplitter, text: str, last: bool) -> tuple[str, str]:
         was_thinking, had_thought = splitter.thinking, splitter.has_thought
-        reasoning, answer = splitter.push(text, last)
+        reasoning, answer = splitter.push(text, last, self._is_cut_short)
         has_just_opened = splitter.has_thought and not had_thought
         if was_thinking or has_just_opened:
             self.reasoning_tokens = self._tokens

@@ -2,7 +2,8 @@
 
 from typing import Literal
 
-from engine.request import Thinking
+from engine.request import Grammar, Thinking
+from engine.text.early_calls import EarlyCalls
 from engine.text.stops import possible_start
 
 State = Literal["undecided", "thinking", "before_answer", "answer"]
@@ -11,7 +12,8 @@ State = Literal["undecided", "thinking", "before_answer", "answer"]
 class ThinkingSplitter:
     """Only a block at the very start is reasoning. The whitespace around its text belongs to neither part."""
 
-    def __init__(self, thinking: Thinking) -> None:
+    def __init__(self, thinking: Thinking, grammar: Grammar | None = None) -> None:
+        self.early_calls = EarlyCalls.of(thinking, grammar)  # None once the answer has begun
         self.has_thought = self.has_dropped_marker = thinking.is_open
         self.is_done = False  # all further text is the answer, as it stands
         self._markers = thinking
@@ -23,7 +25,7 @@ class ThinkingSplitter:
     def thinking(self) -> bool:
         return self._state == "thinking"
 
-    def push(self, piece: str, last: bool = False) -> tuple[str, str]:
+    def push(self, piece: str, last: bool = False, is_cut_short: bool = False) -> tuple[str, str]:
         """Returns the reasoning and the answer that are now certain."""
         text, self._held = self._held + piece, ""
         reasoning = ""
@@ -36,6 +38,13 @@ class ThinkingSplitter:
         if self._state == "answer" and self._markers.answer_close_marker:
             text = self._without_answer_closing(text, last)
         answer = self._without_leading_whitespace(text)
+        if calls := self.early_calls:
+            reasoning = calls.push(reasoning)
+            if last and not is_cut_short and not answer and calls.is_whole_answer:
+                answer = calls.take().lstrip()
+            if answer or last:
+                reasoning += calls.take()
+                self.early_calls = None
         self.is_done = self._state == "answer" and bool(answer) and not self._markers.answer_close_marker
         return reasoning, answer
 

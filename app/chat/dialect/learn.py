@@ -16,7 +16,7 @@ from app.chat.dialect.call_writers import (
     write_hermes,
 )
 from app.chat.dialect.habits import ANSWER, NAMES, PURPOSE, QUESTION, AdaptedTemplate, assistant
-from app.chat.dialect.reply_markers import learn_reasoning, markers_in_vocabulary
+from app.chat.dialect.reply_markers import learn_closing, learn_reasoning, markers_in_vocabulary
 from app.chat.messages import Message
 from app.chat.prompt.template import Template
 from app.chat.reasoning import ReplyMarkers
@@ -44,6 +44,7 @@ class Dialect:
     # Its template shows reasoning. A vocabulary alone proves little: Granite only reserves the markers.
     is_known_to_reason: bool
     markers: ReplyMarkers
+    closing: str  # what ends the reasoning when its budget is spent
     lists_tools: bool
     writes_calls: bool
     calls: OwnCalls | None  # None if the model has to be taught a syntax
@@ -86,6 +87,7 @@ def learn_dialect(source: Template, added_tokens: Collection[str]) -> Dialect:
         can_reason=own_markers is not None,
         is_known_to_reason=shown_markers is not None,
         markers=markers,
+        closing=learn_closing(template, markers),
         lists_tools=listing is not None,
         writes_calls=calling is not None,
         calls=calls,

@@ -1,5 +1,6 @@
 """Learns what a template writes around a reply's reasoning and around its answer."""
 
+import re
 from collections.abc import Collection
 
 from msgspec import structs
@@ -17,6 +18,7 @@ KNOWN_MARKERS = (
     ReplyMarkers("<|channel>thought", "<channel|>"),
     ReplyMarkers("<seed:think>", "</seed:think>"),
 )
+USUAL_CLOSING = "\n</think>\n\n"
 CALL = tool_call(CALL_IDS[0], NAMES[0], {})
 
 
@@ -33,6 +35,20 @@ def learn_reasoning(template: AdaptedTemplate) -> tuple[AdaptedTemplate, ReplyMa
     if "think>" in source:
         in_template.append(ReplyMarkers())
     return template, next(iter(in_template), None)
+
+
+def learn_closing(template: AdaptedTemplate, markers: ReplyMarkers) -> str:
+    """The closing marker and its line breaks. Without those, a model may start its turn again."""
+    marker = re.escape(markers.close)
+    for reply in (assistant(ANSWER), assistant(tool_calls=[CALL])):
+        thoughtful = template.after_question(reply | {"reasoning_content": THOUGHT}, enable_thinking=True)
+        if closing := re.search(rf"(?<={THOUGHT})\n*{marker}\n*", thoughtful):
+            return closing[0]
+    # An empty block has the line break that follows its opening too.
+    for replies in ((), (assistant(ANSWER),)):
+        if closing := re.search(rf"\n?{marker}\n*", template.after_question(*replies, enable_thinking=False)):
+            return closing[0]
+    return USUAL_CLOSING if markers.close in USUAL_CLOSING else markers.close
 
 
 def markers_in_vocabulary(added_tokens: Collection[str]) -> ReplyMarkers | None:

@@ -44,6 +44,11 @@ def compiled(syntax: CallSyntax, names: tuple[str, ...]) -> Patterns:
     return Patterns(first, later, tail, end, syntax.arguments)
 
 
+def call_start(syntax: CallSyntax, tools: Sequence[Tool]) -> Pattern:
+    """Matches a call up to its arguments."""
+    return compiled(syntax, tuple(tool.name for tool in tools)).first
+
+
 class CallParser:
     """A call begins once its marker, a known name and what opens its arguments have all come.
 

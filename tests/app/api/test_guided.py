@@ -1,5 +1,6 @@
 import json
 import re
+import resource
 
 import pytest
 
@@ -109,6 +110,25 @@ def test_a_bad_constraint_is_refused_by_its_name(client, ask, fields, param):
     refused = ask(client, fields)
     assert (refused.status_code, refused.json()["error"]["param"]) == (400, param)
     assert param in refused.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("options", ["", '%llguidance {"no_forcing": false}\n'])
+def test_a_grammar_that_forces_a_huge_text_is_not_read_ahead(client, options):
+    """Reading ahead through these 100 MB would take gigabytes of memory."""
+    grammar = f'{options}start: /[ab]/ part{{10000}}\npart: "{"x" * 10_000}"'
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    assert re.fullmatch("[ab]x+", client.text(grammar=grammar, max_tokens=4))
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 200 << 10
+
+
+def test_a_grammar_that_uses_up_its_time_fails_only_its_own_request(client, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("engine.sampling.grammar.MOST_SAVED_SECONDS", 1e-9)
+        refused = client.chat(guided_regex="[a-z]{30}", max_tokens=30)
+        assert refused.status_code == 400
+        assert "too long for each token" in refused.json()["error"]["message"]
+        assert client.text()
+    assert client.text(guided_regex="[a-z]{30}")
 
 
 def test_a_grammar_holds_the_answer_but_not_the_thinking_or_a_call(tmp_path):

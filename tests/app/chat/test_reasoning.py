@@ -54,10 +54,36 @@ def test_schemas_and_tools_apply_to_the_answer_only(model):
         assert (said["reasoning"], said["content"], said["calls"]) == (mulled, "", [("weather", OSLO)])
 
 
+@pytest.mark.parametrize(("choice", "calls"), [("auto", 1), ("auto", 2), ("required", 1)])
+@pytest.mark.parametrize("ending", ["", "\n", "\n</think>", "\n</think>\n\n"])
+def test_calls_written_before_the_thinking_closes_are_returned(model, choice, calls, ending):
+    said = model[0](
+        "I will look.\n\n" + "\n".join([HERMES] * calls) + ending, tools=TOOLS, tool_choice=choice
+    )
+    assert (said["reasoning"], said["content"]) == ("I will look.", "")
+    assert (said["calls"], said["finish"]) == ([("weather", OSLO)] * calls, "tool_calls")
+
+
+def test_a_call_in_the_thinking_stays_there_if_an_answer_follows_or_the_limit_cuts_it(model):
+    ask, count = model
+    said = ask(f"Perhaps {HERMES}\n</think>\n\nNo need.", tools=TOOLS)
+    assert (said["reasoning"], said["content"], said["calls"]) == (f"Perhaps {HERMES}", "No need.", [])
+    said = ask(f"Perhaps {HERMES} or not", tools=TOOLS, max_tokens=count(f"Perhaps {HERMES}"))
+    assert (said["reasoning"], said["calls"], said["finish"]) == (f"Perhaps {HERMES}", [], "length")
+
+
+def test_an_invalid_call_in_the_thinking_is_not_returned(model):
+    wrong = HERMES.replace('"city"', '"town"')
+    said = model[0](f"So {wrong}", tools=TOOLS, max_tokens=120)
+    assert said["reasoning"].startswith(f"So {wrong}")
+    assert said["finish"] != "stop" or said["content"]
+    assert all("town" not in arguments for _, arguments in said["calls"])
+
+
 @pytest.mark.parametrize("fields", [{}, held_to(CITY)], ids=["free", "schema"])
 def test_the_effort_bounds_the_thinking_and_an_answer_follows(model, fields):
     said = model[0]("🦊 on and on " * 40, reasoning_effort="minimal", max_tokens=900, **fields)
-    assert 64 <= reasoning_tokens(said) <= 64 + 3 + len("</think>")
+    assert 64 <= reasoning_tokens(said) <= 64 + 3 + len("\n</think>")
     assert said["content"]
     if fields:
         validate(json.loads(said["content"]), CITY)

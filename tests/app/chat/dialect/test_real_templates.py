@@ -47,8 +47,20 @@ def models(tiny):
     return cache(lambda name: TemplateModel(base, SOURCES[name]))
 
 
+def tool_choices_that_allow(calls):
+    choices = [{"tools": TOOLS}, {"tools": TOOLS, "required": True}]
+    if len(calls) == 1:
+        named = [tool for tool in TOOLS if tool.name == calls[0][0]]
+        choices += [
+            {"tools": TOOLS, "parallel": False},
+            {"tools": named, "required": True, "parallel": False},
+        ]
+    return [*choices, {"tools": TOOLS, "schema": {"type": "integer"}}]
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_what_a_template_writes_is_allowed_and_read_back(models, name):
+    """Each turn runs to its end token, with any whitespace that the template puts before that."""
     model = models(name)
     writes_calls = model.written(TOOLS, calls_of(*ONE)) is not None
     assert writes_calls == (name.startswith(CALLING) and not name.startswith(NOT_CALLING))
@@ -61,8 +73,10 @@ def test_what_a_template_writes_is_allowed_and_read_back(models, name):
             continue
         reply = model.read(text, TOOLS)
         assert (reply.reasoning, reply.content, reply.decoded_calls) == ("", "", calls)
-        assert model.allows(model.prepare(TOOLS), text)
-        assert model.allows(model.prepare(TOOLS, required=True), text)
+        for choice in tool_choices_that_allow(calls):
+            assert model.allows(model.prepare(**choice), text), choice
+            reply = model.read(text, **choice)
+            assert (reply.content, reply.decoded_calls) == ("", calls)
         assert not model.allows(model.prepare(TOOLS, required=True), text.replace(calls[0][0], "other"))
     assert not model.allows(model.prepare(TOOLS), model.written(TOOLS, calls_of(("look", {"count": "many"}))))
     assert not model.allows(model.prepare(TOOLS), model.written(TOOLS, calls_of(("look", {"size": 1}))))
@@ -86,14 +100,28 @@ def test_reasoning_text_and_calls_are_told_apart(models, name):
         if name == "gptoss" and calls and content:
             assert reply.reasoning == "Here."  # its template takes text before a call for reasoning
         else:
-            assert (reply.reasoning, reply.content) == tuple(
+            assert (reply.reasoning, reply.content.rstrip()) == tuple(
                 each * (each in said) for each in ("Hm, so.", "Here.")
             )
         assert reply.decoded_calls == calls
         assert model.allows(model.prepare(TOOLS), text)
-    text = model.written([], content='{"a": 1}', **thought)
+    # A reply that is held to a schema ends with its JSON.
+    text = model.written([], content='{"a": 1}', **thought).rstrip()
     assert model.read(text, schema={"type": "object"}).content == '{"a": 1}'
     assert model.allows(model.prepare(schema={"type": "object"}), text)
+
+
+@pytest.mark.parametrize("name", [name for name in SOURCES if not name.endswith("_training")])
+def test_a_spent_budget_closes_the_reasoning_as_the_template_does(models, name):
+    model = models(name)
+    text = model.written([], content='{"a": 1}', **dict.fromkeys(["reasoning_content", "thinking"], "Hm."))
+    if text and "Hm." in text:
+        prepared = model.prepare(schema={"type": "object"})
+        closing = model.oracle.decode(prepared.request.thinking.closing)
+        after = text.partition("Hm.")[2]
+        assert after.startswith(closing)
+        assert not after.removeprefix(closing).startswith("\n")
+        assert model.allows(prepared, text.rstrip())
 
 
 def history(calls, text=""):
