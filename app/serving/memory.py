@@ -53,26 +53,31 @@ class Allowance:
     def __init__(self, budget: MemoryBudget, owner: str) -> None:
         self._budget = budget
         self._owner = owner
+        self._most = int(budget.limit * LARGE_SHARE)
         self._lock = threading.Lock()
-        self._held = 0
+        self._charged = 0
+        self._held = 0  # what is charged, and what is reserved beyond that
         self._is_released = False
 
     def check(self, size: int, advice: str = "Send less at once.") -> None:
         """Raise if the request could not take this much more even on an idle server."""
-        most = int(self._budget.limit * LARGE_SHARE)
-        if self._held + size > most:
-            message = f"This request would take more than {most >> 20} MiB of the server's memory. {advice}"
-            raise ApiError(message, status=413, code="request_too_large")
+        if self._charged + size > self._most:
+            message = f"This request would take more than {self._most >> 20} MiB of the server's memory."
+            raise ApiError(f"{message} {advice}", status=413, code="request_too_large")
+
+    def reserve(self, size: int) -> None:
+        """Take what later charges may come to, in one piece.
+
+        Requests that grew side by side could each get a part of what they need, and all be refused.
+        """
+        with self._lock:
+            self._hold(min(self._charged + size, self._most))
 
     def charge(self, size: int, advice: str = "Send less at once.") -> None:
         self.check(size, advice)
         with self._lock:
-            is_large = self._held + size > SMALL_REQUEST_BYTES
-            # A worker thread may still be busy with a request that has been cancelled.
-            if self._is_released or not self._budget.take(self._owner, size, is_large):
-                message = "The requests in flight take all of the server's memory budget. Try again shortly."
-                raise ApiError(message, status=429, code="queue_full", headers={"Retry-After": "1"})
-            self._held += size
+            self._hold(self._charged + size)
+            self._charged += size
 
     def charge_json(self, size: int) -> None:
         self.charge(size * BYTES_PER_JSON_BYTE)
@@ -82,3 +87,13 @@ class Allowance:
             self._budget.give_back(self._owner, self._held)
             self._held = 0
             self._is_released = True
+
+    def _hold(self, total: int) -> None:
+        if total <= self._held:
+            return
+        is_large = total > SMALL_REQUEST_BYTES
+        # A worker thread may still be busy with a request that has been cancelled.
+        if self._is_released or not self._budget.take(self._owner, total - self._held, is_large):
+            message = "The requests in flight take all of the server's memory budget. Try again shortly."
+            raise ApiError(message, status=429, code="queue_full", headers={"Retry-After": "1"})
+        self._held = total

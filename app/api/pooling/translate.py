@@ -10,6 +10,8 @@ from app.serving.memory import Allowance
 from engine import PromptTooLong, Request
 
 SEND_FEWER = "Send fewer inputs at once."
+# A guess by bytes is several times too high, and with a long window it could take the whole budget.
+MOST_RESERVED_TOKENS = 2_000_000
 
 
 def embedding_request(body: EmbeddingRequest, lease: Lease, allowance: Allowance) -> Request:
@@ -19,9 +21,13 @@ def embedding_request(body: EmbeddingRequest, lease: Lease, allowance: Allowance
         message = f"'dimensions' may be at most {model.dimensions} for this model."
         raise ApiError(message, param="dimensions", code="invalid_value")
     per_value = memory.BYTES_PER_BASE64_FLOAT if body.encoding_format == "base64" else memory.BYTES_PER_FLOAT
-    allowance.charge(len(inputs) * (body.dimensions or model.dimensions) * per_value, SEND_FEWER)
-
+    vector_bytes = len(inputs) * (body.dimensions or model.dimensions) * per_value
     limit = token_limit(body, lease)
+    lengths = [len(given.encode() if isinstance(given, str) else given) for given in inputs]
+    allowance.check(vector_bytes, SEND_FEWER)
+    allowance.reserve(vector_bytes + most_input_bytes(lengths, lease))
+    allowance.charge(vector_bytes)
+
     prompts = []
     for index, given in enumerate(inputs):
         try:
@@ -44,6 +50,9 @@ def rerank_request(body: RerankRequest, documents: list[str], lease: Lease, allo
     limit = token_limit(body, lease)
     if limit is None and body.max_tokens_per_doc:
         limit = lease.model.context
+    query_length = len(body.query.encode())
+    allowance.reserve(most_input_bytes([query_length + len(each.encode()) for each in documents], lease))
+
     prompts: list[list[int]] = []
     second_segments = []
     try:
@@ -56,6 +65,18 @@ def rerank_request(body: RerankRequest, documents: list[str], lease: Lease, allo
     if not all(prompts):
         raise ApiError("The query has no tokens. Send some text.", param="query", code="invalid_value")
     return Request(prompts=prompts, second_segments=second_segments)
+
+
+def most_input_bytes(lengths: list[int], lease: Lease) -> int:
+    """What inputs of these lengths in UTF-8 may cost, before they are tokenised. No token is under a byte."""
+    model = lease.model
+    assert model.framing
+    added = len(model.framing.whole("")) + len(model.tokenizer.pair_frame.middle)
+    bounds = [min(length + added, model.context) for length in lengths]
+    running_copies = min(len(bounds), lease.engine.max_batch) * max(bounds, default=0)
+    tokens = min(sum(bounds) + running_copies, MOST_RESERVED_TOKENS)
+    per_input = memory.CHOICE_BYTES + memory.BYTES_PER_REPLY_TOKEN
+    return tokens * memory.BYTES_PER_PROMPT_TOKEN + len(bounds) * per_input
 
 
 def inputs_of(body: EmbeddingRequest) -> list[str | list[int]]:

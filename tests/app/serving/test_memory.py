@@ -1,15 +1,24 @@
 """Work is sized before it is done, and all requests together stay within one budget."""
 
+import json
 import socket
 from contextlib import contextmanager
 
 import pytest
 
 from app import limits
-from app.serving.memory import BYTES_PER_JSON_BYTE, MemoryBudget
-from tests.support.models import engine_for
+from app.errors import ApiError
+from app.serving.memory import (
+    BYTES_PER_JSON_BYTE,
+    BYTES_PER_PROMPT_TOKEN,
+    REQUEST_BYTES,
+    Allowance,
+    MemoryBudget,
+)
+from tests.support.encoders import save_embedder, save_reranker
+from tests.support.models import PROSE, engine_for
 from tests.support.puppets import Gate, record_requests
-from tests.support.serving import CHAT, eventually, serving
+from tests.support.serving import CHAT, eventually, serving, serving_models
 
 MIB = 1 << 20
 
@@ -54,6 +63,35 @@ def test_one_key_never_takes_the_whole_budget():
     while budget.take("flood", MIB, is_large=False):
         pass
     assert budget.take("other", MIB, is_large=False)
+
+
+def test_what_is_reserved_cannot_be_taken_by_another_and_is_not_paid_for_twice():
+    budget = MemoryBudget()
+    first, second = Allowance(budget, ""), Allowance(budget, "")
+    first.reserve(10**12)
+    with pytest.raises(ApiError, match="Try again shortly"):
+        second.reserve(3 * MIB)
+    first.charge(384 * MIB)
+    with pytest.raises(ApiError, match="more than 384 MiB"):
+        first.charge(1)
+    first.release()
+    second.charge(384 * MIB)
+
+
+@pytest.mark.parametrize(
+    ("save", "path", "field"),
+    [(save_embedder, "/v1/embeddings", "input"), (save_reranker, "/v1/rerank", "documents")],
+)
+def test_once_its_body_is_read_a_pooling_request_takes_its_memory_in_one_piece(
+    tmp_path, monkeypatch, save, path, field
+):
+    taken, take = [], MemoryBudget.take
+    monkeypatch.setattr(MemoryBudget, "take", lambda *args: taken.append(args[2]) or take(*args))
+    body = json.dumps({"query": "a", field: [PROSE[start : start + 99] for start in range(200)]})
+    with serving_models(save(tmp_path / "model")) as client:
+        tokens = client.post(path, content=body).json()["usage"]["prompt_tokens"]
+    assert sum(taken[:-1]) == REQUEST_BYTES + len(body) * BYTES_PER_JSON_BYTE
+    assert taken[-1] > tokens * BYTES_PER_PROMPT_TOKEN
 
 
 def test_an_echo_too_large_to_hold_is_refused_before_any_work_and_can_be_streamed(tight):
