@@ -39,11 +39,6 @@ class ResultLine(Struct):
     response: LineResponse | None  # None if the line was no request
     error: LineError | None
 
-    @property
-    def is_final(self) -> bool:
-        """A failure that was the server's is tried again by the next run."""
-        return self.response is None or self.response.status_code < 500
-
 
 class Named(Struct):
     custom_id: CustomId = None

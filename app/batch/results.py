@@ -77,15 +77,16 @@ class Results:
             self._file.write(b"\n")
 
     def _recall(self, result: ResultLine, offset: int) -> None:
-        """A failure is forgotten once its line, or a setting, has been changed."""
+        """Every failure is tried again, since it may have lacked only room. Most cost no work to repeat."""
+        if result.error and result.id.startswith(ID_PREFIX):
+            return
         number = self._ledger.number_of(result.id)
-        if number is not None and result.is_final:
-            self._ledger.record(number, offset, failed=result.error is not None)
-        elif number is None and not (result.error and result.id.startswith(ID_PREFIX)):
+        if number is None:
             raise self._refusal(
                 f"a result for {result.custom_id!r}, whose request is changed or gone, "
                 "or was run with another model or other settings"
             )
+        self._ledger.record(number, offset, failed=False)
 
     def _refusal(self, content: str) -> StartupError:
         return StartupError(f"{self._path} holds {content}. Name another file, or delete that one.")

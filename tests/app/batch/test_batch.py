@@ -8,46 +8,13 @@ from hashlib import sha256
 
 import pytest
 
-from app.batch import dispatch, run
 from app.batch.ledger import Ledger
 from app.config.settings import Settings
 from app.config.sources import configure
 from app.errors import StartupError
+from tests.support.batches import request, said
 from tests.support.encoders import save_embedder
-from tests.support.serving import CHAT, Client, eventually
-
-
-def request(custom_id, prompt="Hello", url=CHAT, **fields):
-    body = Client.body(prompt, **fields) if url == CHAT else fields
-    return json.dumps(
-        {"custom_id": custom_id, "method": "POST", "url": url, "body": body}, ensure_ascii=False
-    )
-
-
-@pytest.fixture
-def batch(tiny, tmp_path, monkeypatch):
-    """Runs lines in this process. `sent` has the bodies that the last run sent to a route."""
-    send = dispatch.send_when_there_is_room
-    monkeypatch.setattr(run, "set_up_process", lambda _: None)
-    monkeypatch.setattr("app.process.server.gc.freeze", lambda: None)
-    monkeypatch.setattr(run.signal, "signal", lambda *_: None)
-    monkeypatch.setattr(
-        dispatch, "send_when_there_is_room", lambda *args: go.sent.append(args[2]) or send(*args)
-    )
-
-    def go(lines, **flags):
-        go.sent = []
-        (tmp_path / "in").write_bytes(lines if isinstance(lines, bytes) else "\n".join(lines).encode())
-        with (tmp_path / "in").open("rb") as requests:
-            run.run_batch(requests, go.output, configure({"model": str(tiny), "device": "cpu"} | flags, {}))
-        return [json.loads(line) for line in go.output.read_text().splitlines()]
-
-    go.output = tmp_path / "out"
-    return go
-
-
-def said(result):
-    return result["response"]["body"]["choices"][0]["message"]["content"]
+from tests.support.serving import eventually
 
 
 def test_results_are_the_servers_own_in_the_order_of_the_requests(batch, client):
