@@ -28,6 +28,7 @@ class Server:
 
     def __init__(self, process: "subprocess.Popen[bytes]") -> None:
         self.base_url = ""  # it ends in /v1
+        self.notices: list[str] = []  # what the banner of `rushlight serve` would note
         self.pid = process.pid
         self._process = process
         atexit.register(self.close)
@@ -85,6 +86,10 @@ def serve(
             server.close()
             raise
     server.base_url = f"{report['url']}/v1"
+    server.notices = report["notices"]
+    # This process prints them, because a notebook may not show what a child writes.
+    for notice in server.notices:
+        print(notice, file=sys.stderr)
     return server
 
 

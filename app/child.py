@@ -24,14 +24,16 @@ def serve_for_parent(report_descriptor: int) -> None:
     with os.fdopen(report_descriptor, "w") as reports:
         try:
             settings = configure(flags, os.environ, file, defaults={"log_level": "warning"})
-            from app.process.server import serve  # a mistyped setting should not wait for the HTTP stack
+            # A mistyped setting should not wait for the HTTP stack.
+            from app.process.banner import start_up_notices
+            from app.process.server import serve
 
-            serve(settings, on_ready=lambda _, url: report(reports, url=url))
+            serve(settings, lambda service, url: report(reports, url=url, notices=start_up_notices(service)))
         except (StartupError, LoadError) as error:
             report(reports, error=str(error))
 
 
-def report(reports: TextIO, **facts: str) -> None:
+def report(reports: TextIO, **facts: object) -> None:
     print(json.dumps(facts), file=reports, flush=True)
 
 

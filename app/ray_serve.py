@@ -1,6 +1,7 @@
 """Replicas of the app behind one address, with Ray Serve. config/ray-serve.yaml points here."""
 
 import asyncio
+import logging
 import os
 from typing import Any
 
@@ -16,11 +17,13 @@ from app.config.model_settings import first_model, further_model
 from app.config.settings import LARGEST_BATCH, Settings
 from app.config.sources import configure
 from app.http.factory import create_app
+from app.process.banner import start_up_notices
 from app.process.server import set_up_process
 from app.ray_history import RemoteHistory, history_deployment
 from app.serving.lifetime import RunningService
 from app.serving.metrics import Metrics
 
+log = logging.getLogger("rushlight")
 ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 # Beyond the batch and the queue, so that probes get through and a full replica answers 429 itself.
 SPARE_REQUESTS = 16
@@ -53,6 +56,8 @@ class Replica:
         settings = replace(settings, threads=settings.threads or max(cores, 1))
         self._running = RunningService(settings, RemoteHistory(history))
         self._service = self._running.service
+        for notice in start_up_notices(self._service):
+            log.warning(notice)
         self._exporter = asyncio.create_task(export(self._service.metrics))
 
     def __serve_build_asgi_app__(self) -> ASGIApp:

@@ -6,7 +6,7 @@ from hashlib import sha256
 from typing import BinaryIO, NamedTuple
 
 from app.batch.fingerprint import fingerprint
-from app.batch.lines import ID_PREFIX, custom_id_in, numbered_lines
+from app.batch.lines import ID_PREFIX, custom_id_in, request_lines
 from app.config.settings import Settings
 
 SCHEMA = """
@@ -35,7 +35,7 @@ class Ledger:
         self._fingerprint = fingerprint(settings)
         self._database = sqlite3.connect("")  # SQLite's name for a temporary file
         self._database.executescript(SCHEMA)
-        for number, text in numbered_lines(requests):
+        for number, text in request_lines(requests):
             line = Line(number, self._id_of(text), self._first_with_custom_id(text, number), text)
             self._database.execute("INSERT INTO lines VALUES (?, ?, ?, ?)", line)
 

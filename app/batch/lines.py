@@ -2,16 +2,18 @@
 
 import codecs
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any, BinaryIO, Literal
 
 import msgspec
 from msgspec import Struct
 
 from app import limits
-from app.errors import ApiError
+from app.errors import ApiError, StartupError
 from app.http.body import decode
 
 ID_PREFIX = "batch_req_"
+NOT_UTF_8 = "not UTF-8 text. Save the file in that encoding."
 CustomId = str | int | None
 
 
@@ -44,6 +46,26 @@ class Named(Struct):
     custom_id: CustomId = None
 
 
+def request_lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
+    """A file in another format is refused whole, since each of its lines would fail for a wrong reason."""
+    lines = numbered_lines(file)
+    opening = list(islice(lines, 2))
+    if opening:
+        check_is_json_lines(*(text for _, text in opening))
+    return chain(opening, lines)
+
+
+def check_is_json_lines(first: bytes, second: bytes = b"") -> None:
+    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in first:
+        raise StartupError(f"The input is {NOT_UTF_8} Windows PowerShell writes UTF-16 by default.")
+    advice = "A batch is JSON Lines, with one request on each line."
+    is_one_bad_line = first.endswith(b"]") and second.startswith(b"{")
+    if first.removeprefix(codecs.BOM_UTF8).startswith(b"[") and not is_one_bad_line:
+        raise StartupError(f"The input is a JSON array. {advice} `jq -c '.[]'` converts it.")
+    if first == b"{" and second.startswith(b'"'):
+        raise StartupError(f"The input is indented JSON. {advice} `jq -c .` converts it.")
+
+
 def numbered_lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
     """Blank lines are left out. Of one that is too long to be a request, only the start is read."""
     number = 0
@@ -61,12 +83,21 @@ def numbered_lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
 def parse_request(line: bytes) -> RequestLine:
     if len(line) > limits.BODY_BYTES:
         raise ApiError(f"It is longer than {limits.BODY_BYTES >> 20} MiB.", code="request_too_large")
+    if not is_utf_8(line):
+        raise ApiError(f"It is {NOT_UTF_8}", code="invalid_encoding")
     return decode(line, RequestLine)
+
+
+def is_utf_8(line: bytes) -> bool:
+    try:
+        return "\0" not in line.decode()  # UTF-16 with no byte-order mark decodes too
+    except UnicodeDecodeError:
+        return False
 
 
 def custom_id_in(line: bytes) -> CustomId:
     """Even a line that is no request may have one."""
     try:
-        return decode(line, Named).custom_id
+        return decode(line.decode(errors="replace").encode(), Named).custom_id
     except ApiError:
         return None

@@ -20,6 +20,7 @@ RESULT_START = f'{{"id":"{ID_PREFIX}'.encode()
 class Results:
     def __init__(self, path: Path, ledger: Ledger) -> None:
         """What an earlier run has left in the file goes into the ledger."""
+        self.first_failure: str | None = None  # its message
         self._path = path
         self._ledger = ledger
         # A pipe or a terminal can be neither resumed nor put in order.
@@ -40,6 +41,8 @@ class Results:
         self._file.write(on_one_line(msgspec.json.encode(result)))
         self._file.flush()
         self._ledger.record(number, offset, failed=result.error is not None)
+        if result.error and not self.first_failure:
+            self.first_failure = result.error.message
 
     def put_in_order(self) -> None:
         """Leave one result for each request, in the order of the requests."""

@@ -16,12 +16,13 @@ from app.batch.lines import ResultLine
 from app.batch.results import Results
 from app.config.settings import Settings
 from app.errors import StartupError
+from app.process.banner import start_up_notices
 from app.process.server import running_service, set_up_process
 from app.serving.service import Service
 
 
 def run_batch(requests: BinaryIO, output: Path, settings: Settings) -> None:
-    console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+    console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
     set_up_process(settings)
     try:
         with closing(Ledger(requests, settings)) as ledger, closing(Results(output, ledger)) as results:
@@ -32,6 +33,8 @@ def run_batch(requests: BinaryIO, output: Path, settings: Settings) -> None:
                 finish(ledger, results, console)
                 return
             with running_service(replace(settings, api_key=())) as service:
+                for notice in start_up_notices(service):
+                    console.print(notice)
                 run_with_progress(service, ledger, results, console)
                 finish(ledger, results, console)
     except OSError as error:
@@ -60,5 +63,6 @@ def run_with_progress(service: Service, ledger: Ledger, results: Results, consol
 def finish(ledger: Ledger, results: Results, console: Console) -> None:
     results.put_in_order()
     lines, _, failed = ledger.tally()
-    advice = " The `error` of each of those results says why." if failed else ""
-    console.print(f"{lines - failed:,} succeeded, {failed:,} failed.{advice}")
+    console.print(f"{lines - failed:,} succeeded, {failed:,} failed.")
+    if results.first_failure:
+        console.print(f"The `error` of each of those results says why. One says: {results.first_failure}")

@@ -82,6 +82,8 @@ def convert(setting: Setting, value: Any, source: str) -> Any:
         value = [f"{key}={json.dumps(item, default=str)}" for key, item in value.items()]
     if setting.repeatable and isinstance(value, str | int):
         value = [value]
+    if setting.name in ("system_prompt", "stop") and has_undecoded_bytes(value):
+        raise StartupError(f"The value of {source} is not UTF-8 text. Give it in that encoding.")
     try:
         # Lax mode would refuse ".5", which people type.
         if isinstance(value, str) and isinstance(setting.kind, inspect.FloatType):
@@ -91,6 +93,11 @@ def convert(setting: Setting, value: Any, source: str) -> Any:
         # The value is left out: it may be a key.
         cause = f"Choose one of {', '.join(setting.choices)}" if setting.choices else str(error)
         raise StartupError(f"Bad value for {source}. {cause.replace(' | null', '')}.") from None
+
+
+def has_undecoded_bytes(value: Any) -> bool:
+    """In an argument or a variable, Python keeps each byte that is not UTF-8 as a lone surrogate."""
+    return bool(re.search("[\udc80-\udcff]", json.dumps(value, ensure_ascii=False, default=str)))
 
 
 def beside(file: Path, setting: Setting, name: str) -> str:

@@ -1,4 +1,4 @@
-"""What the server prints when it is ready."""
+"""What the server prints when it is ready, and the part of that which the other commands show too."""
 
 import json
 import shlex
@@ -56,7 +56,7 @@ def describe(listing: Listing, deployment: Deployment) -> list[str]:
         facts.append(f"an adapter of {model.base}")
     if model.step is not None:
         facts.append(f"step {model.step}")
-    lines, notices = [model_line(listing, facts)], model.notices
+    lines = [model_line(listing, facts)]
     if not listing.adapter:
         lines.append(f"  precision  {model.precision} ({model.runs_on})")
     if listing.task == "generate":
@@ -64,5 +64,22 @@ def describe(listing: Listing, deployment: Deployment) -> list[str]:
         lines.append(f"  tools      {prompter.tool_dialect.describe_calls()}")
         if prompter.dialect.is_known_to_reason:
             lines.append(f"  reasoning  {prompter.dialect.markers.open} … {prompter.dialect.markers.close}")
-        notices += prompter.format.notices
-    return [*lines, *(f"  note       {notice}" for notice in notices)]
+    return [*lines, *(f"  note       {notice}" for notice in notices_of(listing, deployment))]
+
+
+def start_up_notices(service: Service) -> list[str]:
+    """Those of the models that are loaded. The others' are logged when they load."""
+    return [
+        f"{listing.names[0]}: {notice}"
+        for slot in service.models.slots
+        if (deployment := slot.current)
+        for listing in slot.listings
+        for notice in notices_of(listing, deployment)
+    ]
+
+
+def notices_of(listing: Listing, deployment: Deployment) -> tuple[str, ...]:
+    notices = deployment.engine.models[listing.adapter].notices
+    if listing.task == "generate":
+        notices += deployment.models[listing.adapter].prompter.format.notices
+    return notices

@@ -50,13 +50,14 @@ class ChatClient:
             able = [card["id"] for card in cards if card.get("task", "generate") == "generate"]
         if not model and not able:
             raise ChatError("No model there generates text. An embedder or a reranker cannot chat.")
-        self.model: str = model or able[0]
-        self._reverses_words = any(card["id"] == self.model and card.get("reversed_words") for card in cards)
+        self.models: list[str] = able
+        self.model = model or self.models[0]
+        self._reversing_words = {card["id"] for card in cards if card.get("reversed_words")}
 
     def reply(self, messages: list[Message]) -> Generator[Delta, None, None]:
         """Closing the iterator stops the reply on the server too."""
         deltas = self._deltas(messages)
-        if not self._reverses_words:
+        if self.model not in self._reversing_words:
             yield from deltas
             return
         whole = list(deltas)
@@ -64,7 +65,11 @@ class ChatClient:
         yield from (delta for delta in whole if delta.note)
 
     def _deltas(self, messages: list[Message]) -> Iterator[Delta]:
-        body = json.dumps({"model": self.model, "messages": messages, "stream": True, **self._fields})
+        fields = {"model": self.model, "messages": messages, "stream": True, **self._fields}
+        try:
+            body = json.dumps(fields, ensure_ascii=False).encode()
+        except UnicodeEncodeError:  # the terminal sent bytes that could not be decoded
+            raise ChatError("What was typed is not UTF-8 text. Set the terminal to that encoding.") from None
         headers = {"Content-Type": "application/json"}
         finish_reason = None
         # Each reply has its own client. Ctrl-C inside httpx can leave a pooled connection open, and the

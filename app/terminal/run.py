@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 import rushlight
+from app.config.model_settings import first_model
 from app.config.settings import TYPED_HISTORY, Settings
 from app.errors import StartupError
 from app.serving.sampling import SHARED
@@ -64,6 +65,8 @@ def connect(
         yield Session(ChatClient(url, flags.get("model"), key, fields), settings.system_prompt)
         return
 
+    if len(flags.get("adapter", ())) > 1:
+        raise StartupError("A chat is with one model. Give --adapter once.")
     own = {"api_key": secrets.token_hex(), "host": "127.0.0.1"}
     if is_interactive:
         click.secho(f"Loading {settings.model}…", dim=True, err=True)
@@ -71,4 +74,8 @@ def connect(
         flags = {"overflow": "truncate"} | flags
     # This server stores nothing, and has no business with the history of those that do.
     with TemporaryDirectory() as empty, rushlight.serve(**flags | own | {"data_dir": empty}) as server:
-        yield Session(ChatClient(server.base_url, None, own["api_key"], {}), None)
+        client = ChatClient(server.base_url, None, own["api_key"], {})
+        if "adapter" in flags:
+            # The adapter is listed straight after the names of its base.
+            client.model = client.models[len(first_model(settings).served_name) or 1]
+        yield Session(client, None)

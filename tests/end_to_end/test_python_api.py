@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import rushlight
+from tests.support.notices import WRONG_BASE, adapter_of_another_base
 from tests.support.serving import eventually, user
 
 
@@ -27,6 +28,12 @@ def test_it_serves_with_its_settings_and_stops_at_the_end_of_the_block(tiny, cli
         assert reply.choices[0].message.content == client.text()
         assert "key" not in psutil.Process(server.pid).cmdline()
     assert has_ended(server.pid)
+
+
+def test_start_up_notices_reach_the_parent(tiny, tmp_path, capsys):
+    with rushlight.serve(tiny, adapter_of_another_base(tmp_path, tiny), device="cpu") as server:
+        assert any(notice.startswith(WRONG_BASE) for notice in server.notices)
+    assert WRONG_BASE in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from app.ray_serve import build
 from tests.support.adapters import save_adapter
 from tests.support.encoders import save_embedder
 from tests.support.history import respond, sdk_for
+from tests.support.notices import WRONG_BASE, adapter_of_another_base
 from tests.support.programs import free_port
 from tests.support.serving import Client, eventually, read_until, user
 
@@ -27,9 +28,7 @@ ENDLESS = {"stream": True, "max_tokens": 10**7, "ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def adapter(tiny, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("adapters") / "tuned"
-    save_adapter(folder, tiny)
-    return folder
+    return adapter_of_another_base(tmp_path_factory.mktemp("adapters"), tiny)
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +83,11 @@ def by_replica(cluster, name):
     lines = [line for url in cluster.metrics_urls for line in get(url).text.splitlines()]
     own = [line for line in lines if line.startswith(f"ray_rushlight_{name}{{") and 'model="tiny"' in line]
     return {re.search(r'replica="(\w+)"', line)[1]: float(line.split()[-1]) for line in own}
+
+
+def test_each_replica_logs_the_start_up_notices(cluster):
+    logs = Path(ray._private.worker.global_worker.node.get_logs_dir_path())
+    assert sum(WRONG_BASE in log.read_text() for log in logs.glob("worker-*.err")) == 2
 
 
 def test_a_second_turn_finds_its_replicas_cache_and_each_replica_has_metrics(cluster):

@@ -14,9 +14,10 @@ import pytest
 
 from app.terminal.client import ChatClient
 from tests.support.models import engine_for
+from tests.support.notices import WRONG_BASE, adapter_of_another_base
 from tests.support.programs import free_port
 from tests.support.puppets import Gate, record_requests
-from tests.support.serving import eventually, serving, user
+from tests.support.serving import eventually, serving, serving_models, user
 
 CHAT = [sys.executable, "-m", "app", "chat"]
 GREEDY = ["--temperature", "0", "--max-tokens", "8"]
@@ -24,9 +25,8 @@ ESCAPES = re.compile(r"\x1b\[[0-9;?]*[a-zA-Z]")
 
 
 def piped(text, *arguments):
-    return subprocess.run(
-        [*CHAT, *map(str, arguments)], input=text.encode(), capture_output=True, timeout=120
-    )
+    given = text if isinstance(text, bytes) else text.encode()
+    return subprocess.run([*CHAT, *map(str, arguments)], input=given, capture_output=True, timeout=120)
 
 
 class Terminal:
@@ -40,7 +40,7 @@ class Terminal:
         self._unread = ESCAPES.sub("", self._unread).partition(wanted)[2]
 
     def type(self, keys):
-        os.write(self._descriptor, keys.encode())
+        os.write(self._descriptor, keys.encode(errors="surrogateescape"))
 
     def ask(self, keys, then=None):
         self.expect(">>>")
@@ -78,12 +78,45 @@ def test_a_mistake_gives_one_line(client):
         ("Hi", client.url, "--threads", "1"): "--threads shapes a server",
         ("Hi " * 2000, f"{client.url}/v1/"): "prompt is too long",
         ("", client.url): "input is empty",
+        ("Hi", "./nothing", "--adapter", "a", "--adapter", "b"): "Give --adapter once",
         ("Hi", "./nothing"): "no file or folder",
     }
     for arguments, cause in mistakes.items():
         ended = piped(*arguments)
         [line] = ended.stderr.decode().splitlines()
         assert (ended.returncode, ended.stdout, cause in line) == (1, b"", True), line
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16", "utf-16-le"])
+def test_piped_text_that_is_not_utf_8_is_named(client, encoding):
+    for text in ("café\r\n", "Ça va"):
+        ended = piped(text.encode(encoding), client.url)
+        assert (ended.returncode, ended.stdout, b"not UTF-8" in ended.stderr) == (1, b"", True)
+
+
+def test_plain_letters_in_utf_16_are_not_taken_for_utf_8(client):
+    assert b"not UTF-8" in piped("Hello".encode("utf-16-le"), client.url).stderr
+
+
+@pytest.mark.parametrize("flag", ["--config", "--chat-template", "--system-prompt", "--stop"])
+def test_a_file_or_a_flag_that_is_not_utf_8_is_named(tiny, tmp_path, flag):
+    content = 'system_prompt = "café"'.encode("latin-1")
+    (tmp_path / "file").write_bytes(content)
+    value = tmp_path / "file" if flag in ("--config", "--chat-template") else os.fsdecode(content)
+    ended = piped("Hi", tiny, flag, value)
+    [line] = ended.stderr.decode().splitlines()
+    assert (ended.returncode, "UTF-8" in line) == (1, True), line
+
+
+@pytest.mark.parametrize("names", [[], ["--served-name", "a", "--served-name", "b"]])
+def test_the_adapter_answers_and_its_notice_is_shown(client, tiny, tmp_path, names):
+    adapter = adapter_of_another_base(tmp_path, tiny)
+    with serving_models(tiny, adapter) as both:
+        expected = both.text(model="tuned")
+    assert expected != client.text()
+    ended = piped("Hello", tiny, "--adapter", adapter, *names, *GREEDY)
+    assert ended.stdout.decode() == expected.removesuffix("\n") + "\n"
+    assert WRONG_BASE in ended.stderr.decode()
 
 
 def test_turns_editing_history_and_stopping(tiny, tmp_path):
@@ -98,6 +131,7 @@ def test_turns_editing_history_and_stopping(tiny, tmp_path):
         with in_terminal(*arguments) as terminal:
             terminal.ask("irst\x01f\r", then="cut off")  # Ctrl-A goes to the start of the line
             terminal.ask("too long " * 400 + "\r", then="prompt is too long")
+            terminal.ask("caf\udce9 au lait\r", then="not UTF-8")
             terminal.ask("two\x1b\rlines\r", then="cut off")
             assert re.search(r"(?s)user\nfirst<.*assistant.*user\ntwo\nlines<", last_prompt())
             assert "too long" not in last_prompt()

@@ -12,8 +12,9 @@ from app.batch.ledger import Ledger
 from app.config.settings import Settings
 from app.config.sources import configure
 from app.errors import StartupError
-from tests.support.batches import request, said
+from tests.support.batches import request, said, statuses
 from tests.support.encoders import save_embedder
+from tests.support.notices import WRONG_BASE, adapter_of_another_base
 from tests.support.serving import eventually
 
 
@@ -49,7 +50,7 @@ def test_a_bad_line_fails_alone(batch):
         request("e", url="/v1/messages"): ("e", "required"),
         request("first"): ("first", "Line 1 has the same 'custom_id'"),
         request("f", "a" * (17 << 20)): (None, "longer than 16 MiB"),
-        "\udcff": (None, "not valid"),
+        "\udcff": (None, "not UTF-8"),
     }
     lines = "\n".join([request("first"), *bad, request("last")]).encode(errors="surrogateescape")
     first, *failures, last = batch(lines)
@@ -66,6 +67,51 @@ def test_a_file_as_people_save_it(batch):
     assert (batch(untidy), batch.sent) == (clean, [])
     batch.output.unlink()
     assert list(map(said, batch(untidy))) == list(map(said, clean))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("start", ["", "\n"])
+def test_a_file_in_a_wide_encoding_is_named(batch, encoding, start):
+    with pytest.raises(StartupError, match="not UTF-8"):
+        batch(f"{start}{request('a')}\r\n{request('b')}\r\n".encode(encoding))
+    assert not batch.output.exists()
+
+
+def test_a_line_in_latin_1_is_named_and_runs_once_the_file_is_utf_8(batch, capsys):
+    text = f"{request('a')}\n{request('b', 'café')}"
+    plain, accented = batch(text.encode("latin-1"))
+    assert (plain["error"], accented["custom_id"], accented["response"]) == (None, "b", None)
+    assert "Line 2: It is not UTF-8" in capsys.readouterr().err
+    assert (statuses(batch(text.encode())), len(batch.sent)) == ([200, 200], 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (f"[{request('a')}, {request('b')}]", "a JSON array"),
+        (f"[{request('a')},\n{request('b')}]", "a JSON array"),
+        (f"\ufeff\r\n[\r\n{request('a')},\r\n{request('b')}\r\n]\r\n", "a JSON array"),
+        (json.dumps([json.loads(request("a"))], indent=2), "a JSON array"),
+        (f"\ufeff[{request('a', 'a' * (17 << 20))}]", "a JSON array"),
+        (json.dumps(json.loads(request("a")), indent=2), "indented JSON"),
+    ],
+    ids=range(6),
+)
+def test_other_json_than_json_lines_is_named(batch, text, cause):
+    with pytest.raises(StartupError, match=f"{cause}.*one request on each line"):
+        batch(text.encode())
+    assert not batch.output.exists()
+
+
+@pytest.mark.parametrize("bad", ["[1]", "{"])
+def test_a_bad_first_line_fails_alone_too(batch, bad):
+    assert [result["error"] is None for result in batch([bad, request("a")])] == [False, True]
+
+
+def test_start_up_notices_are_shown(batch, tiny, tmp_path, capsys):
+    adapter = adapter_of_another_base(tmp_path, tiny)
+    batch([request("a", model="tuned")], adapter=str(adapter))
+    assert WRONG_BASE in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("cut", [0, -1, 5, 200])
