@@ -14,6 +14,8 @@ from engine.errors import (
     UnknownCharacter,
 )
 from engine.loading.adapters.saved import locate
+from engine.loading.pin import CheckpointPin
+from engine.loading.shards import UnfinishedSave
 from engine.loading.survey import is_adapter, survey
 from engine.loading.watch import CheckpointWatch
 from engine.model import Model
@@ -39,12 +41,15 @@ from engine.text.tokenizer import Tokenizer, any_of
 
 
 def load_engine(
-    options: EngineOptions, replacing: Engine | None = None, memory: SharedMemory | None = None
+    options: EngineOptions,
+    replacing: Engine | None = None,
+    memory: SharedMemory | None = None,
+    pin: CheckpointPin | None = None,
 ) -> Engine:
     """Load the model, or raise a `LoadError`. The engine runs inside a `with` block.
 
     If it is to replace a running one, its cache gets the same limits. With `memory`, it stays within a
-    budget that it shares with other engines, until it is closed.
+    budget that it shares with other engines, until it is closed. With a `pin`, it loads the pinned files.
     """
     # This import brings in torch, which takes seconds. `--help` and a mistyped setting should not wait.
     from engine.loading.assemble import load_model
@@ -54,7 +59,7 @@ def load_engine(
     options = with_batch_size(options)
     account = MemoryAccount(memory, replacing.cache_limits if replacing else None)
     try:
-        loaded = load_model(options, account)
+        loaded = load_model(options, account, pin)
         return Engine(build_loop(loaded, options), options, loaded.cache.limits, account)
     except BaseException:
         account.close()
@@ -65,6 +70,7 @@ __all__ = [
     "THINK_CLOSE",
     "THINK_OPEN",
     "BadGrammar",
+    "CheckpointPin",
     "CheckpointWatch",
     "Engine",
     "EngineOptions",
@@ -90,6 +96,7 @@ __all__ = [
     "Thinking",
     "Tokenizer",
     "Unavailable",
+    "UnfinishedSave",
     "UnknownCharacter",
     "any_of",
     "first_that_compile",

@@ -7,22 +7,31 @@ from app.history.history import History
 from app.serving.catalog import plan_models
 from app.serving.keeper import Keeper
 from app.serving.service import Service
-from engine import CheckpointWatch, LoadError, SharedMemory, load_engine
+from engine import CheckpointPin, CheckpointWatch, LoadError, SharedMemory, load_engine
 
 
 class RunningService:
     def __init__(self, settings: Settings, history: History | None = None) -> None:
         first, others = plan_models(settings)
-        watches = watches_for([first, *(each.settings for each in others)])
+        models = [first, *(each.settings for each in others)]
+        watches = watches_for(models)
+        # A pin reads the weights once more, which a model that is never unloaded can do without.
+        may_unload = bool(others or first.idle_seconds)
+        pins = [
+            CheckpointPin(each) if may_unload and not watch else None
+            for each, watch in zip(models, watches, strict=True)
+        ]
         memory = None
         if others or settings.memory_mb:
             generators = 1 + sum(each.task == "generate" for each in others)
             memory = SharedMemory(settings.memory_mb, generators, self._unload_one)
         with ExitStack() as on_failure:
-            engine = on_failure.enter_context(load_engine(first, memory=memory))
+            engine = on_failure.enter_context(load_engine(first, memory=memory, pin=pins[0]))
+            if pins[0]:
+                pins[0].accept()
             self.service = Service(first, engine, others, history)
             on_failure.pop_all()
-        self._keeper = Keeper(self.service, memory, watches)
+        self._keeper = Keeper(self.service, memory, watches, pins)
         self._keeper.start()
 
     @property

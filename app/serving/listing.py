@@ -23,6 +23,7 @@ class ModelFacts:
     reversed_words: bool = False
     step: int | None = None
     base: str | None = None
+    notices: tuple[str, ...] = ()
 
 
 @dataclass(eq=False)
@@ -47,4 +48,5 @@ class Listing:
             reversed_words=served.prompter.format.reversed_words if served else False,
             step=model.step,
             base=model.base,
+            notices=model.notices + (served.prompter.format.notices if served else ()),
         )

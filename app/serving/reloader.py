@@ -3,6 +3,7 @@
 import logging
 import queue
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Literal
 
@@ -16,10 +17,12 @@ from engine import (
     Event,
     Failed,
     LoadError,
+    NoRoom,
     Output,
     Request,
     Sampling,
     SharedMemory,
+    UnfinishedSave,
     load_engine,
 )
 
@@ -36,49 +39,56 @@ class Reloader:
         self._slot = slot
         self._memory = memory
         self._outcomes = metrics.reloads(slot.name)
-        self._has_failed = False  # to load the files as they are now
+        self.has_failed = False  # to load the files as they are now
 
     def announce(self) -> None:
         self._log_steps("Watching for a newer checkpoint")
 
     def retry_if_failed(self) -> None:
-        if self._has_failed:
+        if self.has_failed:
             self.watch.retry()
 
     def poll(self) -> Literal["loaded", "failed"] | None:
         """A model that is not loaded is only followed, so that its next load takes the newest files."""
-        if self._slot.retiring >= MAX_RETIRING or not self.watch.poll() or not self._slot.current:
+        if self._slot.retiring >= MAX_RETIRING or not self.watch.poll():
+            return None
+        if not self._slot.current:
+            self._slot.allow_retry()
             return None
         began, old = time.perf_counter(), self._slot.current.engine
-        self._has_failed = False
+        self.has_failed = False
         try:
-            if not self.watch.is_stale(old.models) or not self._reload(old):
+            if not self.watch.is_stale(old.models) or not self._load(replacing=old):
                 return None
         except Exception as error:  # a half-written file can make a reader raise anything
             message = "The new checkpoint was not loaded, and is tried again when it changes: %s"
             log.warning(message, cause_of(error), extra={"facts": {"model": self._slot.name}})
             self._outcomes["failed"].inc()
-            self._has_failed = True
+            self.has_failed = True
             return "failed"
         self._outcomes["loaded"].inc()
         self._log_steps("Serving the new checkpoint", seconds=round(time.perf_counter() - began, 2))
         return "loaded"
 
-    def _reload(self, old: Engine) -> bool:
-        with ExitStack() as unless_served:
-            engine = load_engine(self.watch.options, replacing=old, memory=self._memory).__enter__()
-            unless_served.callback(engine.close)
+    def load_on_demand(self) -> None:
+        """For a model that is not loaded. Raises `UnfinishedSave` while its checkpoint is being saved."""
+        try:
+            self.watch.check_whole()
+            self._load(replacing=None)
+        except (NoRoom, UnfinishedSave):
+            raise
+        except Exception:
+            self.watch.check_at_rest()  # a save that began meanwhile is the likelier cause
+            raise
+        self.has_failed = False
+
+    def _load(self, replacing: Engine | None) -> bool:
+        def check(engine: Engine) -> None:
             try_out(engine)
-            new = Deployment(engine, self._slot.settings)
             self.watch.accept(engine.models)
-            if not self._slot.switch_to(new):
-                return False
-            unless_served.pop_all()
-        for before, after in zip(old.models, engine.models, strict=True):
-            for notice in after.notices:
-                if notice not in before.notices:
-                    log.info(notice)
-        return True
+
+        engine = load_engine(self.watch.options, replacing=replacing, memory=self._memory)
+        return deploy(self._slot, engine, check)
 
     def _log_steps(self, message: str, **facts: object) -> None:
         for listing in self._slot.listings:
@@ -86,8 +96,28 @@ class Reloader:
             log.info(message, extra={"facts": {"model": listing.names[0], **step, **facts}})
 
 
+def deploy(slot: Slot, engine: Engine, check: Callable[[Engine], None]) -> bool:
+    """Start an engine and switch the slot to it. It is closed if `check` raises, or during shutdown."""
+    shown = [listing.facts.notices for listing in slot.listings]
+    with ExitStack() as unless_served:
+        unless_served.callback(engine.__enter__().close)
+        deployment = Deployment(engine, slot.settings)
+        check(engine)
+        if not slot.switch_to(deployment):
+            return False
+        unless_served.pop_all()
+    # `batch` and `chat` show only warnings, and no banner follows this load.
+    for listing, before in zip(slot.listings, shown, strict=True):
+        for notice in listing.facts.notices:
+            if notice not in before:
+                log.warning(notice, extra={"facts": {"model": listing.names[0]}})
+    return True
+
+
 def try_out(engine: Engine) -> None:
     """A run that has diverged can save finite weights whose logits are not."""
+    if engine.model.task != "generate":  # its load has run a first input
+        return
     for adapter in range(len(engine.models)):
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         engine.submit(Request(prompts=[[0]], adapter=adapter, sampling=Sampling(max_tokens=1)), events.put)

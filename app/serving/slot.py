@@ -40,7 +40,8 @@ class Slot:
         self.current: Deployment | None = None
         self._retiring: list[Deployment] = []
         self._leases: set[Lease] = set()
-        self._last_used = time.monotonic()
+        self.last_used = time.monotonic()
+        self._is_paused = False
         self._failure: str | None = None  # of the last load
         self._retry_at = 0.0
         self._retired_preemptions: Counter[int] = Counter()  # by adapter
@@ -72,13 +73,20 @@ class Slot:
     def wanted_since(self) -> float | None:
         """When the earliest of the requests that wait for a load arrived."""
         with self._lock:
+            if self.current:
+                return None
             return min((lease.asked_at for lease in self._waiting()), default=None)
 
     @property
     def idle_since(self) -> float | None:
         """None unless it could be unloaded now. An engine that has stopped stays, for /health to report."""
         with self._lock:
-            return self._last_used if self._is_idle() else None
+            return self.last_used if self._is_idle() else None
+
+    def is_working_on(self, device: str) -> bool:
+        with self._lock:
+            engine = self.current.engine if self.current else None
+            return engine is not None and engine.healthy and engine.model.device == device
 
     def engines(self) -> list[Engine]:
         with self._lock:
@@ -92,8 +100,9 @@ class Slot:
     def lease(self, listing: Listing, name: str) -> Lease:
         lease = Lease(listing, name, self.settings, self._forget)
         with self._lock:
-            if self.current:
+            if self.current and not self._is_paused:
                 lease.grant(self.current)
+                self.last_used = time.monotonic()
             elif self._is_draining:
                 lease.refuse(Unavailable())
             elif time.monotonic() < self._retry_at:
@@ -121,12 +130,22 @@ class Slot:
             if not self.current:
                 self.loads_by_outcome["loaded"].inc()
             self._retire_current()
-            self.current, self._failure, self._last_used = deployment, None, time.monotonic()
+            self.current, self._failure, self.last_used = deployment, None, time.monotonic()
+            self._retry_at = 0.0
             for listing in self.listings:
                 listing.learn_from(deployment)
-            for lease in self._waiting():
-                lease.grant(deployment)
+            self._grant_waiting()
         return True
+
+    def pause(self) -> None:
+        """New requests wait, so that the model falls idle and can be unloaded."""
+        with self._lock:
+            self._is_paused = True
+
+    def resume(self) -> None:
+        with self._lock:
+            self._is_paused = False
+            self._grant_waiting()
 
     def fail_load(self, cause: str) -> None:
         self.loads_by_outcome["failed"].inc()
@@ -135,20 +154,22 @@ class Slot:
             for lease in self._waiting():
                 lease.refuse(self._load_error())
 
-    def refuse_for_lack_of_room(self, asked_before: float) -> None:
-        message = (
-            f"The model {self.name!r} cannot load while busy models hold the memory that it needs. "
-            "Try again shortly, or raise the server's --memory-mb."
-        )
+    def allow_retry(self) -> None:
+        """The next request tries a failed load again at once."""
+        with self._lock:
+            self._retry_at = 0.0
+
+    def refuse_waiting(self, cause: str, code: str, asked_before: float = math.inf) -> None:
+        message = f"The model {self.name!r} cannot load yet. {cause}"
         with self._lock:
             for lease in self._waiting():
                 if lease.asked_at < asked_before:
-                    lease.refuse(ApiError(message, status=503, code="no_room", headers={"Retry-After": "1"}))
+                    lease.refuse(ApiError(message, status=503, code=code, headers={"Retry-After": "1"}))
 
     def unload_if_idle(self, last_used_before: float = math.inf) -> bool:
         """The engine is then among those of `take_unused`."""
         with self._lock:
-            may_unload = self._is_idle() and self._last_used < last_used_before
+            may_unload = self._is_idle() and self.last_used < last_used_before
             if may_unload:
                 self._retire_current()
             return may_unload
@@ -181,6 +202,11 @@ class Slot:
     def _waiting(self) -> list[Lease]:
         return [lease for lease in self._leases if lease.is_waiting]
 
+    def _grant_waiting(self) -> None:
+        if self.current and not self._is_paused:
+            for lease in self._waiting():
+                lease.grant(self.current)
+
     def _is_idle(self) -> bool:
         is_working = self.current is not None and self.current.engine.healthy
         return is_working and not any(lease.needs_engine for lease in self._leases)
@@ -197,4 +223,5 @@ class Slot:
     def _forget(self, lease: Lease) -> None:
         with self._lock:
             self._leases.discard(lease)
-            self._last_used = time.monotonic()
+            if lease.deployment:
+                self.last_used = time.monotonic()

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from engine.audio import Codes
 from engine.core.budget import MemoryAccount
-from engine.errors import LoadError
 from engine.loading.adapters.adapter import Adapter, Vocabularies, read_adapter
 from engine.loading.adapters.apply import merge_into_module, merged_network, side_by_side
 from engine.loading.backend import Backend
@@ -17,15 +16,14 @@ from engine.loading.cache import allocate_cache
 from engine.loading.checkpoint import BuiltInNetwork, Checkpoint, Network, Vocabulary
 from engine.loading.draft import check_can_draft, check_can_verify, draft_options
 from engine.loading.end_tokens import find_endings
-from engine.loading.formats.detect import open_checkpoint
-from engine.loading.formats.sentence_transformers import MODULES
 from engine.loading.hub import locate_tokenizer
 from engine.loading.loaded import LoadedModel
 from engine.loading.model_config import given_config
 from engine.loading.origin import Origin
+from engine.loading.pin import CheckpointPin
 from engine.loading.placement import choose_device
 from engine.loading.pooling import load_pooling_model
-from engine.loading.sources import find_sources, model_name
+from engine.loading.sources import model_name, open_sources
 from engine.loading.tokenizers.files import read_vocabulary
 from engine.loading.tokenizers.fit import fit_to_embedding
 from engine.loading.triton_backend import uses_triton
@@ -33,7 +31,9 @@ from engine.model import Model
 from engine.options import EngineOptions
 
 
-def load_model(options: EngineOptions, account: MemoryAccount | None = None) -> LoadedModel:
+def load_model(
+    options: EngineOptions, account: MemoryAccount | None = None, pin: CheckpointPin | None = None
+) -> LoadedModel:
     account = account or MemoryAccount()
     # The settings are checked first, so that a mistake in them is reported before a download.
     device = choose_device(options)
@@ -43,10 +43,7 @@ def load_model(options: EngineOptions, account: MemoryAccount | None = None) -> 
     # It goes first, since it is quick to load, and so that the served model's cache is sized by what is left.
     draft = load_model(drafting, account) if drafting else None
 
-    base, sources = find_sources(options)
-    if any(each.adapter and (each.adapter.folder / MODULES).exists() for each in sources):
-        raise LoadError("The adapter is an embedder's. Merge it into its base, and serve the merged model.")
-    base_checkpoint = open_checkpoint(base.located.path, options)
+    base, sources, base_checkpoint = pin.open(options) if pin else open_sources(options)
     if base_checkpoint.pooling:
         [vocabulary] = read_vocabularies([base_checkpoint], options)
         return load_pooling_model(sources[0], base_checkpoint, vocabulary, options, account)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 Version = tuple[int, int, int]
+Snapshot = dict[Path, Version]
 
 
 def version_of(path: Path) -> Version | None:
@@ -12,3 +13,8 @@ def version_of(path: Path) -> Version | None:
     except OSError:
         return None
     return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def changed(before: Snapshot, after: Snapshot) -> set[Path]:
+    """The files that are new or rewritten. An old checkpoint that has been deleted is no reason to load."""
+    return {path for path, version in after.items() if before.get(path) != version}

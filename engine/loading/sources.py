@@ -13,7 +13,9 @@ from engine.loading.adapters.saved import (
     other_base_notices,
     unapplied_adapter_notices,
 )
+from engine.loading.checkpoint import Checkpoint
 from engine.loading.formats.detect import open_checkpoint
+from engine.loading.formats.sentence_transformers import MODULES
 from engine.loading.hub import locate_model
 from engine.options import EngineOptions
 
@@ -40,6 +42,14 @@ def find_sources(options: EngineOptions) -> tuple[Base, list[Source]]:
     for given, other, own_notices in others:
         sources.append(Source(model_name(given), other, (*own_notices, *other_base_notices(other, base))))
     return base, sources
+
+
+def open_sources(options: EngineOptions) -> tuple[Base, list[Source], Checkpoint]:
+    """The checkpoint is the base's."""
+    base, sources = find_sources(options)
+    if any(each.adapter and (each.adapter.folder / MODULES).exists() for each in sources):
+        raise LoadError("The adapter is an embedder's. Merge it into its base, and serve the merged model.")
+    return base, sources, open_checkpoint(base.located.path, options)
 
 
 def chosen_files(options: EngineOptions) -> list[tuple[Path, ...]]:

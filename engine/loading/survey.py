@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from engine.loading.adapters.config import ADAPTER_CONFIG
 from engine.loading.adapters.saved import find_adapter
 from engine.loading.hub import locate_model, logged
 from engine.options import EngineOptions
@@ -26,6 +25,5 @@ def survey(options: EngineOptions) -> Survey:
 
 
 def is_adapter(name: str) -> bool:
-    """A merged copy beside an adapter does not count, since after a base it is the adapter that is meant."""
-    path = logged(locate_model(name, revision=None))
-    return (path / ADAPTER_CONFIG).exists() or find_adapter(path) is not None
+    """A folder that has whole weights too is a model of its own, as it is when it is named first."""
+    return find_adapter(logged(locate_model(name, revision=None))) is not None

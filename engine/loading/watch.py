@@ -1,6 +1,5 @@
 """Notices when a checkpoint has been saved again, or a newer one has appeared. It only ever polls."""
 
-import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,15 +7,14 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from engine.errors import LoadError
-from engine.loading.file_version import Version, version_of
-from engine.loading.watched_files import SHARD, WEIGHTS, Series, files_of
+from engine.loading.file_version import Snapshot, changed
+from engine.loading.shards import Shards, UnfinishedSave
+from engine.loading.watched_files import SHARD, WEIGHTS, Series, absolute, local_paths, snapshot_of
 from engine.model import Model
 from engine.options import EngineOptions
 
 # A trainer that saves without a pause is followed at least this often.
 MAX_SETTLING_SECONDS = 5.0
-
-Snapshot = dict[Path, Version]
 
 
 class CheckpointWatch:
@@ -25,13 +23,15 @@ class CheckpointWatch:
     def __init__(self, options: EngineOptions) -> None:
         # A checkpoint that is soon replaced would only push lasting models out of the cache.
         self._options = replace(options, weights_cache_mb=0)
-        self._paths = [path for name in (options.model, *options.adapter) if (path := local_path(name))]
+        self._paths = local_paths(options)
         if not self._paths:
             raise LoadError(f"--watch follows a local file or folder, and there is no {options.model}.")
         # Beside adapters, a named step stays as it is, because it is there to be compared with.
         self._series = None if options.adapter else Series.of(self._paths[0])
         self._served = self._tried = self._latest = self._scan()
+        self._shards = Shards(self._served)
         self._unsettled_since: float | None = None
+        self._never_rests = False
 
     @property
     def options(self) -> EngineOptions:
@@ -44,12 +44,14 @@ class CheckpointWatch:
         """Whether files have been saved since the last attempt to load them, and have come to rest."""
         previous, self._latest = self._latest, self._scan()
         if not changed(self._tried, self._latest):
-            self._unsettled_since = None
+            self._unsettled_since, self._never_rests = None, False
             return False
         self._unsettled_since = self._unsettled_since or time.monotonic()
         if self._latest != previous and time.monotonic() < self._unsettled_since + MAX_SETTLING_SECONDS:
             return False
         self._tried, self._unsettled_since = self._latest, None
+        self._never_rests = self._latest != previous
+        self._shards.note_finished_saves(self._tried)
         return True
 
     def retry(self) -> None:
@@ -66,8 +68,22 @@ class CheckpointWatch:
             news = {path for path in news if concerns(path, chosen)}
             if not news and chosen == [model.files for model in served]:
                 return False
-        self._check_shards(news)
+        self._check_shards(chosen)
         return True
+
+    def check_whole(self) -> None:
+        """Call this before a load that no poll has asked for. Raises `UnfinishedSave` during a save."""
+        from engine.loading.sources import chosen_files  # it imports torch
+
+        if not self._never_rests:
+            self.check_at_rest()
+        self._tried = self._scan()
+        self._check_shards(chosen_files(self.options))
+
+    def check_at_rest(self) -> None:
+        """Raises `UnfinishedSave` if a file has been written since the files last came to rest."""
+        if written := changed(self._tried, self._scan()):
+            raise UnfinishedSave(f"{min(written)} is being saved.")
 
     def accept(self, loaded: Sequence[Model]) -> None:
         """Call this before new models are served. Raises `LoadError` if they may mix two saves.
@@ -78,35 +94,16 @@ class CheckpointWatch:
         for path in changed(self._tried, self._scan()) & self._tried.keys():
             if SHARD.search(path.name) and (not all(chosen) or concerns(path, chosen)):
                 raise LoadError(f"{path} changed while it was loading.")
-        self._served = self._tried
+        self._served, self._shards = self._tried, Shards(self._tried)
 
-    def _check_shards(self, news: set[Path]) -> None:
-        """Between the saves of two shards, every file is whole, but together they are no model."""
-        saved_again = {shard_set(path) for path in news if SHARD.search(path.name)}
-        for path in self._tried.keys() - news:
-            if SHARD.search(path.name) and shard_set(path) in saved_again:
-                raise LoadError(f"{path} has not been saved again, as the other shards have.")
+    def _check_shards(self, chosen: Sequence[Sequence[Path]]) -> None:
+        wanted = {path for path in self._tried if not all(chosen) or concerns(path, chosen)}
+        self._shards.check_one_save({path: self._tried[path] for path in wanted})
 
     def _scan(self) -> Snapshot:
         if self._series:
             self._paths[0] = self._series.newest()
-        files = {absolute(file) for path in self._paths for file in files_of(path)}
-        return {file: version for file in files if (version := version_of(file))}
-
-
-def local_path(name: str) -> Path | None:
-    path = Path(name).expanduser()
-    return path if path.exists() else None
-
-
-def absolute(path: Path) -> Path:
-    """Links are kept, since a trainer may point one at each new checkpoint."""
-    return Path(os.path.abspath(path))  # noqa: PTH100
-
-
-def changed(before: Snapshot, after: Snapshot) -> set[Path]:
-    """The files that are new or rewritten. An old checkpoint that has been deleted is no reason to load."""
-    return {path for path, version in after.items() if before.get(path) != version}
+        return snapshot_of(self._paths)
 
 
 def concerns(path: Path, chosen: Sequence[Sequence[Path]]) -> bool:
@@ -115,7 +112,3 @@ def concerns(path: Path, chosen: Sequence[Sequence[Path]]) -> bool:
     if WEIGHTS.search(path.name) or path in weights:
         return path in weights
     return any(file.parent == path.parent for file in weights)
-
-
-def shard_set(path: Path) -> tuple[Path, str]:
-    return path.parent, SHARD.sub(r"-of-\1.", path.name)

@@ -2,12 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from engine.loading.adapters.config import ADAPTER_CONFIG
+from engine.loading.file_version import Snapshot, version_of
 from engine.loading.files import INDEX_SUFFIX
+from engine.options import EngineOptions
 
 WEIGHTS = re.compile(r"\.(safetensors|gguf|pt|pth|ckpt|bin|tar|lora)$")
 # What a trainer saves beside the weights only to resume from.
@@ -48,6 +50,22 @@ class Series:
             for name in names
             if name and name.group(1, 3) == own.group(1, 3)
         }
+
+
+def local_paths(options: EngineOptions) -> list[Path]:
+    """Of the model and its adapters, those that are not on the hub."""
+    paths = (Path(name).expanduser() for name in (options.model, *options.adapter))
+    return [path for path in paths if path.exists()]
+
+
+def snapshot_of(paths: Iterable[Path]) -> Snapshot:
+    files = {absolute(file) for path in paths for file in files_of(path)}
+    return {file: version for file in files if (version := version_of(file))}
+
+
+def absolute(path: Path) -> Path:
+    """Links are kept, since a trainer may point one at each new checkpoint."""
+    return Path(os.path.abspath(path))  # noqa: PTH100
 
 
 def files_of(path: Path) -> Iterator[Path]:

@@ -1,6 +1,8 @@
 """Several models in one server: loading on first use, unloading, and faults."""
 
+import logging
 import shutil
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +17,7 @@ from tests.support.encoders import save_embedder
 from tests.support.hub import running_hub
 from tests.support.models import engine_for, save_version
 from tests.support.puppets import hold_steps
-from tests.support.serving import command, eventually, serving, serving_models
+from tests.support.serving import command, eventually, read_until, serving, serving_models
 
 # Each of these tiny models takes a little over 2 MiB, nearly all of it cache.
 ROOM_FOR = {1: {"cache_mb": 2, "memory_mb": 3}, 2: {"cache_mb": 2, "memory_mb": 5}}
@@ -104,11 +106,108 @@ def test_a_busy_model_is_never_unloaded(models, replies, monkeypatch):
             refused = client.chat(model="b")
         assert (refused.status_code, refused.json()["error"]["code"]) == (503, "no_room")
 
-        waiting = pool.submit(client.text, model="b")
-        eventually(lambda: client.metric("requests_waiting", model="b") == 1)
+        asked = pool.submit(client.text, model="b")
+        eventually(lambda: waiting(client, "b") == 1)
         assert cards(client)["b"] == "loading"
         released.set()
-        assert (held.result(), waiting.result(), loaded(client)) == (replies["a"], replies["b"], "b")
+        assert (held.result(), asked.result(), loaded(client)) == (replies["a"], replies["b"], "b")
+
+
+def waiting(client, name):
+    return client.metric("requests_waiting", model=name)
+
+
+def is_paused(client, index):
+    return client.service.models.slots[index]._is_paused
+
+
+def test_a_waiting_load_drains_the_busy_model_and_they_take_turns(models, replies, caplog):
+    caplog.set_level(logging.INFO, "rushlight.models")
+    with serving_models(*models, **ROOM_FOR[1]) as client, ThreadPoolExecutor(4) as pool:
+        released = hold_steps(client)
+        asked = [pool.submit(client.text)]
+        eventually(lambda: client.metric("requests_running") == 1)
+        for name in "bac":
+            asked.append(pool.submit(client.text, model=name))
+            eventually(lambda name=name: waiting(client, name) == 1 and is_paused(client, 0))
+        released.set()
+        assert [each.result() for each in asked] == [replies[name] for name in "abac"]
+    assert [each.facts["model"] for each in caplog.records if each.message == "Loaded a model"] == list("bac")
+
+
+def test_a_model_that_is_never_idle_starves_no_other(models, replies):
+    done = threading.Event()
+
+    def keep_asking():
+        while not done.is_set():
+            client.reply(model="a", max_tokens=200, ignore_eos=True)
+
+    with serving_models(*models[:2], **ROOM_FOR[1]) as client, ThreadPoolExecutor(6) as pool:
+        users = [pool.submit(keep_asking) for _ in range(6)]
+        try:
+            for _ in range(3):
+                eventually(lambda: client.metric("requests_running", model="a") > 1)
+                assert client.text(model="b") == replies["b"]
+        finally:
+            done.set()
+        assert [user.result() for user in users] == [None] * 6
+
+
+def test_only_the_least_recently_used_busy_model_is_drained(models, replies):
+    with serving_models(*models, **ROOM_FOR[2]) as client, ThreadPoolExecutor() as pool:
+        client.text(model="b")
+        older, newer = (client.service.models.lease(name, None) for name in "ba")
+        asked = pool.submit(client.text, model="c")
+        eventually(lambda: is_paused(client, 1))
+        assert client.text(model="a") == replies["a"]
+        older.release()
+        assert (asked.result(), loaded(client)) == (replies["c"], "ac")
+        newer.release()
+
+
+def test_a_load_drains_as_many_models_as_it_needs_and_none_slips_back(models, replies):
+    tables = {model.name: {"model": str(model), "cache_mb": 2} for model in models}
+    tables["c"]["cache_mb"] = 4
+    with serving_models(models=tables, memory_mb=5) as client, ThreadPoolExecutor() as pool:
+        client.text(model="b")
+        leases = [client.service.models.lease(name, None) for name in "ab"]
+        large = pool.submit(client.text, model="c")
+        eventually(lambda: is_paused(client, 0))
+        small = pool.submit(client.text, model="a")
+        eventually(lambda: waiting(client, "a") == 1)
+        leases[0].release()
+        eventually(lambda: is_paused(client, 1))
+        assert loaded(client) == "b"
+        leases[1].release()
+        assert (large.result(), small.result()) == (replies["c"], replies["a"])
+        assert client.metric("model_loads_total", model="a") == 2
+
+
+def test_a_model_that_fits_does_not_wait_for_anothers_drain(models, replies):
+    sizes = {"a": 4, "b": 4, "c": 1}
+    tables = {model.name: {"model": str(model), "cache_mb": sizes[model.name]} for model in models}
+    with serving_models(models=tables, memory_mb=6) as client, ThreadPoolExecutor() as pool:
+        busy = client.service.models.lease("a", None)
+        asked = pool.submit(client.text, model="b")
+        eventually(lambda: is_paused(client, 0))
+        assert client.text(model="c") == replies["c"]
+        busy.release()
+        assert asked.result() == replies["b"]
+
+
+@pytest.mark.parametrize("ending", ["times out"])
+def test_a_drain_ends_when_nobody_waits_for_the_load(models, replies, monkeypatch, ending):
+    with serving_models(*models, **ROOM_FOR[1]) as client, ThreadPoolExecutor() as pool:
+        busy = client.service.models.lease("a", None)
+        with client.open_socket(model="b") as link:
+            eventually(lambda: is_paused(client, 0))
+            held_back = pool.submit(client.text, model="a")
+            eventually(lambda: waiting(client, "a") == 1)
+            if ending == "times out":
+                monkeypatch.setattr(keeper, "ROOM_SECONDS", 0)
+                read_until(link, b"no_room")
+        assert (held_back.result(), loaded(client)) == (replies["a"], "a")
+        busy.release()
 
 
 def test_an_idle_model_is_freed_and_comes_back(models, replies, monkeypatch):
@@ -179,6 +278,26 @@ def test_an_adapter_belongs_to_the_model_that_generates_before_it(models, tmp_pa
         assert client.text(model="of-b", max_tokens=3) == alone.text(max_tokens=3)
         assert client.post("/v1/embeddings", json={"input": "a"}).json()["model"] == "embedder"
         assert [cards(client, "context_length")[name] for name in ("b", "embedder")] == [600, 400]
+
+
+@pytest.mark.parametrize("place", [0, 1])
+def test_a_folder_with_whole_weights_and_an_adapter_is_its_own_model(models, replies, tmp_path, place):
+    both = shutil.copytree(models[1], tmp_path / "both")
+    save_adapter(both, models[1])
+    line = [models[0]]
+    line.insert(place, both)
+    with serving_models(*line) as client:
+        assert client.text(model="both") == replies["b"]
+        assert cards(client, "parent") == {"a": None, "both": None}
+
+
+def test_a_load_on_demand_warns_of_its_notices_once(models, tmp_path, caplog):
+    save_adapter(tmp_path / "of-c", models[2])
+    with serving_models(*models[:2], tmp_path / "of-c", **ROOM_FOR[1]) as client:
+        for name in ("of-c", "a", "of-c"):
+            client.text(model=name)
+    [warning] = [each for each in caplog.records if "The adapter was trained on" in each.message]
+    assert (warning.levelname, warning.facts) == ("WARNING", {"model": "of-c"})
 
 
 def test_tables_hold_each_models_own_settings(models):

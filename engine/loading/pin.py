@@ -1,0 +1,118 @@
+"""Keeps a model that is unloaded and loaded again on the files that it was first loaded from."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from xxhash import xxh3_128
+
+from engine.errors import LoadError
+from engine.loading.shards import Shards
+from engine.loading.watched_files import absolute, entries, local_paths, snapshot_of
+from engine.options import EngineOptions
+
+# These import torch, which `import engine` must not.
+if TYPE_CHECKING:
+    from engine.loading.adapters.saved import Base
+    from engine.loading.checkpoint import Checkpoint
+    from engine.loading.sources import Source
+
+# The files beside the weights that say how to run them. A trainer's logs and state are left out.
+MODEL_FILES = re.compile(
+    r"(config|param(eter)?s|tokenizer|vocab|merges|template)\.(json|yaml|txt|model|pkl|jinja)$|^meta\.pkl$"
+)
+# The hub's cache and Ollama's store name each file after a hash of its content.
+BLOB = re.compile(r"(sha256-)?[0-9a-f]{64}")
+
+
+class Content(NamedTuple):
+    size: int
+    digest: str
+
+
+class Pinned(NamedTuple):
+    base: "Base"
+    sources: "list[Source]"
+    checkpoint: Path
+    contents: dict[Path, Content]
+
+
+class CheckpointPin:
+    """A later load neither asks the hub nor looks for a newer step. One thread may use it."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        self._shards: Shards | None = Shards(snapshot_of(local_paths(options)))
+        self._pinned: Pinned | None = None
+        self._loading: Pinned | None = None
+
+    def open(self, options: EngineOptions) -> "tuple[Base, list[Source], Checkpoint]":
+        """The pinned files, or before the first load, those that the options name."""
+        from engine.loading.formats.detect import open_checkpoint
+        from engine.loading.sources import open_sources
+
+        if pinned := self._pinned:
+            self.check_unchanged()
+            return pinned.base, pinned.sources, open_checkpoint(pinned.checkpoint, options)
+        base, sources, checkpoint = open_sources(options)
+        if self._shards:
+            self._shards.check_one_save(snapshot_of(checkpoint.files))
+        weights = [*checkpoint.files, *(each.adapter.weights for each in sources if each.adapter)]
+        contents = {path: content for path in with_model_files(weights) if (content := content_of(path))}
+        self._loading = Pinned(base, sources, next(iter(checkpoint.files), base.located.path), contents)
+        return base, sources, checkpoint
+
+    def accept(self) -> None:
+        """Call this before what was loaded is served. Raises `LoadError` if the files changed meanwhile."""
+        if not self._pinned and self._loading:
+            if path := first_changed(self._loading.contents):
+                raise LoadError(f"{path} changed while it was loading. Try again once it has been saved.")
+            self._pinned = self._loading
+        self.check_unchanged()
+
+    def note_failure(self) -> None:
+        """A broken checkpoint may be mended by replacing only one of its shards."""
+        self._shards = None
+
+    def check_unchanged(self) -> None:
+        """A file that was only touched, or replaced by an identical copy, has not changed."""
+        if self._pinned and (path := first_changed(self._pinned.contents)):
+            raise LoadError(
+                f"{path} has been changed or removed since the model was first loaded. Put it back, or "
+                "restart the server to serve the new files. --watch follows a model as it is saved."
+            )
+
+
+def with_model_files(weights: list[Path]) -> Iterable[Path]:
+    weights = list(map(absolute, weights))
+    yield from weights
+    sidecars = {path.with_suffix(".json") for path in weights}
+    for folder in {path.parent for path in weights}:
+        beside = (Path(entry.path) for entry in entries(folder))
+        yield from (path for path in beside if path in sidecars or MODEL_FILES.search(path.name))
+
+
+def first_changed(contents: dict[Path, Content]) -> Path | None:
+    return next((path for path, content in contents.items() if content_of(path) != content), None)
+
+
+def content_of(path: Path) -> Content | None:
+    """None if it cannot be read."""
+    try:
+        status = path.stat()
+        if BLOB.fullmatch(name := path.resolve().name):
+            return Content(status.st_size, name)
+        # The change time is included, because a copy may keep a file's size and modification time.
+        version = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return Content(status.st_size, digest_of(path, version))
+    except OSError:
+        return None
+
+
+@lru_cache(maxsize=4096)
+def digest_of(path: Path, _version: tuple[int, ...]) -> str:
+    """Each version of a file is read once."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxh3_128).hexdigest()
