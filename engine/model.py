@@ -7,6 +7,7 @@ from pathlib import Path
 
 from engine.audio import Codes
 from engine.request import Sampling, Task
+from engine.sequence import BLOCK_TOKENS, Sequence
 from engine.text.calculator_markers import CalculatorMarkers
 from engine.text.framing import Framing
 from engine.text.tokenizer import Tokenizer
@@ -55,15 +56,19 @@ class Model:
         """Set if the model can call a calculator in mid-reply, as nanochat does."""
         return CalculatorMarkers.of(self.tokenizer)
 
+    def block_digests(self, prompt: list[int]) -> frozenset[bytes]:
+        """The prefix cache's keys for a prompt that has no owner and no salt."""
+        sequence = Sequence(prompt, adapter_digest=self.adapter_digest)
+        return frozenset(map(sequence.digest, range(len(prompt) // BLOCK_TOKENS)))
+
     def ends_for(self, sampling: Sampling) -> frozenset[int]:
         """The tokens that end a reply.
 
         A special token has no text to match, so a stop string that names one makes it an end token.
         """
         named_by_stops = self.tokenizer.special.intersection(map(self.tokenizer.added.get, sampling.stop))
-        if sampling.ignore_eos:
-            return named_by_stops
-        return named_by_stops | self.end_tokens | sampling.end_tokens
+        asked = named_by_stops | sampling.end_tokens
+        return asked if sampling.ignore_eos else asked | self.end_tokens
 
     @property
     def _code_tokens(self) -> range:

@@ -70,6 +70,7 @@ class Request(Struct, frozen=True, kw_only=True):
     grammar: Grammar | None = None
     cache_salt: str = ""  # only requests with the same salt share KV blocks
     owner: str = ""  # such as an API key; owners get equal shares of the batch and the queue
+    public_digests: frozenset[bytes] = frozenset()  # the only KV blocks that owners share; see `Model`
     # If set, a reply that fills the context window goes on after a context shift.
     # This many leading tokens are kept, and the older half of the rest are dropped.
     keeps: int | None = None

@@ -31,6 +31,7 @@ class Sequence:
         owner: str = "",
         adapter: int = 0,
         adapter_digest: str = "",
+        public_digests: frozenset[bytes] = frozenset(),
     ) -> None:
         """`adapter_digest` names the adapter's weights, which keys and values depend on. A base has none."""
         self.owner = owner
@@ -44,6 +45,7 @@ class Sequence:
         self.published = 0  # leading blocks that have been offered to the prefix cache
         self.saved = 0  # leading blocks that have been offered to the disk
         self._root_digest = sha256(f"{adapter_digest}salt:{cache_salt}".encode()).digest()
+        self._public_digests = public_digests
         self._digests: list[bytes] = []
         self._shift_start = 0
         self._shifted_out = 0
@@ -67,7 +69,7 @@ class Sequence:
 
     def empty_copy(self) -> "Sequence":
         """For another model's cache. It shares prefixes with the same others as this one does."""
-        copy = Sequence([], owner=self.owner)
+        copy = Sequence([], owner=self.owner, public_digests=self._public_digests)
         copy._root_digest = self._root_digest
         return copy
 
@@ -83,12 +85,18 @@ class Sequence:
         return position if position < self._shift_start else position + self._shifted_out
 
     def digest(self, block: int) -> bytes:
-        """A full block's key in the prefix cache. It covers the adapter, the salt and all tokens so far."""
+        """A full block's key in the prefix cache. It covers the adapter, the salt and all tokens so far.
+
+        Unless the block is public, it covers the owner too: a hit would confirm a guess at another's prompt.
+        """
         while len(self._digests) <= block:
             start = len(self._digests) * BLOCK_TOKENS
             parent = self._digests[-1] if self._digests else self._root_digest
             tokens = array("I", self.tokens[start : start + BLOCK_TOKENS])
-            self._digests.append(sha256(parent + tokens.tobytes()).digest())
+            digest = sha256(parent + tokens.tobytes()).digest()
+            if self.owner and digest not in self._public_digests:
+                digest = sha256(digest + self.owner.encode()).digest()
+            self._digests.append(digest)
         return self._digests[block]
 
     def reusable_digests(self) -> list[bytes]:

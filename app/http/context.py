@@ -87,6 +87,10 @@ class RequestContext:
         if listed := header_list(names):
             self.add_header("x-rushlight-ignored-tools", listed)
 
+    def report_dropped_images(self, count: int) -> None:
+        if count:
+            self.add_header("x-rushlight-dropped-images", str(count))
+
     def generate(self, lease: Lease, request: Request, dropped_tokens: int | None) -> Generation:
         # Each active choice has its own copies of its prompt.
         active_choices = min(len(request.prompts) * request.choices, lease.engine.max_batch // 2 + 1)
@@ -94,7 +98,10 @@ class RequestContext:
         choice_bytes = memory.CHOICE_BYTES + longest * memory.BYTES_PER_PROMPT_TOKEN
         self.allowance.charge(active_choices * choice_bytes, "Lower 'n', or shorten the prompt.")
 
-        generation = lease.generate(replace(request, owner=self._owner), self._exchange.arrived)
+        request = replace(request, owner=self._owner)
+        if lease.model.task == "generate":
+            request = replace(request, public_digests=lease.served.public_digests)
+        generation = lease.generate(request, self._exchange.arrived)
         if dropped_tokens is not None:
             self.add_header("x-dropped-prompt-tokens", str(dropped_tokens))
         return generation

@@ -21,13 +21,15 @@ class ServedModel:
         self.truncates = settings.overflow == "truncate"
         self.prompter = Prompter(model, chat_format(settings.chat_template, model), settings.system_prompt)
         self.chat = ChatProcessor(model, self.prompter)
+        self.public_digests: frozenset[bytes] = frozenset()
         if settings.system_prompt:
             self._prefill_system_prompt()
 
     def _prefill_system_prompt(self) -> None:
-        """Prefill the system prompt, so that the first request finds it in the prefix cache."""
+        """Prefill the system prompt, so that each API key's first request finds it in the prefix cache."""
         try:
             prompt = self.prompter.prompt([{"role": "user", "content": ""}])
+            self.public_digests = self.model.block_digests(prompt)
             request = Request(prompts=[prompt], adapter=self.adapter, sampling=Sampling(max_tokens=0))
             with suppress(QueueFull):  # there may be more adapters than places
                 self.engine.submit(request, lambda _: None)

@@ -19,7 +19,12 @@ class Choice:
         self.job = job
         self.index = index
         self.sequence = Sequence(
-            prompt, request.cache_salt, request.owner, request.adapter, model.adapter_digest
+            prompt,
+            request.cache_salt,
+            request.owner,
+            request.adapter,
+            model.adapter_digest,
+            request.public_digests,
         )
         self.sampler_state = SamplerState(plan, index)
         self.error: Exception | None = None  # raised while a step was scheduled; the step's end reports it
