@@ -9,9 +9,9 @@ import json
 from collections import deque
 from typing import Any
 
-from app.chat.tools.branches import KEYWORDS, Branch, Flattener, as_list, type_of
+from app.chat.tools.branches import KEYWORDS, Branch, Flattener, type_of
 from app.chat.tools.keyed_spellings import spellings
-from app.chat.tools.schemas import Schema
+from app.chat.tools.schemas import Schema, as_list
 from app.chat.tools.spellings import JsonSpelling, either
 from app.chat.tools.syntax import Json, Notation
 from app.chat.tools.values import SharedRules

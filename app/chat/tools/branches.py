@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from app.chat.tools.schemas import Schema, allows_nothing
+from app.chat.tools.schemas import Schema, allows_nothing, as_list
 
 # The keywords that constrain each type of value.
 KEYWORDS = {
@@ -151,7 +151,3 @@ def with_implied_type(branch: Branch) -> Branch:
 
 def type_of(value: Any) -> str:
     return TYPE_NAMES[type(value)]
-
-
-def as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from app.chat.tools.arguments import ArgumentRules
 from app.chat.tools.lark import Rules
-from app.chat.tools.schemas import Schema, candidates
+from app.chat.tools.schemas import Schema, candidates, with_enforceable_formats
 from app.chat.tools.spellings import nested
 from app.chat.tools.syntax import Json, Notation
 from app.chat.tools.toolbox import Tool
@@ -47,7 +47,8 @@ class ValueRules:
 
     def add_tool(self, name: str, tool: Tool) -> None:
         parameters = parameters_of(tool)
-        writer = ArgumentRules(self._shared, parameters, self._notation, tool.strict)
+        root = with_enforceable_formats(parameters) if tool.strict else parameters
+        writer = ArgumentRules(self._shared, root, self._notation, tool.strict)
         if tool.input_grammar is not None:
             self._add_text_input(name, tool.name, tool.input_grammar, writer)
         elif not tool.strict:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from urllib.parse import urlsplit
 
 import pytest
 from jsonschema import Draft202012Validator, validate
@@ -107,6 +108,37 @@ def test_the_library_knows_each_format(client, name):
     assert client.text(**held_to({"type": "string", "format": name})).startswith('"')
 
 
+def is_uri_reference(text):
+    return text.isascii() and re.fullmatch(r'(?:[^\x00-\x20"<>\\^`{|}%]|%[0-9A-Fa-f]{2})*', text)
+
+
+def is_json_pointer(text):
+    return text[:1] in ("", "/") and not re.search("~(?![01])", text)
+
+
+@pytest.mark.parametrize(
+    ("name", "fits"),
+    [
+        ("idn-email", lambda text: text.count("@") >= 1),
+        ("idn-hostname", lambda text: re.fullmatch(r"[\w.-]+", text)),
+        ("iri", lambda text: urlsplit(text).scheme),
+        ("uri-reference", is_uri_reference),
+        ("iri-reference", is_uri_reference),
+        ("uri-template", lambda text: is_uri_reference(re.sub(r"\{[^{}]+\}", "", text))),
+        ("json-pointer", is_json_pointer),
+        ("relative-json-pointer", lambda text: re.fullmatch(r"\d+(#|/.*)?", text, re.DOTALL)),
+    ],
+)
+def test_the_standards_other_formats_are_enforced_too(client, name, fits):
+    schema = {"type": "string", "format": name, "pattern": "^.{0,12}$"}
+    tool = {"name": "f", "strict": True, "parameters": {"properties": {"a": schema}, "required": ["a"]}}
+    fields = {"temperature": 2, "seed": 0, "n": 8, "max_tokens": 200}
+    for choice in client.reply(**held_to(schema), **fields)["choices"]:
+        assert fits(json.loads(choice["message"]["content"]))
+    for choice in client.reply(tools=[{"function": tool}], tool_choice="required", **fields)["choices"]:
+        assert fits(json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"])["a"])
+
+
 def test_a_check_that_a_busy_machine_cannot_finish_is_a_429_and_passes_when_retried(client, monkeypatch):
     schema = held_to({"const": "busy"})
     with monkeypatch.context() as patch:
@@ -127,6 +159,7 @@ CHAIN = {
         ({"$ref": "#/$defs/missing"}, "/$defs/missing"),
         ({"$ref": "#"}, "no text fits"),
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"type": "string", "format": "regex"}, "regex"),
         ({"type": "string", "pattern": "(?=a)"}, "look-around"),
         ({"type": "string", "minLength": 3, "maxLength": 1}, "minLength"),
         ({"type": "object", "properties": 3, "required": 1, "format": []}, "cannot be enforced"),
