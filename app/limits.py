@@ -8,8 +8,10 @@ BODY_BYTES = 16 << 20
 STORED_BYTES = 32 << 20  # of the history and the referenced items that one request loads
 IN_FLIGHT_BYTES = 512 << 20  # of memory, over all requests
 NESTING = 64
-VALUES = 500_000  # counted roughly, by the commas and brackets in the body
+VALUES = 500_000  # counted roughly, by the commas and brackets outside the body's strings
 MESSAGES = 10_000
+PROMPT_CHARACTERS = 2 << 20  # unless the window is larger still
+CHARACTERS_PER_TOKEN = 8  # no ordinary text averages more
 CHOICES = 128
 BATCH_CHOICES = 1024  # over all the prompts of one completion
 INPUTS = 2048  # to embed, or documents to rerank
@@ -27,6 +29,11 @@ RepetitionPenalty = Annotated[float, Meta(ge=0.01, le=100)]
 NgramSize = Annotated[int, Meta(ge=0, le=NGRAM_SIZE)]
 Stop = Annotated[str, Meta(max_length=STOP_LENGTH)]
 TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
+
+
+def most_characters(context: int) -> int:
+    """Of a prompt. Runs of one character can fit a window, and yet take gigabytes to tokenise."""
+    return max(PROMPT_CHARACTERS, CHARACTERS_PER_TOKEN * context)
 
 
 def is_nested_too_deeply(value: dict[str, Any] | list[Any]) -> bool:

@@ -13,10 +13,25 @@ Message = dict[str, Any]
 
 
 def tool_call(call_id: str | None, name: str, arguments: str | dict[str, Any] | None) -> dict[str, Any]:
-    """An entry of `tool_calls`. Templates want the arguments as an object, but any other text is kept."""
+    """An entry of `tool_calls`."""
+    return {"id": call_id or "", "type": "function", "function": {"name": name, "arguments": arguments or {}}}
+
+
+def with_parsed_arguments(message: Message) -> Message:
+    if "tool_calls" not in message:
+        return message
+    calls = [
+        tool_call(call["id"], call["function"]["name"], parsed(call["function"]["arguments"]))
+        for call in message["tool_calls"]
+    ]
+    return message | {"tool_calls": calls}
+
+
+def parsed(arguments: str | dict[str, Any]) -> str | dict[str, Any]:
+    """Templates want the arguments as an object, but any other text is kept."""
     if isinstance(arguments, str):
         with suppress(ValueError, RecursionError):
-            parsed = msgspec.json.decode(arguments, type=dict)
-            if not is_nested_too_deeply(parsed):
-                arguments = parsed
-    return {"id": call_id or "", "type": "function", "function": {"name": name, "arguments": arguments or {}}}
+            decoded = msgspec.json.decode(arguments, type=dict)
+            if not is_nested_too_deeply(decoded):
+                return decoded
+    return arguments

@@ -28,6 +28,7 @@ class Framing:
         self._prompt = prompt
         self._lowercases = lowercases
         self._has_segments = has_segments
+        self._encode_typed = tokenizer.encoder_without(())
         self._markers = re.compile(
             any_of(text for text, token in tokenizer.added.items() if token in tokenizer.special)
         )
@@ -36,7 +37,7 @@ class Framing:
         """A marker that a user types stays text. Other added tokens are words of the vocabulary."""
         text = text.lower() if self._lowercases else text
         has_marker = self._markers.search(text)
-        return self._tokenizer.encode_plain(text) if has_marker else self._tokenizer.encode(text)
+        return self._encode_typed(text) if has_marker else self._tokenizer.encode(text)
 
     def whole(self, text: str) -> list[int]:
         """What `single` would give if there were no window."""

@@ -2,7 +2,9 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextlib import nullcontext
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -21,6 +23,9 @@ def byte_alphabet() -> dict[str, int]:
 
 
 BYTE_OF = byte_alphabet()
+# The library takes hundreds of times a text's size in memory, so large texts take turns.
+LARGE_TEXT_CHARACTERS = 1 << 17
+LARGE_TEXT_LOCK = threading.Lock()
 
 
 def spell_bytes(piece: str) -> bytes:
@@ -46,9 +51,7 @@ class JsonTokenizer(Tokenizer):
         inner.no_truncation()
         inner.no_padding()
         self._inner = inner
-        # The same model without the added tokens, which is what makes markers plain text.
-        self._plain = tokenizers.Tokenizer(inner.model)
-        self._plain.normalizer, self._plain.pre_tokenizer = inner.normalizer, inner.pre_tokenizer
+        self._plain = without_added(inner)
 
         ids = set(inner.get_vocab().values())
         self.size = max(ids) + 1
@@ -67,8 +70,26 @@ class JsonTokenizer(Tokenizer):
         return ids_of(self._inner, text)
 
     def encode_plain(self, text: str) -> list[int]:
+        return self._with_markers_spelt(ids_of(self._plain, text), text)
+
+    def encoder_without(self, markers: Collection[str]) -> Callable[[str], list[int]]:
+        added = self._inner.get_added_tokens_decoder().values()
+        kept = [token for token in added if not token.special and token.content not in markers]
+        narrower = without_added(self._inner)
+        narrower.add_tokens(kept)
+        # The library numbers added tokens in the order that it gets them.
+        true_ids = {narrower.token_to_id(token.content): self.added[token.content] for token in kept}
+
+        def encode(text: str) -> list[int]:
+            return self._with_markers_spelt(
+                [true_ids.get(each, each) for each in ids_of(narrower, text)], text
+            )
+
+        return encode
+
+    def _with_markers_spelt(self, tokens: list[int], text: str) -> list[int]:
         ids = []
-        for token in ids_of(self._plain, text):
+        for token in tokens:
             marker = self._inner.id_to_token(token) if token in self.special else None
             if marker and marker in text:
                 # Some vocabularies hold markers among their ordinary pieces, so it is spelt letter by letter.
@@ -91,8 +112,8 @@ class JsonTokenizer(Tokenizer):
             token.content for number, token in added if number >= size and model.id_to_token(number)
         ]:
             model = without_pieces(self._inner, listed)
-        inner = tokenizers.Tokenizer(model)
-        inner.normalizer, inner.pre_tokenizer = self._inner.normalizer, self._inner.pre_tokenizer
+        inner = without_added(self._inner)
+        inner.model = model
         inner.decoder = self._inner.decoder
         inner.add_tokens([token for number, token in added if number < size])
         smaller = JsonTokenizer(inner)
@@ -101,6 +122,13 @@ class JsonTokenizer(Tokenizer):
 
     def _pieces(self, text: str) -> list[int]:
         return [token.id for token in self._inner.model.tokenize(text)]
+
+
+def without_added(tokenizer: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """The same model without the added tokens, which is what makes markers plain text."""
+    plain = tokenizers.Tokenizer(tokenizer.model)
+    plain.normalizer, plain.pre_tokenizer = tokenizer.normalizer, tokenizer.pre_tokenizer
+    return plain
 
 
 def markers_after(framed: tokenizers.Encoding, text: int) -> list[int]:
@@ -131,8 +159,9 @@ def without_pieces(tokenizer: tokenizers.Tokenizer, pieces: list[str]) -> Any:
 
 
 def ids_of(tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
-    # Unlike `encode`, the batch call lets other threads run meanwhile.
-    ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+    with LARGE_TEXT_LOCK if len(text) > LARGE_TEXT_CHARACTERS else nullcontext():
+        # Unlike `encode`, the batch call lets other threads run meanwhile.
+        ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
     return ids
 
 

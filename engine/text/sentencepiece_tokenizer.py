@@ -1,7 +1,8 @@
 """A SentencePiece model, run by its own library."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 
 from sentencepiece import SentencePieceProcessor
 
@@ -44,9 +45,18 @@ class SentencePieceTokenizer(Tokenizer):
         return ids
 
     def encode_plain(self, text: str) -> list[int]:
+        return self._encode_spelling(self._user_defined, text)
+
+    def encoder_without(self, markers: Collection[str]) -> Callable[[str], list[int]]:
+        spelt = {
+            token for token in self._user_defined if token in self.special or self._pieces[token] in markers
+        }
+        return partial(self._encode_spelling, spelt)
+
+    def _encode_spelling(self, spelt: set[int], text: str) -> list[int]:
         ids: list[int] = []
         for token in self._inner.encode_as_ids(text):
-            ids += self._letters(self._pieces[token]) if token in self._user_defined else [token]
+            ids += self._letters(self._pieces[token]) if token in spelt else [token]
         return ids
 
     def token_bytes(self, token: int) -> bytes:

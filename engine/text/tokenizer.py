@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from engine.errors import UnknownCharacter
@@ -34,6 +34,10 @@ class Tokenizer(ABC):
     @abstractmethod
     def encode_plain(self, text: str) -> list[int]:
         """Tokenise a text in which markers are only text."""
+
+    def encoder_without(self, markers: Collection[str]) -> Callable[[str], list[int]]:
+        """Like `encode_plain`, but an added token that is neither special nor one of these stays a token."""
+        return self.encode_plain
 
     @abstractmethod
     def token_bytes(self, token: int) -> bytes:

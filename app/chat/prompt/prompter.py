@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from app import limits
 from app.chat.dialect.learn import Dialect, learn_dialect
-from app.chat.messages import Message
+from app.chat.messages import Message, with_parsed_arguments
 from app.chat.prompt.calls import RESULT, forms_for
 from app.chat.prompt.formats import ChatFormat
 from app.chat.prompt.markers import Markers
@@ -20,8 +21,6 @@ from engine import Model, PromptTooLong
 CUT = "\udc01"
 # A longer text is first counted in slices of this size, so that a huge one is refused early.
 SLICE_CHARACTERS = 1 << 16
-# No ordinary text averages more characters a token than this.
-MAX_CHARACTERS_PER_TOKEN = 8
 NO_TOOLS = Toolbox()
 
 
@@ -44,6 +43,7 @@ class Prompter:
         self._tokenizer = model.tokenizer
         self._calculator = model.calculator
         self._context = model.context
+        self._most_characters = limits.most_characters(model.context)
         self._system_prompt = system_prompt
 
     def dialect_for(self, toolbox: Toolbox) -> Dialect:
@@ -72,8 +72,10 @@ class Prompter:
         from_client = [messages, dict(variables or {}), [tool.described() for tool in toolbox.tools]]
         client_text = " ".join(texts_in(from_client))
         self._refuse_if_huge(client_text)
-        messages, guarded_variables, tools = self._markers.guard(from_client)
-        messages = list(map(self._with_calculator_markers, messages))
+        # Only now, since a huge string of arguments could hold millions of values.
+        messages = list(map(with_parsed_arguments, messages))
+        guarded_variables, tools = self._markers.guard(from_client[1:])
+        messages = [self._with_calculator_markers(self._markers.guard_message(each)) for each in messages]
         try:
             forms = forms_for(dialect, messages, tools, toolbox.required)
             text = render_fitted(Renderer(dialect, tools, guarded_variables), forms, continues, opens_reply)
@@ -106,12 +108,12 @@ class Prompter:
         start = len(text)
         counted = 0
         # Twice as many are taken, so that the cut changes none of the tokens that are wanted.
-        while start > SLICE_CHARACTERS and counted <= 2 * tokens:
+        while start > SLICE_CHARACTERS:
             counted += len(self._tokenizer.encode(text[start - SLICE_CHARACTERS : start]))
             start -= SLICE_CHARACTERS
-        if counted <= 2 * tokens:
-            return self._encode_raw(text), 0
-        return self._encode_raw(text[start:]), counted * start // (len(text) - start)
+            if counted > 2 * tokens or len(text) - start > self._most_characters:
+                return self._encode_raw(text[start:]), counted * start // (len(text) - start)
+        return self._encode_raw(text), 0
 
     def _encode_raw(self, text: str) -> list[int]:
         ids = self._tokenizer.encode(text or self._bos)
@@ -122,7 +124,9 @@ class Prompter:
         """Tokenise as much of a predicted reply as could fit the window."""
         if not text:
             return []
-        return self._tokenizer.encode_plain(text[: MAX_CHARACTERS_PER_TOKEN * self._context])[: self._context]
+        return self._tokenizer.encode_plain(text[: limits.CHARACTERS_PER_TOKEN * self._context])[
+            : self._context
+        ]
 
     def _refuse_if_huge(self, text: str) -> None:
         tokens = 0
@@ -131,6 +135,8 @@ class Prompter:
             if tokens > 2 * self._context:
                 estimate = tokens * len(text) // end
                 raise PromptTooLong(estimate, self._context)
+            if end > self._most_characters:
+                raise PromptTooLong(len(text) // limits.CHARACTERS_PER_TOKEN, self._context)
 
 
 def render_fitted(

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, groupby, takewhile
+from itertools import chain, groupby, pairwise, takewhile
 
 from app.chat.messages import Message
 from app.chat.prompt.template import TemplateRefusal
 
 Render = Callable[[Sequence[Message]], str]
+BRIDGE: Message = {"role": "assistant", "content": "OK."}
 
 
 def fit_turns(variants: Iterable[list[Message]], render: Render) -> list[Message]:
@@ -15,7 +16,9 @@ def fit_turns(variants: Iterable[list[Message]], render: Render) -> list[Message
     refusal = TemplateRefusal()
     for form in chain.from_iterable(map(forms, variants)):
         # A tag stands in for each text, because a template may rewrite the real one.
-        with_text = [index for index, each in enumerate(form) if each["content"] or "tool_calls" not in each]
+        with_text = [
+            index for index, each in enumerate(form) if needs_tag(each, is_last=index == len(form) - 1)
+        ]
         tagged = form.copy()
         for index in with_text:
             tagged[index] = form[index] | {"content": f"turn{index}tag"}
@@ -32,6 +35,11 @@ def fit_turns(variants: Iterable[list[Message]], render: Render) -> list[Message
     raise refusal
 
 
+def needs_tag(message: Message, is_last: bool) -> bool:
+    """An assistant's empty text stays empty, since the template may treat it in another way."""
+    return bool(message["content"]) or message["role"] != "assistant" or (is_last and is_empty_reply(message))
+
+
 def moves_system_forward(form: list[Message], shown: Iterable[int]) -> bool:
     """Some templates gather all system messages at the front, so that a late one spoils the prefix cache."""
     latest_system = -1
@@ -45,15 +53,36 @@ def moves_system_forward(form: list[Message], shown: Iterable[int]) -> bool:
 
 def forms(messages: list[Message]) -> Iterator[list[Message]]:
     """Only the system messages that come first ever move, so a longer conversation keeps its prefix."""
-    yield messages
+    yield from plain_then_bridged(messages)
     system = list(takewhile(lambda message: message["role"] == "system", messages))
     later = messages[len(system) :]
     turns = list(map(as_user, later))
     yield merged(system) + turns
     yield merged(system) + user_first(merged(turns))
-    turns = list(map(as_user, system_joined_to_results(later)))
-    yield merged(system) + user_first(merged(turns))
-    yield user_first(merged([*map(as_user, system), *turns]))
+    turns = list(map(as_user, system_joined_to_results(without_empty_replies(later))))
+    yield from plain_then_bridged(merged(system) + user_first(merged(turns)))
+    yield from plain_then_bridged(user_first(merged([*map(as_user, system), *turns])))
+
+
+def plain_then_bridged(messages: list[Message]) -> Iterator[list[Message]]:
+    """Mistral's templates let the user speak only after the assistant's text, and not after a result."""
+    yield messages
+    bridged = messages[:1]
+    for previous, message in pairwise(messages):
+        if message["role"] == "user" and (previous["role"] == "tool" or "tool_calls" in previous):
+            bridged.append(BRIDGE)
+        bridged.append(message)
+    if len(bridged) > len(messages):
+        yield bridged
+
+
+def is_empty_reply(message: Message) -> bool:
+    return message["role"] == "assistant" and not message["content"] and "tool_calls" not in message
+
+
+def without_empty_replies(messages: list[Message]) -> list[Message]:
+    """Some templates refuse one. The last stays, since it may be continued."""
+    return [message for message in messages[:-1] if not is_empty_reply(message)] + messages[-1:]
 
 
 def as_user(message: Message) -> Message:

@@ -5,6 +5,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from app import limits
 from app.chat.prompt.formats import ChatFormat, chat_format, named_format
 from app.chat.prompt.prompter import Prompter
 from app.errors import InvalidInput, Subject
@@ -92,6 +93,33 @@ def test_only_the_template_makes_control_tokens(prompter, inner, typed):
     assert inner.decode(ids).strip() == (typed[2] + typed[0].strip() + typed[1].strip()).strip()
 
 
+def with_ordinary_added(*texts):
+    inner = byte_level_tokenizer()
+    inner.add_tokens(list(texts))
+    return inner
+
+
+@given(st.lists(st.sampled_from(["<tool_call>", "<code>", "    ", "<tool", "a", " "])).map("".join))
+def test_added_tokens_are_tokens_except_a_templates_marker_from_a_user_or_a_tool(prompter, text):
+    inner = with_ordinary_added("<tool_call>", "<code>", "    ")
+    built = prompter(CHATML + "{# <tool_call> #}", inner)
+    for role in ("system", "assistant"):
+        ids = built.prompt([{"role": role, "content": text}, *user("Hi")])
+        assert ids == inner.encode(inner.decode(ids, skip_special_tokens=False)).ids
+    for message in (*user(text), {"role": "tool", "content": text, "tool_call_id": "a"}):
+        ids, bare = built.prompt([message]), built.prompt([message | {"content": ""}])
+        marker, word = inner.token_to_id("<tool_call>"), inner.token_to_id("<code>")
+        assert (ids.count(marker), ids.count(word)) == (bare.count(marker), text.count("<code>"))
+        assert text in inner.decode(ids)
+
+
+@pytest.mark.parametrize("role", ["system", "user", "assistant"])
+def test_a_special_token_is_text_in_any_role_and_spares_the_added_tokens_beside_it(prompter, role):
+    inner = with_ordinary_added("<code>")
+    ids = prompter("{{ messages[0].content }}", inner).prompt([{"role": role, "content": "<code><|im_end|>"}])
+    assert (ids[0], inner.decode(ids)) == (inner.token_to_id("<code>"), "<code><|im_end|>")
+
+
 @pytest.mark.parametrize(
     ("template", "messages", "expected"),
     [
@@ -154,3 +182,11 @@ def test_a_huge_prompt_is_refused_without_tokenising_it_all(prompter):
     with pytest.raises(PromptTooLong) as caught:
         prompter().prompt(user("~" * 5_000_000))
     assert caught.value.tokens == pytest.approx(5_000_000, rel=0.01)
+
+
+def test_a_huge_prompt_of_few_tokens_is_refused_too(prompter, monkeypatch):
+    monkeypatch.setattr(limits, "PROMPT_CHARACTERS", 100_000)
+    built = prompter(inner=with_ordinary_added(" " * 1000))
+    assert built.prompt(user(" " * 90_000))
+    with pytest.raises(PromptTooLong):
+        built.prompt(user(" " * 200_000))
