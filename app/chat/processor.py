@@ -12,6 +12,7 @@ from app.chat.dialect.learn import Dialect
 from app.chat.messages import Message
 from app.chat.prompt.prompter import Prompter
 from app.chat.prompt.truncation import Truncation
+from app.chat.reasoning import ReasoningChoice
 from app.chat.reply import ReplyParser
 from app.chat.tools.grammars import GrammarCache, GrammarSpec
 from app.chat.tools.parser import call_start
@@ -31,8 +32,7 @@ class ChatInput:
     toolbox: Toolbox = field(default_factory=Toolbox)
     schema: Schema | None = None  # of the answer
     grammar: str | None = None  # of the answer, in Lark, where it has no schema
-    effort: reasoning.Effort | None = None
-    reasoning_budget: int | None = None  # in tokens; it replaces the effort's
+    reasoning: ReasoningChoice = field(default_factory=ReasoningChoice)
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     continues: bool = False  # the reply continues the last message
     opens_reply: bool = True  # only a prompt that is to be shown, and not answered, goes without
@@ -86,11 +86,9 @@ class ChatProcessor:
             raise InvalidInput(message, Subject.CONTINUATION)
         dialect = self._prompter.dialect_for(chat.toolbox)
         tools = plan_tools(chat, dialect)
-        variables = reasoning.template_variables(chat.effort, chat.template_variables)
+        variables = self._variables(chat)
         prompt = self._prompt(chat, variables)
-        budget = reasoning.budget_for(chat.effort, variables)
-        if budget != 0 and chat.reasoning_budget is not None:
-            budget = chat.reasoning_budget
+        budget = reasoning.budget_for(chat.reasoning, variables)
         may_reason = budget != 0 and may_reason_first(chat, dialect, variables)
         block, thinking = self._thinking(chat, dialect, tools, prompt.tokens, may_reason, budget)
         drops_space = self._prompter.format.drops_space and not chat.continues
@@ -110,13 +108,18 @@ class ChatProcessor:
             cache_salt=chat.cache_salt,
             keeps=prompt.system_tokens,
         )
-        parsers = [ReplyParser(tools, chat.is_constrained) for _ in range(chat.choices)]
+        parsers = [
+            ReplyParser(tools, chat.is_constrained, chat.reasoning.is_hidden) for _ in range(chat.choices)
+        ]
         return PreparedChat(request, parsers, prompt.dropped_tokens)
 
     def prompt_tokens(self, chat: ChatInput) -> list[int]:
         """The prompt alone. No grammar is compiled for it."""
-        variables = reasoning.template_variables(chat.effort, chat.template_variables)
-        return self._prompt(chat, variables).tokens
+        return self._prompt(chat, self._variables(chat)).tokens
+
+    def _variables(self, chat: ChatInput) -> dict[str, Any]:
+        controls = self._prompter.dialect_for(chat.toolbox).controls
+        return reasoning.template_variables(chat.reasoning, controls, chat.template_variables)
 
     def _prompt(self, chat: ChatInput, variables: Mapping[str, Any]) -> Prompt:
         encode = partial(
@@ -126,9 +129,12 @@ class ChatProcessor:
             toolbox=chat.toolbox,
             opens_reply=chat.opens_reply,
         )
+        messages = chat.messages
+        if not chat.reasoning.keeps_earlier_turns:
+            messages = reasoning.without_earlier_reasoning(messages)
         if not chat.truncates:
-            return Prompt(encode(chat.messages))
-        return Prompt(*Truncation(chat.messages, encode, self._model.context, chat.sampling.max_tokens).fit())
+            return Prompt(encode(messages))
+        return Prompt(*Truncation(messages, encode, self._model.context, chat.sampling.max_tokens).fit())
 
     def _thinking(
         self,

@@ -1,7 +1,7 @@
 """Decides whether a model reasons before it answers, and for how long."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
@@ -27,15 +27,71 @@ class ReplyMarkers(Struct, frozen=True):
     answer_close: str = ""
 
 
-def template_variables(effort: Effort | None, given: Mapping[str, Any]) -> dict[str, Any]:
-    """An effort sets `enable_thinking`, unless the request sets that itself."""
-    implied = {"enable_thinking": effort != "none"} if effort else {}
+class ReasoningChoice(Struct, frozen=True):
+    """What a request asks of the model's reasoning. None leaves it to the template."""
+
+    enabled: bool | None = None
+    effort: Effort | None = None
+    budget: int | None = None  # in tokens; it replaces the effort's, and -1 is no limit
+    is_hidden: bool = False  # the reply leaves the reasoning out
+    keeps_earlier_turns: bool = True  # the template is given the reasoning from before the last question
+
+    @property
+    def switch(self) -> bool | None:
+        if self.enabled is False or self.effort == "none" or self.budget == 0:
+            return False
+        return True if self.effort else self.enabled
+
+
+class ReasoningControls(Struct, frozen=True):
+    """The variables through which a template is told whether to reason, and how hard."""
+
+    switches: tuple[str, ...]
+    effort_variable: str = ""
+    efforts: tuple[Effort, ...] = ()  # those that it knows
+    is_off_by_default: bool = False  # its default effort is `none`
+
+    def nearest_effort(self, wanted: Effort) -> Effort:
+        """Of two that are as near, the higher, since the budget holds the model to the wanted one."""
+        scale = get_args(Effort)
+        usable = [effort for effort in reversed(self.efforts) if effort != "none" or wanted == "none"]
+        return min(usable, key=lambda effort: abs(scale.index(effort) - scale.index(wanted)))
+
+
+def template_variables(
+    choice: ReasoningChoice, controls: ReasoningControls, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The variables that a choice implies. Those that the request sets itself win."""
+    switches = [given.get("enable_thinking"), given.get("thinking"), choice.switch]
+    is_on = next((each for each in switches if isinstance(each, bool)), None)
+    if is_on is None:
+        return dict(given)
+    implied: dict[str, Any] = dict.fromkeys(controls.switches, is_on)
+    effort: Effort | None = "none"
+    if is_on:
+        default: Effort | None = "medium" if controls.is_off_by_default else None
+        effort = default if choice.effort in (None, "none") else choice.effort
+    if effort and controls.efforts:
+        implied[controls.effort_variable] = controls.nearest_effort(effort)
     return {**implied, **given}
 
 
-def budget_for(effort: Effort | None, variables: Mapping[str, Any]) -> int | None:
+def budget_for(choice: ReasoningChoice, variables: Mapping[str, Any]) -> int | None:
     # A template may ignore `enable_thinking`, so a budget of 0 enforces it.
-    return 0 if variables.get("enable_thinking") is False else BUDGETS.get(effort)
+    if variables.get("enable_thinking") is False:
+        return 0
+    if choice.budget is None:
+        return BUDGETS.get(choice.effort)
+    return choice.budget if choice.budget >= 0 else None
+
+
+def without_earlier_reasoning(messages: list[Message]) -> list[Message]:
+    """Only the reasoning since the user last spoke is kept."""
+    asked = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=0)
+    earlier = [
+        {key: value for key, value in each.items() if key != "reasoning_content"} for each in messages[:asked]
+    ]
+    return earlier + messages[asked:]
 
 
 def block_after_prompt(prompt: list[int], model: Model, markers: ReplyMarkers, may_reason: bool) -> Block:

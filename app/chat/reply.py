@@ -41,17 +41,20 @@ Part = Reasoning | Content | AudioFrame | Call | MoreArguments
 
 
 class ReplyParser:
-    def __init__(self, tools: ToolPlan, is_constrained: bool) -> None:
+    def __init__(self, tools: ToolPlan, is_constrained: bool, hides_reasoning: bool) -> None:
         self.finish_reason: FinishReason | None = None
         self._call_parser = CallParser(tools.syntax, tools.toolbox.tools) if tools.toolbox.tools else None
         self.has_tools = self._call_parser is not None
         self._allows_text = not tools.toolbox.required
         self._is_constrained = is_constrained
+        self._hides_reasoning = hides_reasoning
         self._calls = 0
         self._held_logprobs: list[Logprob] = []  # of text that the call parser holds back
 
     def parse(self, output: Output) -> list[Part]:
-        parts: list[Part] = [Reasoning(output.reasoning)] if output.reasoning else []
+        parts: list[Part] = (
+            [Reasoning(output.reasoning)] if output.reasoning and not self._hides_reasoning else []
+        )
         if self._call_parser:
             parts += self._text_and_calls(self._call_parser, output)
         elif output.text:

@@ -20,7 +20,7 @@ TOO_DEEP = f"The body is nested more than {limits.NESTING} levels deep. Flatten 
 
 def decode(body: bytes, kind: type[T]) -> T:
     # This is checked first, because parsing holds the GIL, and so pauses every stream while it runs.
-    if len(body) > limits.VALUES and sum(map(body.count, b",[{")) > limits.VALUES:
+    if has_too_many_values(body):
         raise ApiError(
             f"The body holds more than {limits.VALUES:,} values. Send less.",
             status=413,
@@ -36,6 +36,20 @@ def decode(body: bytes, kind: type[T]) -> T:
         return msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
         raise name_field(str(error)) from None
+
+
+def has_too_many_values(body: bytes) -> bool:
+    if separators_in(body) <= limits.VALUES:
+        return False
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    # A value has at most four quotes: two for its key, and two of its own.
+    pieces = unescaped.split(b'"', maxsplit=4 * limits.VALUES)
+    outside_strings = b"".join(pieces[::2])
+    return len(pieces) > 4 * limits.VALUES or separators_in(outside_strings) > limits.VALUES
+
+
+def separators_in(text: bytes) -> int:
+    return sum(map(text.count, b",[{"))
 
 
 def parse(body: bytes) -> Any:

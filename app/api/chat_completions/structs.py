@@ -7,6 +7,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from app import limits
 from app.api.chat_completions.tool_structs import (
     ChatTool,
+    CustomToolCall,
     EarlierCall,
     EarlierFunction,
     ToolCall,
@@ -20,7 +21,6 @@ from app.api.openai.logprobs import TokenLogprob
 from app.api.openai.sampling import GenerationRequest
 from app.api.openai.structs import StreamOptions
 from app.api.openai.usage import Timings, Usage
-from app.chat.reasoning import Effort
 from app.chat.reply import FinishReason
 from app.limits import TopLogprobs
 
@@ -35,6 +35,9 @@ class ChatMessage(Struct):
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: Any = None
+    thinking: Any = None  # Ollama's name for the reasoning
+    images: list[Any] | None = None
+    audio: Any = None
 
 
 class Prediction(Struct):
@@ -50,15 +53,14 @@ class ChatRequest(GenerationRequest, kw_only=True):
     top_logprobs: TopLogprobs | None = None
     prediction: Prediction | None = None
     continue_final_message: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
     tools: Annotated[list[ChatTool], Meta(max_length=limits.TOOLS)] | None = None
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     response_format: ResponseFormat | None = None
-    reasoning_effort: Effort | None = None
 
     # Known so that they can be refused, since ignoring them would change the reply.
     functions: list[Any] | None = None
+    function_call: Any = None
     modalities: list[str] | None = None
     audio: Any = None
     web_search_options: Any = None
@@ -75,7 +77,7 @@ class ReplyMessage(Struct, tag_field="role", tag="assistant"):
     content: str | None
     refusal: None = None
     reasoning_content: str | UnsetType = UNSET
-    tool_calls: list[ToolCall] | UnsetType = UNSET
+    tool_calls: list[ToolCall | CustomToolCall] | UnsetType = UNSET
     parts: list[TextPart | CodesPart] | UnsetType = UNSET
 
 

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
+from app.api.openai.custom_tools import InputGrammar
 from app.api.openai.structs import ToolName
 
 
@@ -14,29 +15,53 @@ class FunctionDefinition(Struct):
     strict: bool | None = None
 
 
+class CustomFormat(Struct):
+    type: Literal["text", "grammar"]
+    grammar: InputGrammar | None = None
+
+
+class CustomDefinition(Struct):
+    name: ToolName
+    description: str | None = None
+    format: CustomFormat | None = None
+
+
 class ChatTool(Struct):
-    type: Literal["function"] = "function"
+    type: Literal["function", "custom"] = "function"
     function: FunctionDefinition | None = None
+    custom: CustomDefinition | None = None
 
 
 class FunctionName(Struct):
     name: ToolName
 
 
-class NamedTool(Struct, tag="function"):
+class NamedFunction(Struct, tag="function"):
     function: FunctionName
+
+    @property
+    def name(self) -> str:
+        return self.function.name
+
+
+class NamedCustom(Struct, tag="custom"):
+    custom: FunctionName
+
+    @property
+    def name(self) -> str:
+        return self.custom.name
 
 
 class AllowedTools(Struct):
     mode: Literal["auto", "required"]
-    tools: list[NamedTool]
+    tools: list[NamedFunction | NamedCustom]
 
 
 class SomeTools(Struct, tag="allowed_tools"):
     allowed_tools: AllowedTools
 
 
-ToolChoice = Literal["none", "auto", "required"] | NamedTool | SomeTools
+ToolChoice = Literal["none", "auto", "required"] | NamedFunction | NamedCustom | SomeTools
 
 
 class EarlierFunction(Struct):
@@ -44,8 +69,14 @@ class EarlierFunction(Struct):
     arguments: str | dict[str, Any] | None = None
 
 
+class Custom(Struct):
+    name: str
+    input: str
+
+
 class EarlierCall(Struct):
-    function: EarlierFunction
+    function: EarlierFunction | None = None
+    custom: Custom | None = None
     id: str | None = None
 
 
@@ -59,6 +90,16 @@ class ToolCall(Struct, tag="function"):
     function: Function
 
 
+class CustomToolCall(Struct, tag="custom"):
+    id: str
+    custom: Custom
+
+
+class CustomDelta(Struct):
+    name: str | UnsetType = UNSET
+    input: str = ""
+
+
 class FunctionDelta(Struct):
     name: str | UnsetType = UNSET
     arguments: str = ""
@@ -67,5 +108,6 @@ class FunctionDelta(Struct):
 class ToolCallDelta(Struct, kw_only=True):
     index: int
     id: str | UnsetType = UNSET
-    type: Literal["function"] | UnsetType = UNSET
-    function: FunctionDelta
+    type: Literal["function", "custom"] | UnsetType = UNSET
+    function: FunctionDelta | UnsetType = UNSET
+    custom: CustomDelta | UnsetType = UNSET

@@ -1,14 +1,17 @@
 """Translates a chat completion request into the terms of `app.chat`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
 from app.api.chat_completions.structs import ChatMessage, ChatRequest
-from app.api.chat_completions.tool_structs import EarlierCall, NamedTool, SomeTools
+from app.api.chat_completions.tool_structs import ChatTool, EarlierCall, NamedCustom, NamedFunction, SomeTools
+from app.api.openai import custom_tools
 from app.api.openai.answer_format import schema_of
-from app.api.openai.content import ROLES, text_of
+from app.api.openai.content import ROLES, DroppedImages, newest_user, notes_for, text_of, unreadable
 from app.api.openai.guided import constraint_of
+from app.api.openai.reasoning import reasoning_of
 from app.api.openai.sampling import sampling_for
 from app.chat.messages import Message, tool_call
 from app.chat.processor import ChatInput
@@ -17,18 +20,18 @@ from app.errors import ApiError, refuse_unsupported, required, unsupported
 from app.serving.served_model import ServedModel
 
 
-def chat_input(body: ChatRequest, served: ServedModel) -> ChatInput:
+def chat_input(body: ChatRequest, served: ServedModel, dropped: DroppedImages) -> ChatInput:
     check_supported(body)
     if body.max_completion_tokens and body.max_completion_tokens > 0:
         body = replace(body, max_tokens=body.max_completion_tokens)
     constraint = constraint_of(body, schema_of(body.response_format), "response_format")
     return ChatInput(
         sampling=sampling_for(body, served),
-        messages=messages_of(body.messages),
+        messages=messages_of(body.messages, dropped),
         toolbox=toolbox_of(body),
         schema=constraint.schema,
         grammar=constraint.grammar,
-        effort=body.reasoning_effort,
+        reasoning=reasoning_of(body),
         template_variables=body.chat_template_kwargs or {},
         continues=bool(body.continue_final_message),
         choices=body.n or 1,
@@ -42,6 +45,8 @@ def chat_input(body: ChatRequest, served: ServedModel) -> ChatInput:
 def check_supported(body: ChatRequest) -> None:
     if body.functions:
         raise unsupported("functions", "'functions' has been replaced. Send them as 'tools'.")
+    if body.function_call and body.tools:
+        raise unsupported("function_call", "'function_call' has been replaced. Send it as 'tool_choice'.")
     refuse_unsupported(
         {
             "modalities": set(body.modalities or ()) - {"text"},
@@ -55,18 +60,23 @@ def check_supported(body: ChatRequest) -> None:
         raise ApiError("'top_logprobs' needs 'logprobs' to be true.", param="top_logprobs")
 
 
-def messages_of(messages: Sequence[ChatMessage]) -> list[Message]:
-    return [message_of(message, f"messages[{index}]") for index, message in enumerate(messages)]
+def messages_of(messages: Sequence[ChatMessage], dropped: DroppedImages) -> list[Message]:
+    newest = newest_user([message.role for message in messages])
+    return [
+        message_of(message, f"messages[{index}]", None if index == newest else dropped)
+        for index, message in enumerate(messages)
+    ]
 
 
-def message_of(given: ChatMessage, param: str) -> Message:
+def message_of(given: ChatMessage, param: str, dropped: DroppedImages | None) -> Message:
     role = ROLES.get(given.role, given.role)
-    if given.content is None and role not in ("assistant", "tool"):
+    if given.audio:
+        raise unreadable("This model reads only text, not audio. Remove 'audio'.", f"{param}.audio")
+    notes = notes_for(given.images, dropped, param)
+    if given.content is None and not notes and role not in ("assistant", "tool"):
         raise required(f"{param}.content")
-    message: Message = {
-        "role": role,
-        "content": text_of(given.content or given.refusal or "", f"{param}.content"),
-    }
+    text = text_of(given.content or given.refusal or "", f"{param}.content", dropped)
+    message: Message = {"role": role, "content": "\n".join(filter(None, [text, *notes]))}
     if given.name:
         message["name"] = given.name
     if role == "tool":
@@ -74,7 +84,7 @@ def message_of(given: ChatMessage, param: str) -> Message:
     if role != "assistant":
         return message
 
-    reasoning = given.reasoning_content or given.reasoning
+    reasoning = given.reasoning_content or given.reasoning or given.thinking
     if reasoning and isinstance(reasoning, str):
         message["reasoning_content"] = reasoning
     calls = given.tool_calls
@@ -82,24 +92,40 @@ def message_of(given: ChatMessage, param: str) -> Message:
         calls = [EarlierCall(given.function_call)]
     if calls:
         message["tool_calls"] = [
-            tool_call(call.id, call.function.name, call.function.arguments) for call in calls
+            call_of(call, f"{param}.tool_calls[{index}]") for index, call in enumerate(calls)
         ]
         message["content"] = message["content"].strip()
     return message
 
 
+def call_of(call: EarlierCall, param: str) -> dict[str, Any]:
+    if call.custom:
+        return tool_call(call.id, call.custom.name, {custom_tools.PARAMETER: call.custom.input})
+    if not call.function:
+        raise required(f"{param}.function")
+    return tool_call(call.id, call.function.name, call.function.arguments)
+
+
+def tool_of(tool: ChatTool, param: str) -> Tool:
+    if tool.type == "function" and (function := tool.function):
+        return Tool(function.name, function.description, function.parameters, bool(function.strict))
+    if tool.type == "custom" and (custom := tool.custom):
+        grammar = custom.format.grammar if custom.format else None
+        if custom.format and custom.format.type == "grammar" and not grammar:
+            raise required(f"{param}.custom.format.grammar")
+        return custom_tools.as_function(
+            custom.name, custom.description, grammar, f"{param}.custom.format.grammar"
+        )
+    raise required(f"{param}.{tool.type}")
+
+
 def toolbox_of(body: ChatRequest) -> Toolbox:
-    tools = []
-    for index, tool in enumerate(body.tools or ()):
-        function = tool.function
-        if not function:
-            raise required(f"tools[{index}].function")
-        tools.append(Tool(function.name, function.description, function.parameters, bool(function.strict)))
+    tools = [tool_of(tool, f"tools[{index}]") for index, tool in enumerate(body.tools or ())]
     parallel = body.parallel_tool_calls is not False
     match body.tool_choice:
-        case NamedTool(named):
+        case NamedFunction() | NamedCustom() as named:
             return choose_tools(tools, "required", [named.name], parallel=False)
         case SomeTools(allowed):
-            return choose_tools(tools, allowed.mode, [each.function.name for each in allowed.tools], parallel)
+            return choose_tools(tools, allowed.mode, [each.name for each in allowed.tools], parallel)
         case mode:
             return choose_tools(tools, mode or "auto", None, parallel)

@@ -14,8 +14,17 @@ from app.api.chat_completions.structs import (
     Logprobs,
     ReplyMessage,
 )
-from app.api.chat_completions.tool_structs import Function, FunctionDelta, ToolCall, ToolCallDelta
+from app.api.chat_completions.tool_structs import (
+    Custom,
+    CustomDelta,
+    CustomToolCall,
+    Function,
+    FunctionDelta,
+    ToolCall,
+    ToolCallDelta,
+)
 from app.api.openai.audio import by_codebook, interleaved
+from app.api.openai.custom_tools import InputDecoder
 from app.api.openai.errors import ErrorResponse, error_body
 from app.api.openai.logprobs import token_logprobs
 from app.api.openai.usage import timings_of, usage_of
@@ -39,6 +48,10 @@ class ChatWriter(Writer):
         # The reply and each of its chunks start with these: id, created and model.
         self._head = (f"chatcmpl-{uuid.uuid4().hex}", int(time.time()), lease.name)
         self._begun_choices: set[int] = set()
+        self._custom_names = {
+            tool.custom.name for tool in body.tools or () if tool.type == "custom" and tool.custom
+        }
+        self._custom_inputs: dict[int, InputDecoder] = {}  # of the choices whose latest call is a custom one
         # An unstreamed reply gathers these for each choice.
         self._parts: list[list[Part]] = [[] for _ in parsers]
         self._gathered_logprobs = [self._logprobs(()) for _ in parsers]
@@ -59,7 +72,7 @@ class ChatWriter(Writer):
             yield ChatChunk(*self._head, [ChunkChoice(index, Delta(role="assistant", content=""))])
         for part in parser.parse(output):
             logprobs = self._logprobs(part.logprobs) if isinstance(part, Content) else None
-            yield ChatChunk(*self._head, [ChunkChoice(index, delta_of(part), logprobs)])
+            yield ChatChunk(*self._head, [ChunkChoice(index, self._delta(index, part), logprobs)])
         if parser.finish_reason:
             chunk = ChatChunk(*self._head, [ChunkChoice(index, Delta(), None, parser.finish_reason)])
             if all(each.finish_reason for each in self._parsers):
@@ -88,11 +101,33 @@ class ChatWriter(Writer):
 
     def _choice(self, index: int, parts: list[Part]) -> Choice:
         message = message_of(parts)
+        if message.tool_calls:
+            message.tool_calls = list(map(self._as_declared, message.tool_calls))
         if self._model.codes:
             message.parts = interleaved(parts)
         return Choice(
             index, message, self._gathered_logprobs[index], self._parsers[index].finish_reason or "stop"
         )
+
+    def _delta(self, choice: int, part: Part) -> Delta:
+        match part:
+            case Call(number, call_id, name) if name in self._custom_names:
+                self._custom_inputs[choice] = InputDecoder()
+                first = ToolCallDelta(index=number, id=call_id, type="custom", custom=CustomDelta(name))
+                return Delta(tool_calls=[first])
+            case Call():
+                self._custom_inputs.pop(choice, None)
+            case MoreArguments(number, text) if choice in self._custom_inputs:
+                more = CustomDelta(input=self._custom_inputs[choice].push(text))
+                return Delta(tool_calls=[ToolCallDelta(index=number, custom=more)])
+        return delta_of(part)
+
+    def _as_declared(self, call: ToolCall | CustomToolCall) -> ToolCall | CustomToolCall:
+        """The model calls a custom tool as a function."""
+        if isinstance(call, ToolCall) and call.function.name in self._custom_names:
+            text = InputDecoder().push(call.function.arguments)
+            return CustomToolCall(call.id, Custom(call.function.name, text))
+        return call
 
     def _logprobs(self, logprobs: Sequence[Logprob]) -> Logprobs | None:
         return Logprobs(token_logprobs(logprobs, self._model.tokenizer)) if self._body.logprobs else None
@@ -124,6 +159,6 @@ def message_of(parts: list[Part]) -> ReplyMessage:
         elif isinstance(part, MoreArguments):
             calls[part.number].function.arguments += part.text
     if calls:
-        message.tool_calls = calls
+        message.tool_calls = [*calls]
         message.content = message.content or None
     return message

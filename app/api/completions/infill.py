@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from app import limits
 from app.errors import unsupported
 from engine import Model, PromptTooLong, Tokenizer
 
@@ -102,6 +103,8 @@ class Infill:
                 return Side(tokens, len(tokens))
             if len(tokens) > self._context:
                 return Side(tokens, len(tokens) * len(text) // len(near))
+            if size >= limits.most_characters(self._context):
+                raise PromptTooLong(len(text) // limits.CHARACTERS_PER_TOKEN, self._context)
             size *= 2
 
     def _encode(self, text: str, is_prefix: bool) -> list[int]:

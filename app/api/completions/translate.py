@@ -9,6 +9,7 @@ from app.api.completions.infill import Infill
 from app.api.completions.structs import CompletionRequest
 from app.api.openai.answer_format import schema_of
 from app.api.openai.guided import constraint_of
+from app.api.openai.reasoning import budgets_in
 from app.api.openai.sampling import sampling_for
 from app.chat.prompt.truncation import reply_room
 from app.errors import ApiError, unsupported
@@ -55,7 +56,9 @@ def prepare(body: CompletionRequest, served: ServedModel, allowance: Allowance) 
         tokens.append(kept)
         dropped_tokens += dropped
     grammar = served.chat.answer_grammar(constraint.schema, constraint.grammar)
-    end_tokens = infill.end_tokens if infill else frozenset()
+    end_tokens = sampling.end_tokens
+    if infill and not sampling.ignore_eos:
+        end_tokens |= infill.end_tokens
     # A context shift would drop the markers around a gap.
     may_shift = truncates and not infill
     request = Request(
@@ -89,6 +92,9 @@ def check_supported(body: CompletionRequest, prompts: int) -> None:
     choices = body.n or 1
     if body.suffix and body.echo:
         raise unsupported("suffix", "A prompt with a 'suffix' cannot be echoed. Leave 'echo' out.")
+    for field, tokens in budgets_in(body).items():
+        if tokens >= 0:
+            raise unsupported(field, f"A completion has no reasoning to limit. Leave '{field}' out, or chat.")
     if (body.best_of or 1) > choices:
         raise unsupported("best_of", "This server does not rank choices. Leave 'best_of' out, and raise 'n'.")
     if prompts * choices > limits.BATCH_CHOICES:

@@ -3,7 +3,8 @@
 from typing import NamedTuple, TypeVar
 
 from app.api.messages.structs import DocumentSource, InputBlock
-from app.errors import ApiError, required
+from app.api.openai.content import DroppedImages, image_note, unreadable
+from app.errors import required
 
 T = TypeVar("T")
 
@@ -25,39 +26,35 @@ def present(value: T | None, param: str) -> T:
     return value
 
 
-def text_of(blocks: list[Placed]) -> str:
-    return lines(*(text_in(block, param) for block, param in blocks))
+def text_of(blocks: list[Placed], dropped: DroppedImages | None) -> str:
+    return lines(*(text_in(block, param, dropped) for block, param in blocks))
 
 
 def lines(*texts: str | None) -> str:
     return "\n".join(text for text in texts if text)
 
 
-def text_in(block: InputBlock, param: str) -> str:
+def text_in(block: InputBlock, param: str, dropped: DroppedImages | None) -> str:
     match block.type:
         case "text":
             return present(block.text, f"{param}.text")
         case "document":
-            return lines(block.title, block.context, document_text(block, param))
+            return lines(block.title, block.context, document_text(block, param, dropped))
         case "search_result":
             source = block.source if isinstance(block.source, str) else None
-            return lines(block.title, source, text_of(blocks_in(block.content, f"{param}.content")))
+            return lines(block.title, source, text_of(blocks_in(block.content, f"{param}.content"), dropped))
         case "tool_reference":
             return f"The tool {present(block.tool_name, f'{param}.tool_name')} is available."
         case "image":
-            raise unreadable("This model reads only text, not images. Remove the 'image' block.", param)
+            return image_note(dropped, param)
     raise unreadable(f"A block of type {block.type[:40]!r} cannot be read in this place. Remove it.", param)
 
 
-def document_text(block: InputBlock, param: str) -> str:
+def document_text(block: InputBlock, param: str, dropped: DroppedImages | None) -> str:
     match present(block.source, f"{param}.source"):
         case DocumentSource(type="text", data=data):
             return present(data, f"{param}.source.data")
         case DocumentSource(type="content", content=content):
             place = f"{param}.source.content"
-            return text_of(blocks_in(present(content, place), place))
+            return text_of(blocks_in(present(content, place), place), dropped)
     raise unreadable("This model reads only text, not PDFs or files. Send the document as plain text.", param)
-
-
-def unreadable(message: str, param: str) -> ApiError:
-    return ApiError(message, param=param, code="unsupported_content")

@@ -10,6 +10,8 @@ from app.api.messages.structs import MessagesRequest
 from app.api.messages.tools import ignored_tools
 from app.api.messages.translate import chat_input
 from app.api.messages.writer import MessagesWriter
+from app.api.openai.content import DroppedImages
+from app.api.openai.guided import naming_guided_field
 from app.http.context import Context
 from app.http.reply import Reply
 from app.http.routing import Router
@@ -29,7 +31,10 @@ router = Router(ERRORS)
 async def create_message(context: Context) -> ASGIApp:
     """Reply to a conversation, in Anthropic's protocol."""
     body, lease = await context.admit(MessagesRequest)
-    prepared = await context.prepare(lambda: lease.served.chat.prepare(chat_input(body, lease.served)))
+    served, dropped = lease.served, DroppedImages()
+    with naming_guided_field(body):
+        prepared = await context.prepare(lambda: served.chat.prepare(chat_input(body, served, dropped)))
+    context.report_dropped_images(dropped.count)
     generation = context.generate(lease, prepared.request, prepared.dropped_tokens)
     context.report_ignored_tools(ignored_tools(body))
     writer = MessagesWriter(body, prepared, lease, generation.stats)
@@ -41,11 +46,13 @@ async def count_message_tokens(context: Context) -> MessagesTokenCount:
     """Count the tokens of the prompt that a request for a message would make."""
     body = await context.body(MessagesRequest)
     lease = await context.lease(body.model, "generate")
-    tokens = await context.prepare(count_tokens, body, lease.served)
+    dropped = DroppedImages()
+    tokens = await context.prepare(count_tokens, body, lease.served, dropped)
+    context.report_dropped_images(dropped.count)
     context.report_ignored_tools(ignored_tools(body))
     return MessagesTokenCount(tokens)
 
 
-def count_tokens(body: MessagesRequest, served: ServedModel) -> int:
+def count_tokens(body: MessagesRequest, served: ServedModel, dropped: DroppedImages) -> int:
     # Clients count to learn whether a conversation still fits, so it is never truncated.
-    return len(served.chat.prompt_tokens(replace(chat_input(body, served), truncates=False)))
+    return len(served.chat.prompt_tokens(replace(chat_input(body, served, dropped), truncates=False)))

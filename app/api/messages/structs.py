@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from app import limits
+from app.api.openai.reasoning import ReasoningRequest, ThinkingConfig
 from app.api.openai.structs import ToolName
 from app.chat.reasoning import Effort
 from app.limits import Share, Stop, Temperature
@@ -32,6 +33,7 @@ class InputBlock(Struct):
     tool_use_id: str | None = None
     content: "str | list[InputBlock] | None" = None
     is_error: bool | None = None
+    status: str | None = None
     tool_name: str | None = None
     # document and search_result
     source: str | DocumentSource | None = None
@@ -47,11 +49,13 @@ class OutputFormat(Struct):
 class OutputConfig(Struct):
     effort: Effort | None = None
     format: OutputFormat | None = None
+    task_budget: Any = None  # known so that it can be refused
 
 
 class InputTurn(Struct):
     role: Literal["user", "assistant", "system"]
     content: str | list[InputBlock] | None = None
+    images: list[Any] | None = None
     # Only a system message has these.
     clear_at: Literal["next_user_message", "never"] | None = None
     output_config: OutputConfig | None = None
@@ -75,17 +79,11 @@ class MessagesToolChoice(Struct):
     disable_parallel_tool_use: bool | None = None
 
 
-class ThinkingConfig(Struct):
-    type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: Annotated[int, Meta(ge=0)] | None = None
-    display: str | None = None
-
-
 class McpServer(Struct):
     name: str
 
 
-class MessagesRequest(Struct, kw_only=True):
+class MessagesRequest(ReasoningRequest, kw_only=True):
     model: str | None = None
     messages: Annotated[list[InputTurn], Meta(min_length=1, max_length=limits.MESSAGES)]
     system: str | list[InputBlock] | None = None
@@ -105,9 +103,9 @@ class MessagesRequest(Struct, kw_only=True):
     # Anthropic's API lacks these. They mean what they do in chat completions.
     seed: int | None = None
     cache_salt: Annotated[str, Meta(max_length=1024)] | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
 
     # Known so that they can be refused, since ignoring them would change the reply.
     container: Any = None
     compaction: Any = None
     thread: Any = None
+    resumption: Any = None

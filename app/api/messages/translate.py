@@ -6,29 +6,38 @@ from app.api.messages.content import present
 from app.api.messages.structs import MessagesRequest
 from app.api.messages.tools import toolbox_of
 from app.api.messages.turns import messages_of
+from app.api.openai.content import DroppedImages
+from app.api.openai.guided import constraint_of
+from app.api.openai.reasoning import reasoning_of
 from app.api.openai.sampling import GenerationRequest, sampling_for
 from app.chat.processor import ChatInput
-from app.chat.reasoning import Effort
+from app.chat.reasoning import ReasoningChoice
 from app.chat.tools.schemas import Schema
 from app.errors import ApiError, refuse_unsupported
 from app.serving.served_model import ServedModel
 from engine import Sampling
 
 
-def chat_input(body: MessagesRequest, served: ServedModel) -> ChatInput:
-    refuse_unsupported({"container": body.container, "compaction": body.compaction, "thread": body.thread})
-    messages = messages_of(body)
-    effort = effort_of(body)
-    # With no effort named, a template whose default is not to think must still be told to.
-    switch = {"enable_thinking": True} if effort is None else {}
+def chat_input(body: MessagesRequest, served: ServedModel, dropped: DroppedImages) -> ChatInput:
+    refuse_unsupported(
+        {
+            "container": body.container,
+            "compaction": body.compaction,
+            "thread": body.thread,
+            "resumption": body.resumption not in (None, {"type": "disabled"}),
+            "output_config.task_budget": body.output_config and body.output_config.task_budget,
+        }
+    )
+    messages = messages_of(body, dropped)
+    constraint = constraint_of(body, schema_of(body), "output_config.format")
     return ChatInput(
         messages=messages,
         sampling=sampling_of(body, served),
         toolbox=toolbox_of(body),
-        schema=schema_of(body),
-        effort=effort,
-        reasoning_budget=budget_of(body),
-        template_variables=switch | (body.chat_template_kwargs or {}),
+        schema=constraint.schema,
+        grammar=constraint.grammar,
+        reasoning=thinking_of(body),
+        template_variables=body.chat_template_kwargs or {},
         continues=messages[-1]["role"] == "assistant",
         cache_salt=body.cache_salt or "",
         truncates=served.truncates,
@@ -49,21 +58,16 @@ def sampling_of(body: MessagesRequest, served: ServedModel) -> Sampling:
     return replace(sampling, max_tokens=0) if body.max_tokens == 0 else sampling
 
 
-def effort_of(body: MessagesRequest) -> Effort | None:
+def thinking_of(body: MessagesRequest) -> ReasoningChoice:
     """Thinking is off unless it is asked for, because clients then take the first block to be text."""
+    if body.thinking and body.thinking.type == "enabled":
+        present(body.thinking.budget_tokens, "thinking.budget_tokens")
+    choice = reasoning_of(body)
     # A system message may change the effort in mid-conversation.
     configs = [body.output_config, *(turn.output_config for turn in body.messages)]
-    efforts = [config.effort for config in configs if config and config.effort]
-    effort = efforts[-1] if efforts else None
-    if body.thinking is None:
-        return effort or "none"
-    return "none" if body.thinking.type == "disabled" or budget_of(body) == 0 else effort
-
-
-def budget_of(body: MessagesRequest) -> int | None:
-    if body.thinking and body.thinking.type == "enabled":
-        return present(body.thinking.budget_tokens, "thinking.budget_tokens")
-    return None
+    if efforts := [config.effort for config in configs if config and config.effort]:
+        choice = replace(choice, effort=efforts[-1])
+    return replace(choice, enabled=bool(choice.budget)) if choice.switch is None else choice
 
 
 def schema_of(body: MessagesRequest) -> Schema | None:

@@ -1,4 +1,4 @@
-"""Guided decoding, in vLLM's and llama-server's spellings. Each becomes a JSON schema or a Lark grammar."""
+"""Guided decoding, in other servers' spellings. Each becomes a JSON schema or a Lark grammar."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -40,11 +40,18 @@ class GuidedRequest(Struct, kw_only=True):
     # llama-server's
     grammar: str | None = None
     json_schema: str | dict[str, Any] | None = None
+    # SGLang's
+    regex: str | None = None
+    ebnf: str | None = None
+    # Ollama's: "json", or a schema
+    format: str | dict[str, Any] | None = None
 
     # Known so that they can be refused, since ignoring them would change the reply.
     structural_tag: Any = None
     guided_whitespace_pattern: str | None = None
     grammar_lazy: bool | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
 
 
 class Constraint(NamedTuple):
@@ -109,6 +116,9 @@ def guides_in(body: GuidedRequest) -> list[Guide]:
         # llama-server's clients send an empty grammar to mean none.
         Guide("grammar", body.grammar or None, from_grammar),
         Guide("json_schema", body.json_schema, from_schema),
+        Guide("regex", body.regex, from_regex),
+        Guide("ebnf", body.ebnf, from_grammar),
+        Guide("format", {"type": "object"} if body.format == "json" else body.format or None, from_schema),
     ]
     return [guide for guide in guides if guide.value is not None]
 
@@ -123,6 +133,8 @@ def check_supported(body: GuidedRequest) -> None:
             "structural_tag": body.structural_tag is not None,
             "guided_whitespace_pattern": body.guided_whitespace_pattern is not None,
             "grammar_lazy": body.grammar_lazy,
+            "allowed_token_ids": body.allowed_token_ids,
+            "bad_words": body.bad_words,
         }
     )
     # Unknown keys are ignored, so a misspelt one would leave the reply unconstrained.

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from app.api.openai.content import DroppedImages
 from app.api.responses.item_structs import InputItem, Item
 from app.api.responses.items import encode_items, items_of, referenced_ids
 from app.api.responses.structs import ConversationId, Response, ResponseRequest
@@ -60,7 +61,10 @@ async def resolve_items(given: list[InputItem], param: str, context: RequestCont
     """The items that a client sent, with a copy of the stored item in place of each reference."""
     item_ids = referenced_ids(given)
     stored = await context.store.items_by_id(item_ids, param) if item_ids else {}
-    return await context.prepare(items_of, given, param, stored)
+    dropped = DroppedImages()
+    items = await context.prepare(items_of, given, param, stored, dropped)
+    context.report_dropped_images(dropped.count)
+    return items
 
 
 def first_output_id(stored_response: bytes) -> str:

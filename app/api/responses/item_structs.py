@@ -35,6 +35,7 @@ class InputItem(Struct):
     execution: Execution | None = None
     action: dict[str, Any] | None = None
     author: str | None = None
+    images: list[Any] | None = None
 
 
 InputItems = Annotated[list[InputItem], Meta(max_length=limits.MESSAGES)]

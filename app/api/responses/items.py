@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import msgspec
 from msgspec import UNSET
 
-from app.api.openai.content import text_of, texts_of
+from app.api.openai.content import DroppedImages, newest_user, notes_for, text_of, texts_of
 from app.api.responses.item_structs import (
     AdditionalTools,
     CustomCall,
@@ -44,9 +44,15 @@ def referenced_ids(given: Sequence[InputItem]) -> list[str]:
     return [each.id or "" for each in given if type_of(each) == "item_reference"]
 
 
-def items_of(given: Sequence[InputItem], param: str, stored: Mapping[str, bytes]) -> list[Item]:
+def items_of(
+    given: Sequence[InputItem], param: str, stored: Mapping[str, bytes], dropped: DroppedImages
+) -> list[Item]:
     """Each item gets a new id, whatever the client called it. `stored` has those that are referred to."""
-    return [item_of(each, f"{param}[{index}]", stored) for index, each in enumerate(given)]
+    newest = newest_user([each.role for each in given])
+    return [
+        item_of(each, f"{param}[{index}]", stored, None if index == newest else dropped)
+        for index, each in enumerate(given)
+    ]
 
 
 def type_of(given: InputItem) -> str:
@@ -55,7 +61,7 @@ def type_of(given: InputItem) -> str:
     return "item_reference" if given.id and not given.role else "message"
 
 
-def item_of(given: InputItem, param: str, stored: Mapping[str, bytes]) -> Item:
+def item_of(given: InputItem, param: str, stored: Mapping[str, bytes], dropped: DroppedImages | None) -> Item:
     match type_of(given):
         case "message":
             if not given.role:
@@ -63,17 +69,18 @@ def item_of(given: InputItem, param: str, stored: Mapping[str, bytes]) -> Item:
             if given.content is None:
                 raise required(f"{param}.content")
             part_type = OutputText if given.role == "assistant" else InputText
-            texts = texts_of(given.content, f"{param}.content")
+            texts = texts_of(given.content, f"{param}.content", dropped)
+            texts += notes_for(given.images, dropped, param)
             return MessageItem(new_id("msg"), given.role, [part_type(text) for text in texts])
         case "agent_message":
             # Templates have no role for another agent, so it speaks as the user, under its name.
-            texts = texts_of(given.content or [], f"{param}.content")
+            texts = texts_of(given.content or [], f"{param}.content", dropped)
             heading = f"Message from {given.author or 'another agent'}:"
             return MessageItem(new_id("msg"), "user", [InputText(text) for text in (heading, *texts)])
         case "function_call" | "custom_tool_call":
             return call_of(given, param)
         case "function_call_output" | "custom_tool_call_output":
-            return output_of(given, param)
+            return output_of(given, param, dropped)
         case "additional_tools":
             return AdditionalTools(new_id("at"), given.role or "developer", tools_in(given, param))
         case "web_search_call":
@@ -112,10 +119,10 @@ def call_of(given: InputItem, param: str) -> FunctionCall | CustomCall:
     return FunctionCall(new_id("fc"), given.call_id, given.name, given.arguments or "", namespace=namespace)
 
 
-def output_of(given: InputItem, param: str) -> FunctionOutput:
+def output_of(given: InputItem, param: str, dropped: DroppedImages | None) -> FunctionOutput:
     if not given.call_id:
         raise required(f"{param}.call_id")
-    output = text_of(given.output or "", f"{param}.output")
+    output = text_of(given.output or "", f"{param}.output", dropped)
     if given.type == "custom_tool_call_output":
         return CustomOutput(new_id("ctco"), given.call_id, output)
     return FunctionOutput(new_id("fco"), given.call_id, output)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from app.api.openai import custom_tools
 from app.api.openai.content import ROLES
-from app.api.responses import custom_tools
 from app.api.responses.item_structs import (
     CustomCall,
     FunctionCall,

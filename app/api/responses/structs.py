@@ -31,8 +31,12 @@ class TextOptions(Struct, omit_defaults=True):
     verbosity: Literal["low", "medium", "high"] | None = None
 
 
-class ReasoningOptions(Struct):
+class AppliedReasoning(Struct):
     effort: Effort | None = None
+
+
+class PromptCacheOptions(Struct):
+    prewarm: bool | None = None
 
 
 class ConversationId(Struct):
@@ -51,17 +55,16 @@ class ResponseRequest(GenerationRequest, kw_only=True):
     tool_choice: ResponseToolChoice | None = None
     parallel_tool_calls: bool | None = None
     text: TextOptions | None = None
-    reasoning: ReasoningOptions | None = None
     truncation: Truncation | None = None
     include: list[str] | None = None
     top_logprobs: TopLogprobs | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
 
     # Known so that they can be refused, since ignoring them would change the reply.
     background: bool | None = None
     prompt: Any = None
     context_management: Any = None
     moderation: Any = None
+    prompt_cache_options: PromptCacheOptions | None = None
 
 
 class InputTokensDetails(Struct):
@@ -114,7 +117,7 @@ class Response(Struct, kw_only=True, tag_field="object", tag="response"):
     tool_choice: ResponseToolChoice
     parallel_tool_calls: bool
     text: TextOptions
-    reasoning: ReasoningOptions
+    reasoning: AppliedReasoning
     truncation: Truncation
 
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from app import limits
+from app.api.openai.custom_tools import InputGrammar
 from app.api.openai.structs import ToolName
 
 
@@ -12,9 +13,8 @@ class TextInput(Struct, tag="text"):
     pass
 
 
-class GrammarInput(Struct, tag="grammar"):
-    syntax: Literal["lark", "regex"]
-    definition: str
+class GrammarInput(InputGrammar, tag="grammar"):
+    pass
 
 
 class PlainTool(Struct):
@@ -26,6 +26,7 @@ class PlainTool(Struct):
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
     format: TextInput | GrammarInput | UnsetType | None = UNSET  # of a custom tool's input
+    allowed_callers: list[str] | UnsetType | None = UNSET
 
 
 class ResponseTool(PlainTool):

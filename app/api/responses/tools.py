@@ -6,10 +6,16 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from app import limits
-from app.api.responses import custom_tools
+from app.api.openai import custom_tools
 from app.api.responses.item_structs import AdditionalTools, Item, ToolSearchOutput
 from app.api.responses.tool_names import FlatNames, QualifiedName
-from app.api.responses.tool_structs import ChosenTool, PlainTool, ResponseTool, ResponseToolChoice
+from app.api.responses.tool_structs import (
+    ChosenTool,
+    GrammarInput,
+    PlainTool,
+    ResponseTool,
+    ResponseToolChoice,
+)
 from app.chat.tools.toolbox import Tool, Toolbox, choose_tools
 from app.errors import ApiError, required, unsupported
 
@@ -27,7 +33,9 @@ class Offer(NamedTuple):
 class OfferedTools:
     def __init__(self, listed: Sequence[ResponseTool], items: Sequence[Item], param: str = "tools") -> None:
         """Items can add tools. A later definition replaces an earlier one."""
-        self.ignored: list[str] = []  # the types of the hosted tools
+        self.ignored: list[
+            str
+        ] = []  # the types of hosted tools, and the names of those that only code may call
         self._offers: dict[QualifiedName, Offer] = {}
         self._add(listed, param)
         for item in items:
@@ -68,6 +76,10 @@ class OfferedTools:
                 self.ignored.append(tool.type)
                 continue
             for offer in offers_in(tool, f"{param}[{index}]"):
+                callers = offer.tool.allowed_callers
+                if isinstance(callers, list) and "direct" not in callers:
+                    self.ignored.append(offer.name.name)
+                    continue
                 if offer.name in added:
                     message = f"Two tools are called {offer.name.name!r}. Give each a name of its own."
                     raise ApiError(message, param=param)
@@ -79,7 +91,8 @@ class OfferedTools:
     def _function(self, offer: Offer) -> Tool:
         name, tool = self.names.flat(offer.name), offer.tool
         if tool.type == "custom":
-            return custom_tools.as_function(tool, name, offer.param)
+            grammar = tool.format if isinstance(tool.format, GrammarInput) else None
+            return custom_tools.as_function(name, tool.description, grammar, f"{offer.param}.format")
         return Tool(name, tool.description, tool.parameters, bool(tool.strict))
 
     def _chosen(self, named: ChosenTool, param: str) -> list[str]:

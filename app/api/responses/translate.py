@@ -7,14 +7,15 @@ from msgspec.structs import replace
 
 from app.api.openai.answer_format import answer_schema
 from app.api.openai.guided import constraint_of
+from app.api.openai.reasoning import reasoning_of
 from app.api.openai.sampling import sampling_for
 from app.api.responses.history import ResponseHistory
 from app.api.responses.item_structs import Item
 from app.api.responses.items import decode_items
 from app.api.responses.messages import messages_of
 from app.api.responses.structs import (
+    AppliedReasoning,
     ConversationId,
-    ReasoningOptions,
     Response,
     ResponseRequest,
     TextFormat,
@@ -57,6 +58,7 @@ def check_supported(body: ResponseRequest) -> None:
             "prompt": body.prompt,
             "context_management": body.context_management,
             "moderation": body.moderation,
+            "prompt_cache_options.prewarm": body.prompt_cache_options and body.prompt_cache_options.prewarm,
             "n": (body.n or 1) > 1,
         }
     )
@@ -80,7 +82,7 @@ def chat_input(
         toolbox=tools.toolbox(body.tool_choice or "auto", parallel=body.parallel_tool_calls is not False),
         schema=constraint.schema,
         grammar=constraint.grammar,
-        effort=body.reasoning.effort if body.reasoning else None,
+        reasoning=reasoning_of(body),
         template_variables=body.chat_template_kwargs or {},
         top_logprobs=(body.top_logprobs or 0) if wants_logprobs else None,
         cache_salt=body.cache_salt or "",
@@ -119,6 +121,6 @@ def new_response(body: ResponseRequest, chat: ChatInput, model_name: str, past: 
         tool_choice=body.tool_choice or "auto",
         parallel_tool_calls=body.parallel_tool_calls is not False,
         text=replace(text, format=text.format or TextFormat("text")),
-        reasoning=body.reasoning or ReasoningOptions(),
+        reasoning=AppliedReasoning(chat.reasoning.effort),
         truncation="auto" if chat.truncates else "disabled",
     )

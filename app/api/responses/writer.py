@@ -7,10 +7,10 @@ from typing import Any
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from app.api.openai.custom_tools import InputDecoder
 from app.api.openai.errors import error_body
 from app.api.openai.logprobs import token_logprobs
 from app.api.openai.usage import timings_of
-from app.api.responses.custom_tools import InputDecoder
 from app.api.responses.history import ResponseHistory
 from app.api.responses.item_structs import (
     CustomCall,

@@ -6,8 +6,10 @@ import msgspec
 
 from app.api.chat_completions.routes import FIELDS
 from app.api.chat_completions.translate import chat_input
+from app.api.openai.content import DroppedImages
 from app.api.openai.errors import openai_errors
 from app.api.tokenize.structs import Detokenized, DetokenizeRequest, Piece, Tokenized, TokenizeRequest
+from app.chat.prompt.prompter import SLICE_CHARACTERS
 from app.errors import ApiError
 from app.http.context import Context
 from app.http.routing import Router
@@ -28,7 +30,12 @@ async def tokenize(context: Context) -> bytes:
         message = "Send one of 'prompt', 'content' and 'messages'."
         raise ApiError(message, param="prompt", code="missing_required_parameter")
     lease = await context.lease(body.model, "generate" if body.messages else None)
-    return await context.prepare(lambda: msgspec.json.encode(tokenized(body, lease, context.allowance)))
+    dropped = DroppedImages()
+    reply = await context.prepare(
+        lambda: msgspec.json.encode(tokenized(body, lease, context.allowance, dropped))
+    )
+    context.report_dropped_images(dropped.count)
+    return reply
 
 
 @router.route("POST", "/detokenize", request=DetokenizeRequest, response=Detokenized)
@@ -41,13 +48,14 @@ async def detokenize(context: Context) -> Detokenized:
     return Detokenized(prompt=text, content=text)
 
 
-def tokenized(body: TokenizeRequest, lease: Lease, allowance: Allowance) -> Tokenized:
+def tokenized(body: TokenizeRequest, lease: Lease, allowance: Allowance, dropped: DroppedImages) -> Tokenized:
     if body.messages:
-        chat = replace(chat_input(body, lease.served), opens_reply=body.add_generation_prompt is not False)
+        chat = chat_input(body, lease.served, dropped)
+        chat = replace(chat, opens_reply=body.add_generation_prompt is not False)
         tokens = lease.served.chat.prompt_tokens(chat)
     else:
         text = body.prompt or body.content or ""
-        allowance.charge(len(text.encode()) * memory.BYTES_PER_TOKENISED_BYTE, SEND_LESS)
+        allowance.charge(tokenising_bytes(text, body, lease.model, allowance), SEND_LESS)
         tokens = tokens_of(text, body, lease.model)
 
     reply = Tokenized(len(tokens), lease.model.context, list(tokens))
@@ -59,6 +67,16 @@ def tokenized(body: TokenizeRequest, lease: Lease, allowance: Allowance) -> Toke
         if body.with_pieces:
             reply.tokens = list(map(piece_of, tokens, spellings))
     return reply
+
+
+def tokenising_bytes(text: str, body: TokenizeRequest, model: Model, allowance: Allowance) -> int:
+    """The memory that a text takes depends on its tokens, so those are first counted in slices."""
+    size = len(text.encode()) * memory.BYTES_PER_TOKENISED_BYTE
+    for start in range(0, len(text), SLICE_CHARACTERS):
+        allowance.check(size, SEND_LESS)
+        tokens = tokens_of(text[start : start + SLICE_CHARACTERS], body, model)
+        size += len(tokens) * memory.BYTES_PER_TOKENISED_TOKEN
+    return size
 
 
 def tokens_of(text: str, body: TokenizeRequest, model: Model) -> list[int]:

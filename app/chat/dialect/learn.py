@@ -16,10 +16,11 @@ from app.chat.dialect.call_writers import (
     write_hermes,
 )
 from app.chat.dialect.habits import ANSWER, NAMES, PURPOSE, QUESTION, AdaptedTemplate, assistant
+from app.chat.dialect.reasoning_controls import learn_controls
 from app.chat.dialect.reply_markers import learn_closing, learn_reasoning, markers_in_vocabulary
 from app.chat.messages import Message
 from app.chat.prompt.template import Template
-from app.chat.reasoning import ReplyMarkers
+from app.chat.reasoning import ReasoningControls, ReplyMarkers
 from app.chat.tools.syntax import WIDER_SYNTAXES, CallSyntax, escaped
 
 TOOLS_VARIABLES = ("tools", "xml_tools", "available_tools")
@@ -45,6 +46,7 @@ class Dialect:
     is_known_to_reason: bool
     markers: ReplyMarkers
     closing: str  # what ends the reasoning when its budget is spent
+    controls: ReasoningControls
     lists_tools: bool
     writes_calls: bool
     calls: OwnCalls | None  # None if the model has to be taught a syntax
@@ -88,6 +90,7 @@ def learn_dialect(source: Template, added_tokens: Collection[str]) -> Dialect:
         is_known_to_reason=shown_markers is not None,
         markers=markers,
         closing=learn_closing(template, markers),
+        controls=learn_controls(template),
         lists_tools=listing is not None,
         writes_calls=calling is not None,
         calls=calls,

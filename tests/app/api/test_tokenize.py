@@ -97,3 +97,16 @@ def test_an_embedders_text_gets_its_markers(tmp_path):
 )
 def test_a_bad_request_is_refused(client, path, body, status):
     assert client.post(path, json=body).status_code == status
+
+
+def test_a_text_is_charged_by_its_tokens_as_well_as_its_bytes(client):
+    """With a token for each character, this would take over 700 MiB."""
+    refused = client.post("/tokenize", json={"prompt": "~" * 1_800_000})
+    assert (refused.status_code, refused.json()["error"]["code"]) == (413, "request_too_large")
+
+
+@pytest.mark.parametrize("unit", [",", '[{",', '\\",'])
+def test_separators_within_a_string_are_not_values(client, unit):
+    assert tokenize(client, prompt="a", user=unit * 600_000)["count"] == 1
+    for values in ([0] * 600_000, [unit] * 600_000):
+        assert client.post("/tokenize", json={"prompt": "\\", "user": values}).status_code == 413

@@ -3,10 +3,12 @@ import json
 import pytest
 from jsonschema import validate
 
+from app.api.openai.reasoning import BUDGET_FIELDS
 from tests.app.chat.tools.test_calls import HERMES, OSLO, prompt_for
 from tests.app.chat.tools.test_schemas import held_to
 from tests.support.models import engine_for
-from tests.support.serving import user
+from tests.support.puppets import script
+from tests.support.serving import CHAT, serving, user
 from tests.support.tool_models import CITY, TOOLS, scripted, tool_model
 
 pytestmark = pytest.mark.slow
@@ -110,3 +112,60 @@ def test_earlier_thinking_reaches_the_template_however_it_is_sent(tmp_path, earl
         tool_model(tmp_path, "hermes"), [*user("A"), {"role": "assistant", **earlier}, *user("B")]
     )
     assert text == "[user:A][assistant:<think>Hm</think>Yes][user:B]"
+
+
+@pytest.fixture(scope="module")
+def thinker(tmp_path_factory):
+    """Asks a model that would think at length, and returns the whole reply's JSON."""
+    engine = engine_for(tool_model(tmp_path_factory.mktemp("thinker"), "hermes"))
+    with serving(engine) as client:
+
+        def ask(route, fields):
+            script(engine, "<think>" + "~" * 100 + "</think>Yes")
+            body = {
+                "messages": user("Hi"),
+                "input": "Hi",
+                "max_tokens": 120,
+                "temperature": 0,
+                "store": False,
+            }
+            return client.post(route, json=body | fields).raise_for_status().json()
+
+        yield ask
+
+
+def thought_in(reply):
+    if "choices" in reply:
+        return reply["choices"][0]["message"].get("reasoning_content", "")
+    if "output" in reply:
+        return "".join(item["content"][0]["text"] for item in reply["output"] if item["type"] == "reasoning")
+    return "".join(block.get("thinking", "") for block in reply["content"])
+
+
+@pytest.mark.parametrize("route", [CHAT, "/v1/responses", "/v1/messages"])
+@pytest.mark.parametrize(
+    ("fields", "tokens"),
+    [
+        *(({field: 11}, 10) for field in BUDGET_FIELDS),
+        ({"reasoning": {"max_tokens": 11}}, 10),
+        ({"thinking": {"type": "enabled", "budget_tokens": 11}}, 10),
+        ({"chat_template_kwargs": {"thinking_budget": 11}}, 10),
+        ({"custom_params": {"thinking_budget": 11}}, 10),
+        ({"reasoning_budget": -1, "thinking_budget": 11, "reasoning_effort": "high"}, 10),
+        ({"reasoning_budget": -1, "reasoning_effort": "minimal"}, 100),
+        ({"reasoning": {"effort": "minimal"}}, 63),
+        ({"think": True}, 100),
+        ({"think": False}, 0),
+        ({"enable_thinking": False}, 0),
+        ({"thinking_token_budget": 0}, 0),
+        ({"reasoning": {"enabled": False}}, 0),
+        ({"thinking": {"type": "disabled"}}, 0),
+        ({"thinking": {"type": "between_tools"}}, 0),
+        ({"chat_template_kwargs": {"thinking": False}}, 0),
+        ({"reasoning": {"enabled": True, "exclude": True}}, 0),
+        ({"think": True, "include_reasoning": False}, 0),
+    ],
+    ids=str,
+)
+def test_each_spelling_of_a_budget_or_a_switch_is_honoured(thinker, route, fields, tokens):
+    assert thought_in(thinker(route, fields)) == "~" * tokens

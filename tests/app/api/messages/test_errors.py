@@ -32,7 +32,7 @@ def sdk_for(client, **options):
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
         ({"messages": [{"role": "assistant", "content": ""}]}, "holds no text"),
         ({"messages": user([IMAGE])}, "messages[0].content[0]: This model reads only text"),
-        ({"messages": user([{"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}])}, "images"),
+        ({"messages": user([{"type": "tool_result", "tool_use_id": "a", "status": "running"}])}, "status"),
         ({"messages": user([IMAGE | {"type": "document"}])}, "plain text"),
         ({"messages": user([{"type": "tool_use", "id": "a", "name": "b"}])}, "'tool_use'"),
         ({"messages": user([{"type": "tool_result"}])}, "tool_use_id"),

@@ -39,6 +39,8 @@ def test_blocks_of_text_are_read(puppet, block, shown):
         ({}, ""),
         ({"content": [text("A"), text("B")]}, "A\nB"),
         ({"content": "no file", "is_error": True}, "Error: no file"),
+        ({"content": "no file", "status": "failed"}, "Error: no file"),
+        ({"content": "a file", "status": "completed"}, "a file"),
         ({"content": [{"type": "tool_reference", "tool_name": "look"}]}, "The tool look is available."),
     ],
 )

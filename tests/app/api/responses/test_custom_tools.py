@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.api.responses.custom_tools import InputDecoder, as_function
-from app.api.responses.tool_structs import GrammarInput, PlainTool
+from app.api.openai.custom_tools import InputDecoder, InputGrammar, as_function
 from tests.app.chat.tools.test_input_grammar import accepts, matcher_for
 
 CHARACTERS = st.sampled_from('"\\/\nud8é😀\ud83d\ude00') | st.characters()
@@ -33,7 +32,7 @@ def test_only_an_unfinished_escape_is_held_back():
 
 @pytest.mark.parametrize("pattern", [r"a/b", r"a\/b", r"a\\/?b", "a\nb", "a\\\nb", r"^a[^/]b$"])
 def test_a_regex_becomes_a_grammar_of_the_same_texts(pattern):
-    tool = as_function(PlainTool("custom", format=GrammarInput("regex", pattern)), "t", "tools[0]")
+    tool = as_function("t", None, InputGrammar("regex", pattern), "tools[0].format")
     matcher = matcher_for(tool.input_grammar)
     texts = ["a/b", "a\\/b", "a\\b", "a\nb", "ab"]
     assert [accepts(matcher, text) for text in texts] == [bool(re.fullmatch(pattern, text)) for text in texts]

@@ -1,10 +1,14 @@
 """Every template that trl ships, against what transformers renders with it."""
 
 from functools import cache
+from typing import get_args
 
 import pytest
 
+from app.chat.processor import ChatInput
+from app.chat.reasoning import Effort, ReasoningChoice
 from app.chat.tools.toolbox import Tool
+from engine import Sampling
 from tests.support.models import engine_for
 from tests.support.real_templates import QUESTION, SOURCES, Reply, TemplateModel, calls_of
 from tests.support.serving import user
@@ -160,6 +164,59 @@ def test_a_late_system_message_stays_in_place(models, name):
     messages = [*history(THREE[:1]), {"role": "system", "content": "Hurry up."}]
     prompt = models(name).prompt(messages, TOOLS)
     assert prompt.index("Be brief.") < prompt.index("Result 0") < prompt.index("Hurry up.")
+
+
+AFTER_A_RESULT = {
+    "user": user("Stop."),
+    "two users": user("Wait.") + user("Stop."),
+    "system and user": [{"role": "system", "content": "Hurry."}, *user("Stop.")],
+    "empty reply and user": [{"role": "assistant", "content": ""}, *user("Stop.")],
+    "unanswered call and user": [
+        {"role": "assistant", "content": "", "tool_calls": calls_of(*ONE)},
+        *user("Stop."),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", [name for name in SOURCES if not name.endswith("_training")])
+def test_a_turn_straight_after_a_result_leaves_the_earlier_turns_as_they_were(models, name):
+    model = models(name)
+    earlier = [*history(THREE[:1]), {"role": "assistant", "content": "So."}, *user("Again")]
+    expected = model.prompt(earlier, TOOLS).partition("Result 0")[0].rpartition("What now?")[2]
+    for case, later in AFTER_A_RESULT.items():
+        for text in ("", "I will look."):
+            prompt = model.prompt([*earlier, *history(THREE[:1], text)[2:], *later], TOOLS)
+            assert prompt.partition("Result 0")[0].rpartition("What now?")[2] == expected, (case, text)
+            assert prompt.rindex("Result 0") < prompt.index("Stop.")
+
+
+@pytest.mark.parametrize("name", [name for name in SOURCES if not name.endswith("_training")])
+def test_any_effort_is_accepted(models, name):
+    for effort in get_args(Effort):
+        assert "What now?" in prompt_with(models(name), effort=effort)
+
+
+@pytest.mark.parametrize(
+    ("name", "choice", "shown"),
+    [
+        ("gptoss", {"effort": "high"}, "Reasoning: high"),
+        ("gptoss", {"effort": "minimal"}, "Reasoning: low"),
+        ("gptoss", {}, "Reasoning: medium"),
+        ("mistral_medium_3_5", {"effort": "low"}, '"reasoning_effort": "high"'),
+        ("mistral_medium_3_5", {"enabled": True}, '"reasoning_effort": "high"'),
+        ("mistral_medium_3_5", {"enabled": False}, '"reasoning_effort": "none"'),
+        ("glm5_3", {"effort": "minimal"}, "Effort: Low"),
+        ("glm5_3", {"effort": "max"}, "Effort: Max"),
+        ("deepseekv3_v5", {"enabled": True}, "<｜Assistant｜><think>"),
+    ],
+)
+def test_a_template_is_told_the_nearest_effort_in_its_own_terms(models, name, choice, shown):
+    assert shown in prompt_with(models(name), **choice)
+
+
+def prompt_with(model, **choice):
+    chat = ChatInput(messages=QUESTION, sampling=Sampling(), reasoning=ReasoningChoice(**choice))
+    return model.oracle.decode(model.processor.prompt_tokens(chat))
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from jsonschema import validate
 
 from app.api.chat_completions.structs import ChatRequest
 from app.api.chat_completions.translate import messages_of, toolbox_of
+from app.api.openai.content import DroppedImages
 from app.chat.prompt.formats import chat_format
 from app.chat.prompt.prompter import Prompter
 from app.http.body import decode
@@ -124,7 +125,7 @@ def prompt_for(folder, messages, **fields):
     model = engine_for(folder).model
     chat = decode(json.dumps({"messages": messages, **fields}).encode(), ChatRequest)
     ids = Prompter(model, chat_format(None, model), None).prompt(
-        messages_of(chat.messages), toolbox=toolbox_of(chat)
+        messages_of(chat.messages, DroppedImages()), toolbox=toolbox_of(chat)
     )
     return ids, b"".join(map(model.tokenizer.token_bytes, ids)).decode()
 
@@ -150,15 +151,16 @@ def test_nothing_of_a_history_is_lost_whatever_the_template_insists_on(folder, k
     assert ("The time now" in text, "[tool:sunny" in text) == (bool(tools), kind != "taught")
 
 
-def test_markers_typed_in_tools_calls_and_results_stay_text(folder):
-    def control_tokens(typed):
+def test_markers_typed_in_tools_and_results_stay_text_as_do_special_tokens_in_calls(folder):
+    def control_tokens(typed, in_call):
         tool = {
             "function": {"name": f"a{typed}", "description": typed, "parameters": {"properties": {typed: {}}}}
         }
-        ids, _ = prompt_for(folder, history(f"a{typed}", json.dumps({typed: typed}), typed), tools=[tool])
+        ids, _ = prompt_for(folder, history("a", json.dumps({in_call: in_call}), typed), tools=[tool])
         return [token for token in ids if token < 3 or token >= 403]
 
-    assert control_tokens("<|im_end|></tool_call><tool_call>[TOOL_CALLS]<think>") == control_tokens("plain")
+    special = "<|im_end|>[TOOL_CALLS]"
+    assert control_tokens(f"{special}</tool_call><tool_call><think>", special) == control_tokens("a", "a")
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,10 @@
 
 import json
 import re
+from typing import Literal
 
-from app.api.responses.tool_structs import GrammarInput, PlainTool
+from msgspec import Struct
+
 from app.chat.tools.toolbox import Tool
 from app.errors import ApiError
 
@@ -32,15 +34,19 @@ DECODABLE = re.compile(
 LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
-def as_function(tool: PlainTool, name: str, param: str) -> Tool:
-    """It is strict, so that a call can hold nothing but the text."""
-    if not isinstance(tool.format, GrammarInput):
-        return Tool(name, tool.description, PARAMETERS, strict=True)
-    grammar = tool.format
+class InputGrammar(Struct):
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+def as_function(name: str, description: str | None, grammar: InputGrammar | None, param: str) -> Tool:
+    """It is strict, so that a call can hold nothing but the text. `param` is where the grammar stands."""
+    if not grammar:
+        return Tool(name, description, PARAMETERS, strict=True)
     if not grammar.definition.strip():
-        raise ApiError("The tool's grammar is empty. Write one.", param=f"{param}.format.definition")
+        raise ApiError("The tool's grammar is empty. Write one.", param=f"{param}.definition")
     rule = f"The {PARAMETER} must match this {SYNTAX_NAMES[grammar.syntax]}:\n{grammar.definition}"
-    description = f"{tool.description}\n\n{rule}" if tool.description else rule
+    description = f"{description}\n\n{rule}" if description else rule
     lark = grammar.definition if grammar.syntax == "lark" else regex_as_lark(grammar.definition, param)
     return Tool(name, description, PARAMETERS, strict=True, input_grammar=lark)
 
@@ -49,7 +55,7 @@ def regex_as_lark(pattern: str, param: str) -> str:
     final_backslashes = len(pattern) - len(pattern.rstrip("\\"))
     if final_backslashes % 2:
         message = "The tool's regular expression ends in a lone backslash. Escape or remove it."
-        raise ApiError(message, param=f"{param}.format.definition")
+        raise ApiError(message, param=f"{param}.definition")
     literal = re.sub(r"(?s)\\.|/", lambda part: LARK_SPELLINGS.get(part[0], part[0]), pattern)
     return f"start: /{literal}/"
 
