@@ -17,6 +17,7 @@ class PoolingRequest(Struct, kw_only=True):
     # Known so that they can be refused, since ignoring them would change the result.
     add_special_tokens: bool | None = None
     truncation_side: Literal["left", "right"] | None = None
+    truncation_direction: Literal["left", "right", "Left", "Right"] | None = None
     prompt_name: str | None = None
 
 

@@ -106,6 +106,7 @@ def token_limit(body: PoolingRequest, lease: Lease) -> int | None:
         {
             "add_special_tokens": body.add_special_tokens is False,
             "truncation_side": body.truncation_side == "left",
+            "truncation_direction": body.truncation_direction in ("left", "Left"),
             "prompt_name": body.prompt_name,
         }
     )

@@ -47,7 +47,9 @@ def test_fewer_dimensions_are_normalised_again(create, oracle):
     assert_allclose(values(create(SHORT, dimensions=10)), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("asking", [{"truncate_prompt_tokens": -1}, {"truncate": True}])
+@pytest.mark.parametrize(
+    "asking", [{"truncate_prompt_tokens": -1}, {"truncate": True, "truncation_direction": "Right"}]
+)
 def test_a_long_input_is_cut_as_sentence_transformers_cuts_it(create, oracle, asking):
     long = PROSE[:2000]
     reply = create([long, long * 2000, oracle.tokenizer(long).input_ids], extra_body=asking)
@@ -93,6 +95,7 @@ def test_the_server_may_cut_by_default(embedder):
         ({"dimensions": 0}, "dimensions", ">= 1"),
         ({"encoding_format": "int8"}, "encoding_format", "int8"),
         ({"add_special_tokens": False}, "add_special_tokens", "Leave it out"),
+        ({"truncate": True, "truncation_direction": "Left"}, "truncation_direction", "Leave it out"),
         ({"truncate_prompt_tokens": 1}, "input", "too long"),
         ({"model": "tiny"}, "model", "Use 'embedder'"),
         ({"model": "reranker"}, "model", "it serves /v1/rerank"),

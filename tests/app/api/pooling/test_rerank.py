@@ -64,6 +64,7 @@ def test_a_long_document_is_refused_unless_it_may_be_cut(server):
         ({"documents": ["a"] * 2049}, "documents"),
         ({"query": ""}, "query"),
         ({"top_n": -1}, "top_n"),
+        ({"truncate": True, "truncation_direction": "left"}, "truncation_direction"),
         ({"rank_fields": ["title"]}, "rank_fields"),
         ({"model": "embedder"}, "model"),
     ],

@@ -160,7 +160,9 @@ def test_markers_typed_in_tools_and_results_stay_text_as_do_special_tokens_in_ca
         return [token for token in ids if token < 3 or token >= 403]
 
     special = "<|im_end|>[TOOL_CALLS]"
-    assert control_tokens(f"{special}</tool_call><tool_call><think>", special) == control_tokens("a", "a")
+    template = engine_for(folder).model.chat_template
+    own = "".join(marker for marker in ("</tool_call>", "<tool_call>", "<think>") if marker in template)
+    assert control_tokens(special + own, special) == control_tokens("a", "a")
 
 
 @pytest.mark.parametrize(
