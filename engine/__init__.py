@@ -45,11 +45,13 @@ def load_engine(
     replacing: Engine | None = None,
     memory: SharedMemory | None = None,
     pin: CheckpointPin | None = None,
+    tests_assumptions: bool = True,
 ) -> Engine:
     """Load the model, or raise a `LoadError`. The engine runs inside a `with` block.
 
     If it is to replace a running one, its cache gets the same limits. With `memory`, it stays within a
     budget that it shares with other engines, until it is closed. With a `pin`, it loads the pinned files.
+    What a checkpoint leaves to be assumed is tested on a sample text, which a reload may skip.
     """
     # This import brings in torch, which takes seconds. `--help` and a mistyped setting should not wait.
     from engine.loading.assemble import load_model
@@ -59,7 +61,7 @@ def load_engine(
     options = with_batch_size(options)
     account = MemoryAccount(memory, replacing.cache_limits if replacing else None)
     try:
-        loaded = load_model(options, account, pin)
+        loaded = load_model(options, account, pin, tests_assumptions)
         return Engine(build_loop(loaded, options), options, loaded.cache.limits, account)
     except BaseException:
         account.close()

@@ -159,7 +159,10 @@ class Keeper:
             self._reloaders[slot].load_on_demand()
         else:
             pin = self._pins[slot]
-            deploy(slot, load_engine(slot.settings, memory=self._memory, pin=pin), lambda _: pin.accept())
+            engine = load_engine(
+                slot.settings, memory=self._memory, pin=pin, tests_assumptions=not slot.loads
+            )
+            deploy(slot, engine, lambda _: pin.accept())
 
     def _wait_for_room(self, slot: Slot) -> None:
         self._lacking_room.add(slot)

@@ -29,6 +29,8 @@ from engine import (
 log = logging.getLogger("rushlight.watch")
 # Long replies keep old weights in memory. With this many such copies, a newer checkpoint has to wait.
 MAX_RETIRING = 2
+# The loads that test what the checkpoint leaves to be assumed. A run's first saves may be too raw to show it.
+TESTED_LOADS = (1, 4, 16, 64, 256)
 
 
 class Reloader:
@@ -87,7 +89,8 @@ class Reloader:
             try_out(engine)
             self.watch.accept(engine.models)
 
-        engine = load_engine(self.watch.options, replacing=replacing, memory=self._memory)
+        tests = self._slot.loads + 1 in TESTED_LOADS
+        engine = load_engine(self.watch.options, replacing, self._memory, tests_assumptions=tests)
         return deploy(self._slot, engine, check)
 
     def _log_steps(self, message: str, **facts: object) -> None:

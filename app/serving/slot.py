@@ -41,6 +41,7 @@ class Slot:
         self._retiring: list[Deployment] = []
         self._leases: set[Lease] = set()
         self.last_used = time.monotonic()
+        self.loads = 0  # the deployments that it has had
         self._is_paused = False
         self._failure: str | None = None  # of the last load
         self._retry_at = 0.0
@@ -132,6 +133,7 @@ class Slot:
             self._retire_current()
             self.current, self._failure, self.last_used = deployment, None, time.monotonic()
             self._retry_at = 0.0
+            self.loads += 1
             for listing in self.listings:
                 listing.learn_from(deployment)
             self._grant_waiting()

@@ -32,7 +32,10 @@ from engine.options import EngineOptions
 
 
 def load_model(
-    options: EngineOptions, account: MemoryAccount | None = None, pin: CheckpointPin | None = None
+    options: EngineOptions,
+    account: MemoryAccount | None = None,
+    pin: CheckpointPin | None = None,
+    tests_assumptions: bool = True,
 ) -> LoadedModel:
     account = account or MemoryAccount()
     # The settings are checked first, so that a mistake in them is reported before a download.
@@ -41,7 +44,8 @@ def load_model(
     codes = Codes.of(options)
     drafting = draft_options(options)
     # It goes first, since it is quick to load, and so that the served model's cache is sized by what is left.
-    draft = load_model(drafting, account) if drafting else None
+    # What it assumes changes no reply, and no setting could correct it.
+    draft = load_model(drafting, account, tests_assumptions=False) if drafting else None
 
     base, sources, base_checkpoint = pin.open(options) if pin else open_sources(options)
     if base_checkpoint.pooling:
@@ -51,6 +55,8 @@ def load_model(
     checkpoints = checkpoints_of(adapters, base_checkpoint)
     vocabularies = read_vocabularies(checkpoints, options)
     network = with_origin(base_checkpoint, adapters, options)
+    if tests_assumptions and isinstance(network, BuiltInNetwork):
+        network = dataclasses.replace(network, sample_tokenizer=vocabularies[0].tokenizer)
     backend, vocab_sizes = load_weights(network, adapters, options, account)
     if codes:
         codes.check_within(min(vocab_sizes))

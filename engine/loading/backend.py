@@ -9,6 +9,7 @@ from engine.backends.fallback.encoder import EncoderRunner
 from engine.backends.fallback.transformers import TransformersRunner
 from engine.backends.runner import Runner
 from engine.backends.torch.runner import TorchRunner
+from engine.loading.assumptions import check_assumptions
 from engine.loading.checkpoint import BuiltInNetwork, Network, TransformersNetwork, UserNetwork
 from engine.loading.native import NativeLoader, Source, stays_low_bit
 from engine.loading.placement import Placement, check_fits, choose_precision, place
@@ -98,11 +99,12 @@ def built_in_backend(network: BuiltInNetwork, options: EngineOptions) -> Backend
     shape, low_bit_format = network.weights.architecture, network.low_bit_format
     placement = place(options, network.model_type, has_int8_kernels=True)
     check_fits(weight_bytes(network, placement.device, options), placement)
+    notices = network.notices + check_assumptions(network, placement, options)
     source = Source(
         network.weights, shape.vocab_size, shape.window, network.origin, low_bit_format, network.trial
     )
     backend = paged_backend(source, placement, options)
-    return replace(backend, notices=network.notices + backend.notices)
+    return replace(backend, notices=notices + backend.notices)
 
 
 def transformers_backend(network: TransformersNetwork, options: EngineOptions, adapt: Adapt) -> Backend:

@@ -58,6 +58,13 @@ class PoolingTrial(NamedTuple):
     pooler: Pooler
 
 
+class Assumptions(NamedTuple):
+    """The settings that neither the tensors, a file nor the user gave."""
+
+    values: Mapping[str, Any]  # by their keys in --model-config
+    describe: Callable[[Mapping[str, Any]], Weights]  # the network, with some of those values changed
+
+
 @dataclass(frozen=True)
 class BuiltInNetwork:
     """Weights that fit the built-in decoder or encoder."""
@@ -68,6 +75,8 @@ class BuiltInNetwork:
     notices: tuple[str, ...] = ()
     origin: Origin | None = None  # if their packed form may be kept for the next start
     trial: PoolingTrial | None = None
+    assumptions: Assumptions | None = None
+    sample_tokenizer: Tokenizer | None = None  # with one, the assumptions are tested as it loads
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ class CacheSlot:
         with suppress(OSError):
             self.path.touch()
 
-    def save(self, size: int, write: Callable[[BinaryIO], None]) -> str | None:
+    def save(self, size: int, write: Callable[[BinaryIO], object]) -> str | None:
         """Returns what prevented it, if anything."""
         if size > self._limit:
             return "they are larger than --weights-cache-mb"
@@ -52,7 +52,7 @@ class CacheSlot:
             return f"{self._folder} cannot be written to ({error.strerror})"
         return None
 
-    def _write_atomically(self, write: Callable[[BinaryIO], None]) -> None:
+    def _write_atomically(self, write: Callable[[BinaryIO], object]) -> None:
         """The checksums catch what a power cut leaves, so the disk is not waited for."""
         descriptor, name = tempfile.mkstemp(UNFINISHED_SUFFIX, dir=self._folder)
         try:

@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from engine.errors import LoadError
-from engine.loading.checkpoint import BuiltInNetwork, Checkpoint, Network, UserNetwork, Vocabulary
+from engine.loading.checkpoint import (
+    Assumptions,
+    BuiltInNetwork,
+    Checkpoint,
+    Network,
+    UserNetwork,
+    Vocabulary,
+)
 from engine.loading.files import read_json
 from engine.loading.formats.nanochat_runs import (
     TOKENIZER,
@@ -20,8 +27,8 @@ from engine.loading.formats.training import WRAPPERS, weights_in
 from engine.loading.model_config import given_config
 from engine.loading.pickles import TorchFile
 from engine.loading.tokenizers.files import read_vocabulary
-from engine.models.families.nanochat_releases import EMBEDDING, FIRST_QUERIES, recognise_nanochat
-from engine.models.weights import Tensors
+from engine.models.families.nanochat_releases import EMBEDDING, FIRST_QUERIES, recognise_nanochat, release_of
+from engine.models.weights import Tensors, Weights
 from engine.options import EngineOptions
 from engine.request import Sampling
 
@@ -101,7 +108,13 @@ def describe_network(
     notices = [f"The checkpoint is {saved.weights}.", *assumptions]
     if saved.weights.parent.resolve().parent.name == "base_checkpoints":
         notices.append(BASE_MODEL)
-    return BuiltInNetwork(weights, "nanochat", notices=tuple(notices))
+
+    def describe_with(changes: Mapping[str, Any]) -> Weights:
+        return recognise_nanochat(config, {**given, **changes}, state, saved.meta.name)[0]
+
+    is_stated = {**config, **given}.get("rope_theta")
+    assumed = Assumptions({} if is_stated else {"rope_theta": release_of(state).rope_theta}, describe_with)
+    return BuiltInNetwork(weights, "nanochat", notices=tuple(notices), assumptions=assumed)
 
 
 def vocabulary_of(saved: SavedStep, vocab_size: object) -> Vocabulary:

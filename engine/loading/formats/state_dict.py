@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from engine.errors import LoadError
-from engine.loading.checkpoint import BuiltInNetwork, Network, UserNetwork
+from engine.loading.checkpoint import Assumptions, BuiltInNetwork, Network, UserNetwork
 from engine.loading.formats.saved_config import flattened
 from engine.loading.model_config import given_config, keys_to_read
 from engine.loading.pickles import StandIn
 from engine.loading.user.config import ClassConfig
 from engine.models.families.hyperparameters import FLAG, Hyperparameters, Source, has_head_count
 from engine.models.families.recognise import Recognised, assumptions, recognise, unknown_architecture
+from engine.models.families.trainers import with_rotary_layout
 from engine.models.weights import Tensors, Weights
 from engine.options import EngineOptions
 
@@ -32,9 +33,11 @@ class StateDict:
     named_as_minimind: bool = False
     own_keys: tuple[str, ...] = ()  # of --model-config, which the format has read itself
 
-    def settings(self, hints: Mapping[str, Any] | None = None) -> Hyperparameters:
+    def settings(
+        self, hints: Mapping[str, Any] | None = None, overrides: Mapping[str, Any] | None = None
+    ) -> Hyperparameters:
         saved = [Source("the checkpoint's config", flattened(self.config)), *filter(None, [self.beside])]
-        return Hyperparameters(self._given(), saved, hints, self.options.context)
+        return Hyperparameters({**self._given(), **(overrides or {})}, saved, hints, self.options.context)
 
     def recognised(self) -> Recognised | None:
         model_type = self.settings().find("model_type", object)
@@ -45,12 +48,20 @@ class StateDict:
             return UserNetwork(self._class_config(), self.tensors, self._as_built_in)
         trainer, state = self._known()
         settings = self.settings()
-        weights = trainer.describe(settings, state)
+        weights = with_rotary_layout(trainer.describe(settings, state), settings)
         settings.check_read(self._keys_to_read() - set(trainer.idle_keys), trainer.name)
         notices = assumptions(trainer, weights.architecture, settings)
         if self.beside:
             notices = (*notices, f"Its config is {self.beside.name}.")
-        return BuiltInNetwork(weights, str(settings.find("model_type", object) or ""), notices=notices)
+
+        def describe_with(changes: Mapping[str, Any]) -> Weights:
+            changed = self.settings(overrides={**settings.assumed, **changes})
+            return with_rotary_layout(trainer.describe(changed, state), changed)
+
+        model_type = str(settings.find("model_type", object) or "")
+        return BuiltInNetwork(
+            weights, model_type, notices=notices, assumptions=Assumptions(settings.assumed, describe_with)
+        )
 
     def class_notices(self) -> tuple[str, ...]:
         """The count changes no tensor's shape, so a class with a wrong default would load."""
@@ -67,7 +78,8 @@ class StateDict:
 
     def _as_built_in(self, hints: Mapping[str, Any]) -> Weights:
         trainer, state = self._known()
-        return trainer.describe(self.settings(hints), state)
+        settings = self.settings(hints)
+        return with_rotary_layout(trainer.describe(settings, state), settings)
 
     def _class_config(self) -> ClassConfig:
         # A family measures the tensors before it asks for what they do not show.

@@ -6,7 +6,7 @@ from typing import Any
 from engine.errors import LoadError
 from engine.models.families.hub import FAMILIES, check_window_read, describe, keys_of, overridden
 from engine.models.families.hub_config import Size
-from engine.models.families.hyperparameters import FLAG, Hyperparameters
+from engine.models.families.hyperparameters import FLAG, ROPE_INTERLEAVED, Hyperparameters
 from engine.models.families.layouts import OWN_CLASS
 from engine.models.families.trainers import Keys, Sizes, Trainer
 from engine.models.rotary import Positive
@@ -100,6 +100,7 @@ def measured_config(settings: Hyperparameters, state: Tensors, model_type: str) 
 def family(settings: Hyperparameters, state: Tensors) -> Weights:
     model_type = model_type_of(settings, state)
     config = overridden(settings.saved, settings.given) | {"model_type": model_type}
+    config.pop(ROPE_INTERLEAVED, None)  # `with_rotary_layout` reads it, for every trainer
     if model_type in UNIFORM:
         config |= measured_config(settings, state, model_type)
     settings.asked.update(keys_of(model_type))

@@ -29,6 +29,7 @@ SYNONYMS = (
     ("rope_theta", "rope_base"),
     ("activation", "activation_function", "hidden_act"),
 )
+ROPE_INTERLEAVED = "rope_interleaved"  # rotary positions pair dimension 2i with 2i + 1
 FLAG = "--model-config"
 
 

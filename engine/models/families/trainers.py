@@ -1,13 +1,14 @@
 """What the models of training scripts share: their sizes are read off their tensors."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
 
 from engine.errors import LoadError
-from engine.models.architecture import Part
-from engine.models.families.hub_config import ACTIVATIONS, HubConfig, Size
-from engine.models.families.hyperparameters import FLAG, Hyperparameters, spellings
+from engine.models.architecture import AttentionShape, Part
+from engine.models.families.hub_config import ACTIVATIONS, HubConfig, Size, unsupported
+from engine.models.families.hyperparameters import FLAG, ROPE_INTERLEAVED, Hyperparameters, spellings
 from engine.models.families.layouts import OWN_CLASS
 from engine.models.layout import Layout, TensorNames
 from engine.models.rotary import Positive
@@ -44,6 +45,25 @@ class Heads(NamedTuple):
     queries: int
     keys: int
     width: int
+
+
+def with_rotary_layout(weights: Weights, settings: Hyperparameters) -> Weights:
+    """Code rotates either the two halves of a head or its adjacent pairs, and the tensors are the same."""
+    mixers = [layer.mixer for layer in weights.architecture.layers]
+    rotating = [mixer for mixer in mixers if isinstance(mixer, AttentionShape) and mixer.rotary]
+    if not rotating:
+        return weights
+    # `Weights` reorders whole heads, in projections that are stored apart, and leaves their norms alone.
+    can_reorder = len(weights.names.weights("qkv", 0)) == 3 and all(
+        each.rotary and 2 * len(each.rotary.frequencies) == each.head_width and not each.qk_norm
+        for each in rotating
+    )
+    if not can_reorder:
+        if settings.find(ROPE_INTERLEAVED, bool):
+            raise unsupported(ROPE_INTERLEAVED, True)
+        return weights
+    interleaved = settings.assume(ROPE_INTERLEAVED, bool, weights.layout.adjacent_pairs)
+    return Weights(weights.architecture, replace(weights.layout, adjacent_pairs=interleaved), weights.tensors)
 
 
 def shape_of(state: Tensors, name: str) -> tuple[int, int]:
