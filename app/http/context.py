@@ -1,5 +1,6 @@
 """What a route's handler is given: its request, and the means to act on it."""
 
+import asyncio
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any, Protocol, TypeVar, TypeVarTuple
@@ -10,6 +11,7 @@ from litestar.di import NamedDependency
 from msgspec import Struct
 from msgspec.structs import replace
 
+from app.errors import ApiError
 from app.history.store import Store
 from app.http.body import decode, name_field
 from app.http.exchange import Exchange
@@ -71,8 +73,20 @@ class RequestContext:
     async def lease(self, model: str | None, task: Task | None) -> Lease:
         """Lease a model until the request ends. It is loaded first if need be."""
         lease = self._exchange.lease = self.service.models.lease(model, task)
-        await lease.wait_until_loaded()
+        watcher = asyncio.create_task(self._give_up_on_disconnect(lease)) if lease.is_waiting else None
+        try:
+            await lease.wait_until_loaded()
+        finally:
+            if watcher:
+                watcher.cancel()
         return lease
+
+    async def _give_up_on_disconnect(self, lease: Lease) -> None:
+        """Or a busy model would be drained and unloaded for a client that has left."""
+        while (await self.http.receive())["type"] != "http.disconnect":
+            pass
+        slot = self.service.models.slot_of(lease.listing)
+        slot.refuse_if_waiting(lease, ApiError("The client has left.", status=499))
 
     async def prepare(self, work: Callable[[*Ts], T], *arguments: *Ts) -> T:
         """Run work that grows with the size of the request, off the event loop."""

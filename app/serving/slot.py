@@ -168,6 +168,11 @@ class Slot:
                 if lease.asked_at < asked_before:
                     lease.refuse(ApiError(message, status=503, code=code, headers={"Retry-After": "1"}))
 
+    def refuse_if_waiting(self, lease: Lease, error: Exception) -> None:
+        with self._lock:
+            if lease.is_waiting:
+                lease.refuse(error)
+
     def unload_if_idle(self, last_used_before: float = math.inf) -> bool:
         """The engine is then among those of `take_unused`."""
         with self._lock:

@@ -195,7 +195,7 @@ def test_a_model_that_fits_does_not_wait_for_anothers_drain(models, replies):
         assert asked.result() == replies["b"]
 
 
-@pytest.mark.parametrize("ending", ["times out"])
+@pytest.mark.parametrize("ending", ["hangs up", "times out"])
 def test_a_drain_ends_when_nobody_waits_for_the_load(models, replies, monkeypatch, ending):
     with serving_models(*models, **ROOM_FOR[1]) as client, ThreadPoolExecutor() as pool:
         busy = client.service.models.lease("a", None)
