@@ -105,7 +105,8 @@ def batch(
     settings = configure(flags, os.environ, config, defaults={"log_level": "warning"})
     from app.batch.run import run_batch
 
-    run_batch(requests, Path("/dev/stdout") if results == Path("-") else results, settings)
+    output = Path("/dev/stdout") if results == Path("-") else results
+    run_batch(requests, output, settings, from_flags=(*names, *flags["adapter"]))
 
 
 @rushlight.command(hidden=True)

@@ -2,16 +2,27 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 import msgspec
 
 from app.api.table import ROUTES
 from app.batch.ledger import Line
-from app.batch.lines import LineError, LineResponse, RequestLine, ResultLine, custom_id_in, parse_request
+from app.batch.lines import (
+    FORMAT,
+    LineError,
+    LineResponse,
+    Provenance,
+    RequestLine,
+    ResultLine,
+    names_in,
+    parse_request,
+)
+from app.batch.provenance import PinnedModels
 from app.batch.throttle import Throttle
 from app.errors import ApiError, StartupError
+from app.http.exchange import Exchange
 from app.http.factory import create_app
 from app.serving.service import Service
 
@@ -24,12 +35,22 @@ RETRY_SECONDS = 0.2
 URLS = [route.path for route in ROUTES.routes if route.request and "/conversations" not in route.path]
 
 
+class Reply(NamedTuple):
+    response: httpx.Response
+    provenance: Provenance | None  # if the request reached a model
+
+    @property
+    def lacked_room(self) -> bool:
+        return "retry-after" in self.response.headers
+
+
 class LocalClient:
     """Calls the server's routes with no socket."""
 
-    def __init__(self, service: Service, most_in_flight: int) -> None:
+    def __init__(self, service: Service, models: PinnedModels, most_in_flight: int) -> None:
         self.throttle = Throttle(most_in_flight)
         self._service = service
+        self._models = models
         self._app: Any = create_app(service, ROUTES)
 
     @property
@@ -37,18 +58,33 @@ class LocalClient:
         """They have work of their own at times, such as the prefill of the system prompt."""
         return not any(load.running or load.waiting for load in self._service.models.loads().values())
 
-    async def post(self, url: str, body: bytes) -> httpx.Response:
+    async def post(self, url: str, body: bytes) -> Reply:
+        provenance = None
+
+        async def app(scope: Any, receive: Any, send: Any) -> None:
+            async def send_noting_the_model(message: Any) -> None:
+                nonlocal provenance
+                # The request holds its lease only until its response has been sent.
+                if (lease := Exchange.of(scope).lease) and lease.deployment:
+                    provenance = self._models.provenance(lease)
+                await send(message)
+
+            await self._app(scope, receive, send_noting_the_model)
+
         request = httpx.Request("POST", f"http://localhost{url}", content=body)
-        reply = await httpx.ASGITransport(self._app).handle_async_request(request)
-        await reply.aread()
-        return reply
+        response = await httpx.ASGITransport(app).handle_async_request(request)
+        await response.aread()
+        return Reply(response, provenance)
 
 
 async def run_lines(
-    service: Service, lines: Iterator[Line], on_result: Callable[[int, ResultLine], None]
+    service: Service,
+    models: PinnedModels,
+    lines: Iterator[Line],
+    on_result: Callable[[int, ResultLine], None],
 ) -> None:
     most_in_flight = REQUESTS_PER_PLACE * service.models.engines()[0].max_batch
-    client = LocalClient(service, most_in_flight)
+    client = LocalClient(service, models, most_in_flight)
 
     async def keep_sending() -> None:
         for line in lines:
@@ -68,12 +104,14 @@ async def result_of(line: Line, client: LocalClient) -> ResultLine:
         request = checked_request(line)
     except ApiError as error:
         failure = LineError(error.code or "invalid_request", f"Line {line.number}: {error.message}")
-        return ResultLine(line.id, custom_id_in(line.text), None, failure)
+        return ResultLine(line.id, names_in(line.text).custom_id, None, failure, FORMAT)
 
     body = {name: value for name, value in request.body.items() if name not in ("stream", "stream_options")}
     reply = await send_when_there_is_room(client, request.url, msgspec.json.encode(body))
-    response = LineResponse(reply.status_code, reply.headers["x-request-id"], msgspec.Raw(reply.content))
-    return ResultLine(line.id, request.custom_id, response, error_in(reply))
+    sent = reply.response
+    response = LineResponse(sent.status_code, sent.headers["x-request-id"], msgspec.Raw(sent.content))
+    provenance = reply.provenance._asdict() if reply.provenance else {}
+    return ResultLine(line.id, request.custom_id, response, error_in(reply), FORMAT, **provenance)
 
 
 def checked_request(line: Line) -> RequestLine:
@@ -85,12 +123,12 @@ def checked_request(line: Line) -> RequestLine:
     return request
 
 
-async def send_when_there_is_room(client: LocalClient, url: str, body: bytes) -> httpx.Response:
+async def send_when_there_is_room(client: LocalClient, url: str, body: bytes) -> Reply:
     refusals_alone = 0
     while True:
         async with client.throttle.attempt() as attempt:
             reply = await client.post(url, body)
-            attempt.was_refused = lacked_room(reply)
+            attempt.was_refused = reply.lacked_room
         if not attempt.was_refused:
             break
         if attempt.was_alone:
@@ -98,18 +136,14 @@ async def send_when_there_is_room(client: LocalClient, url: str, body: bytes) ->
             if refusals_alone == TRIES_ALONE:
                 return reply
             await asyncio.sleep(RETRY_SECONDS)
-    if reply.status_code == 503:
+    if reply.response.status_code == 503:
         raise StartupError("The engine has stopped. Run the same command again to go on from here.")
     return reply
 
 
-def lacked_room(reply: httpx.Response) -> bool:
-    return "retry-after" in reply.headers
-
-
-def error_in(reply: httpx.Response) -> LineError | None:
-    if reply.is_success:
+def error_in(reply: Reply) -> LineError | None:
+    if reply.response.is_success:
         return None
-    error = reply.json()["error"]
-    preface = "It was refused even with no other line in flight. " if lacked_room(reply) else ""
+    error = reply.response.json()["error"]
+    preface = "It was refused even with no other line in flight. " if reply.lacked_room else ""
     return LineError(error.get("code") or error["type"], preface + error["message"])

@@ -5,15 +5,17 @@ from collections.abc import Iterator
 from hashlib import sha256
 from typing import BinaryIO, NamedTuple
 
-from app.batch.fingerprint import fingerprint
-from app.batch.lines import ID_PREFIX, custom_id_in, request_lines
+from app.batch.fingerprint import fingerprints
+from app.batch.lines import ID_PREFIX, CustomId, names_in, request_lines
 from app.config.settings import Settings
 
 SCHEMA = """
-CREATE TABLE lines (number INTEGER PRIMARY KEY, id TEXT UNIQUE, first_number INTEGER, text BLOB);
+CREATE TABLE lines (number INTEGER PRIMARY KEY, id TEXT, first_number INTEGER, text BLOB);
 CREATE TABLE results (number INTEGER PRIMARY KEY, offset INTEGER, failed INTEGER);
 CREATE TABLE copies (digest TEXT PRIMARY KEY, count INTEGER) WITHOUT ROWID;
 CREATE TABLE custom_ids (custom_id TEXT PRIMARY KEY, first_number INTEGER) WITHOUT ROWID;
+CREATE TABLE earlier_ids (id TEXT PRIMARY KEY, number INTEGER) WITHOUT ROWID;
+CREATE TABLE models (name TEXT PRIMARY KEY) WITHOUT ROWID;
 """
 
 
@@ -32,19 +34,22 @@ class Tally(NamedTuple):
 
 class Ledger:
     def __init__(self, requests: BinaryIO, settings: Settings) -> None:
-        self._fingerprint = fingerprint(settings)
+        self._fingerprints = fingerprints(settings)
         self._database = sqlite3.connect("")  # SQLite's name for a temporary file
         self._database.executescript(SCHEMA)
         for number, text in request_lines(requests):
-            line = Line(number, self._id_of(text), self._first_with_custom_id(text, number), text)
-            self._database.execute("INSERT INTO lines VALUES (?, ?, ?, ?)", line)
+            self._add(number, text)
 
     def close(self) -> None:
         self._database.close()
 
     def number_of(self, line_id: str) -> int | None:
-        found = self._database.execute("SELECT number FROM lines WHERE id = ?", [line_id]).fetchone()
+        """Of the line whose result an earlier run may have written with this id."""
+        found = self._database.execute("SELECT number FROM earlier_ids WHERE id = ?", [line_id]).fetchone()
         return found[0] if found else None
+
+    def names_model(self, name: str) -> bool:
+        return self._database.execute("SELECT 1 FROM models WHERE name = ?", [name]).fetchone() is not None
 
     def record(self, number: int, offset: int, failed: bool) -> None:
         self._database.execute("REPLACE INTO results VALUES (?, ?, ?)", (number, offset, failed))
@@ -67,17 +72,28 @@ class Ledger:
         query = "SELECT (SELECT count(*) FROM lines), count(*), coalesce(sum(failed), 0) FROM results"
         return Tally(*self._database.execute(query).fetchone())
 
-    def _id_of(self, text: bytes) -> str:
-        """The line's number has no part in it, so lines may be added, moved or mended between runs."""
-        digest = sha256(self._fingerprint + text).hexdigest()[:32]
+    def _add(self, number: int, text: bytes) -> None:
+        # The line's number has no part in its id, so lines may be added, moved or mended between runs.
+        digests = [sha256(fingerprint + text).hexdigest()[:32] for fingerprint in self._fingerprints]
+        names = names_in(text)
+        line = Line(number, self._id_of(digests[0]), self._first_with(names.custom_id, number), text)
+        self._database.execute("INSERT INTO lines VALUES (?, ?, ?, ?)", line)
+        if line.first_number != number:
+            return  # it fails as a duplicate, so it can keep no earlier result
+        ids = [(ID_PREFIX + digest, number) for digest in digests]
+        self._database.executemany("INSERT OR IGNORE INTO earlier_ids VALUES (?, ?)", ids)
+        if names.model:
+            self._database.execute("INSERT OR IGNORE INTO models VALUES (?)", [names.model])
+
+    def _id_of(self, digest: str) -> str:
         counting = "INSERT INTO copies VALUES (?, 1) ON CONFLICT (digest) DO UPDATE SET count = count + 1"
         self._database.execute(counting, [digest])
         [copy] = self._database.execute("SELECT count FROM copies WHERE digest = ?", [digest]).fetchone()
         return f"{ID_PREFIX}{digest}" if copy == 1 else f"{ID_PREFIX}{digest}_{copy}"
 
-    def _first_with_custom_id(self, text: bytes, number: int) -> int:
-        custom_id = repr(custom_id_in(text))
-        self._database.execute("INSERT OR IGNORE INTO custom_ids VALUES (?, ?)", (custom_id, number))
+    def _first_with(self, custom_id: CustomId, number: int) -> int:
+        key = repr(custom_id)
+        self._database.execute("INSERT OR IGNORE INTO custom_ids VALUES (?, ?)", (key, number))
         query = "SELECT first_number FROM custom_ids WHERE custom_id = ?"
-        first: int = self._database.execute(query, [custom_id]).fetchone()[0]
+        first: int = self._database.execute(query, [key]).fetchone()[0]
         return first

@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Iterator
 from itertools import chain, islice
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -14,6 +14,7 @@ from app.http.body import decode
 
 ID_PREFIX = "batch_req_"
 NOT_UTF_8 = "not UTF-8 text. Save the file in that encoding."
+FORMAT = 2  # of the results that this release writes
 CustomId = str | int | None
 
 
@@ -35,15 +36,47 @@ class LineError(Struct):
     message: str
 
 
+class Provenance(NamedTuple):
+    """The model that made a result."""
+
+    model: str
+    step: int | None
+    model_digest: str  # of the content of its weights, its adapter and the files that say how to run them
+    precision: str
+    context: int
+
+
 class ResultLine(Struct):
     id: str  # it stands for the request's line and the run's settings, which is how a later run knows it
     custom_id: CustomId
     response: LineResponse | None  # None if the line was no request
     error: LineError | None
+    format: int = 1  # which had only the fields above
+
+    # Its provenance. They are None if the line reached no model.
+    model: str | None = None
+    step: int | None = None
+    model_digest: str | None = None
+    precision: str | None = None
+    context: int | None = None
+
+    @property
+    def provenance(self) -> Provenance | None:
+        if self.model and self.model_digest and self.precision and self.context:
+            return Provenance(self.model, self.step, self.model_digest, self.precision, self.context)
+        return None
 
 
-class Named(Struct):
+class Names(Struct):
+    """What even a line that is no request may have."""
+
     custom_id: CustomId = None
+    body: Any = None
+
+    @property
+    def model(self) -> str | None:
+        model = self.body.get("model") if isinstance(self.body, dict) else None
+        return model if isinstance(model, str) else None
 
 
 def request_lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
@@ -95,9 +128,8 @@ def is_utf_8(line: bytes) -> bool:
         return False
 
 
-def custom_id_in(line: bytes) -> CustomId:
-    """Even a line that is no request may have one."""
+def names_in(line: bytes) -> Names:
     try:
-        return decode(line.decode(errors="replace").encode(), Named).custom_id
+        return decode(line.decode(errors="replace").encode(), Names)
     except ApiError:
-        return None
+        return Names()

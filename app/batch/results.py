@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from app.batch.ledger import Ledger
-from app.batch.lines import ID_PREFIX, ResultLine
+from app.batch.lines import FORMAT, ID_PREFIX, Provenance, ResultLine
 from app.errors import StartupError
 from app.http.sse import LINE_BREAKS
 
@@ -19,10 +19,15 @@ RESULT_START = f'{{"id":"{ID_PREFIX}'.encode()
 
 class Results:
     def __init__(self, path: Path, ledger: Ledger) -> None:
-        """What an earlier run has left in the file goes into the ledger."""
+        """What an earlier run has left in the file goes into the ledger. Nothing is written until `begin`."""
+        self.provenances: set[Provenance] = set()  # of the earlier results that are kept
+        self.format_1_written_at: float | None = None  # if any of those is of that format
         self.first_failure: str | None = None  # its message
         self._path = path
         self._ledger = ledger
+        self._cut_off_at: int | None = None
+        self._lacks_line_break = False
+        self._removes_at_close = not os.path.lexists(path)
         # A pipe or a terminal can be neither resumed nor put in order.
         self._is_file = not path.exists() or (path.is_file() and str(path.parent) not in ("/dev", "/dev/fd"))
         self._file = path.open("a+b" if self._is_file else "ab")
@@ -33,7 +38,17 @@ class Results:
                 raise StartupError(f"Another batch is writing to {path}. Wait for it, or stop it.") from None
             self._read_earlier()
 
+    def begin(self) -> None:
+        """Mend the end of the file. A run that is refused before this leaves even its age as it was."""
+        self._removes_at_close = False
+        if self._cut_off_at is not None:
+            self._file.truncate(self._cut_off_at)
+        elif self._lacks_line_break:
+            self._file.write(b"\n")
+
     def close(self) -> None:
+        if self._removes_at_close:
+            self._path.unlink(missing_ok=True)
         self._file.close()
 
     def append(self, number: int, result: ResultLine) -> None:
@@ -62,9 +77,13 @@ class Results:
         finally:
             Path(name).unlink(missing_ok=True)
 
+    def refusal(self, content: str, way_out: str = "") -> StartupError:
+        advice = f"Name another file, or delete that one. {way_out}".strip()
+        return StartupError(f"{self._path} holds {content}. {advice}")
+
     def _read_earlier(self) -> None:
         self._file.seek(0)
-        offset, line = 0, b"\n"
+        offset = 0
         for line in self._file:
             try:
                 if text := line.removeprefix(codecs.BOM_UTF8).strip():
@@ -72,27 +91,29 @@ class Results:
             except ValueError:
                 is_cut_off = not line.endswith(b"\n") and RESULT_START.startswith(line[: len(RESULT_START)])
                 if not is_cut_off:
-                    raise self._refusal("something other than a batch's results") from None
-                self._file.truncate(offset)
+                    raise self.refusal("something other than a batch's results") from None
+                self._cut_off_at = offset
                 return
             offset += len(line)
-        if not line.endswith(b"\n"):
-            self._file.write(b"\n")
+            self._lacks_line_break = not line.endswith(b"\n")
 
     def _recall(self, result: ResultLine, offset: int) -> None:
         """Every failure is tried again, since it may have lacked only room. Most cost no work to repeat."""
+        if result.format > FORMAT:
+            raise self.refusal("results of a later release of Rushlight")
         if result.error and result.id.startswith(ID_PREFIX):
             return
         number = self._ledger.number_of(result.id)
         if number is None:
-            raise self._refusal(
+            raise self.refusal(
                 f"a result for {result.custom_id!r}, whose request is changed or gone, "
                 "or was run with another model or other settings"
             )
         self._ledger.record(number, offset, failed=False)
-
-    def _refusal(self, content: str) -> StartupError:
-        return StartupError(f"{self._path} holds {content}. Name another file, or delete that one.")
+        if result.provenance:
+            self.provenances.add(result.provenance)
+        if result.format == 1 and self.format_1_written_at is None:
+            self.format_1_written_at = os.fstat(self._file.fileno()).st_mtime
 
 
 def on_one_line(json: bytes) -> bytes:

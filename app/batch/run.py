@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+from collections.abc import Collection
 from contextlib import closing
 from pathlib import Path
 from typing import BinaryIO
@@ -13,35 +14,53 @@ from rich.progress import MofNCompleteColumn, Progress
 from app.batch.dispatch import run_lines
 from app.batch.ledger import Ledger
 from app.batch.lines import ResultLine
+from app.batch.provenance import PinnedModels
 from app.batch.results import Results
+from app.batch.unused import check_all_are_used
 from app.config.settings import Settings
 from app.errors import StartupError
 from app.process.banner import start_up_notices
 from app.process.server import running_service, set_up_process
 from app.serving.service import Service
 
+# A batch stays on the weights that it starts with, whatever a settings file says for a server.
+STAYING_LOADED = {"watch": False, "idle_seconds": 0}
 
-def run_batch(requests: BinaryIO, output: Path, settings: Settings) -> None:
+
+def run_batch(requests: BinaryIO, output: Path, settings: Settings, from_flags: Collection[str] = ()) -> None:
+    """`from_flags` are the models and adapters that the command line named."""
     console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
     set_up_process(settings)
     try:
-        with closing(Ledger(requests, settings)) as ledger, closing(Results(output, ledger)) as results:
-            lines, done, _ = ledger.tally()
-            if done:
+        with (
+            closing(Ledger(requests, settings)) as ledger,
+            closing(Results(output, ledger)) as results,
+            running_service(for_batch(settings), pins_every_model=True) as running,
+        ):
+            service = running.service
+            for notice in start_up_notices(service):
+                console.print(notice)
+            check_all_are_used(service.models, ledger.names_model, from_flags, warn=console.print)
+            models = PinnedModels(service.models, running.pins)
+            asyncio.run(models.check_against(results))
+
+            results.begin()
+            if done := ledger.tally().done:
                 console.print(f"{output} has the results of {done:,} lines already.")
-            if done == lines:
-                finish(ledger, results, console)
-                return
-            with running_service(replace(settings, api_key=())) as service:
-                for notice in start_up_notices(service):
-                    console.print(notice)
-                run_with_progress(service, ledger, results, console)
-                finish(ledger, results, console)
+            run_with_progress(service, models, ledger, results, console)
+            finish(ledger, results, console)
     except OSError as error:
         raise StartupError(f"Cannot write the results to {output}: {error.strerror}.") from None
 
 
-def run_with_progress(service: Service, ledger: Ledger, results: Results, console: Console) -> None:
+def for_batch(settings: Settings) -> Settings:
+    models = tuple(replace(entry, own=entry.own | STAYING_LOADED) for entry in settings.models)
+    return replace(settings, api_key=(), models=models, **STAYING_LOADED)
+
+
+def run_with_progress(
+    service: Service, models: PinnedModels, ledger: Ledger, results: Results, console: Console
+) -> None:
     # From here on Ctrl-C must unwind, so that the progress bar gives the terminal its cursor back.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     lines, done, _ = ledger.tally()
@@ -54,7 +73,7 @@ def run_with_progress(service: Service, ledger: Ledger, results: Results, consol
             progress.advance(task)
 
         try:
-            asyncio.run(run_lines(service, ledger.unanswered(), save))
+            asyncio.run(run_lines(service, models, ledger.unanswered(), save))
         except KeyboardInterrupt:
             console.print("Stopped. Run the same command again to go on from here.")
             raise

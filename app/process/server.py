@@ -42,7 +42,8 @@ def print_banner(service: Service, url: str) -> None:
 def serve(settings: Settings, on_ready: Callable[[Service, str], None] = print_banner) -> None:
     set_up_process(settings)
     # A port in use is reported now, and not after the model has loaded.
-    with bind(settings) as listener, running_service(settings) as service:
+    with bind(settings) as listener, running_service(settings) as running:
+        service = running.service
         config = uvicorn_config(service)
         with port_errors(settings):
             listener.listen(config.backlog)
@@ -52,17 +53,17 @@ def serve(settings: Settings, on_ready: Callable[[Service, str], None] = print_b
 
 
 @contextmanager
-def running_service(settings: Settings) -> Iterator[Service]:
+def running_service(settings: Settings, pins_every_model: bool = False) -> Iterator[RunningService]:
     for name in (settings.chat_template, *(entry.own.get("chat_template") for entry in settings.models)):
         if name:  # a bad template is reported before any model is downloaded
             Template(named_format(name).template, {})
     with collector_paused():
-        running = RunningService(settings)
+        running = RunningService(settings, pins_every_model=pins_every_model)
     with closing(running):
         # Later collections skip all that start-up made, or each would pause every stream.
         release_memory()
         gc.freeze()
-        yield running.service
+        yield running
     if running.stuck:
         os._exit(0)  # the interpreter would wait for the stuck step or load, or crash under it
 

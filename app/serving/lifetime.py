@@ -11,14 +11,16 @@ from engine import CheckpointPin, CheckpointWatch, LoadError, SharedMemory, load
 
 
 class RunningService:
-    def __init__(self, settings: Settings, history: History | None = None) -> None:
+    def __init__(
+        self, settings: Settings, history: History | None = None, pins_every_model: bool = False
+    ) -> None:
         first, others = plan_models(settings)
         models = [first, *(each.settings for each in others)]
         watches = watches_for(models)
         # A pin reads the weights once more, which a model that is never unloaded can do without.
         may_unload = bool(others or first.idle_seconds)
         pins = [
-            CheckpointPin(each) if may_unload and not watch else None
+            CheckpointPin(each) if (may_unload or pins_every_model) and not watch else None
             for each, watch in zip(models, watches, strict=True)
         ]
         memory = None
@@ -31,6 +33,7 @@ class RunningService:
                 pins[0].accept()
             self.service = Service(first, engine, others, history)
             on_failure.pop_all()
+        self.pins = {slot: pin for slot, pin in zip(self.service.models.slots, pins, strict=True) if pin}
         self._keeper = Keeper(self.service, memory, watches, pins)
         self._keeper.start()
 

@@ -38,6 +38,7 @@ class Pinned(NamedTuple):
     sources: "list[Source]"
     checkpoint: Path
     contents: dict[Path, Content]
+    base_weights: tuple[Path, ...]
 
 
 class CheckpointPin:
@@ -61,7 +62,8 @@ class CheckpointPin:
             self._shards.check_one_save(snapshot_of(checkpoint.files))
         weights = [*checkpoint.files, *(each.adapter.weights for each in sources if each.adapter)]
         contents = {path: content for path in with_model_files(weights) if (content := content_of(path))}
-        self._loading = Pinned(base, sources, next(iter(checkpoint.files), base.located.path), contents)
+        opened = next(iter(checkpoint.files), base.located.path)
+        self._loading = Pinned(base, sources, opened, contents, checkpoint.files)
         return base, sources, checkpoint
 
     def accept(self) -> None:
@@ -71,6 +73,19 @@ class CheckpointPin:
                 raise LoadError(f"{path} changed while it was loading. Try again once it has been saved.")
             self._pinned = self._loading
         self.check_unchanged()
+
+    def weights(self, model_index: int) -> list[Path]:
+        """The files of one of the engine's models: its base's, and then its adapter's."""
+        assert self._pinned
+        adapter = self._pinned.sources[model_index].adapter
+        return [*self._pinned.base_weights, *([adapter.weights] if adapter else [])]
+
+    def digest(self, model_index: int) -> str:
+        """Of the content of those files and the ones beside them. Batch results store it across releases."""
+        assert self._pinned
+        folders = {absolute(path).parent for path in self.weights(model_index)}
+        digests = sorted(own.digest for path, own in self._pinned.contents.items() if path.parent in folders)
+        return xxh3_128(" ".join(digests).encode()).hexdigest()
 
     def note_failure(self) -> None:
         """A broken checkpoint may be mended by replacing only one of its shards."""

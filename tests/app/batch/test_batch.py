@@ -130,8 +130,9 @@ def test_mended_and_added_lines_run_and_a_changed_one_is_refused(batch):
     batch([request("a"), request("b", temperature=9), "{"])
     results = batch([request("c"), request("a"), request("b")])
     assert ([each["custom_id"] for each in results if not each["error"]], len(batch.sent)) == (list("cab"), 2)
-    with pytest.raises(StartupError, match="result for 'a', whose request is changed"):
-        batch([request("c"), request("a", "Bye"), request("b")])
+    for changed in ([request("a", "Bye")], [request("a", "Bye"), request("a")]):
+        with pytest.raises(StartupError, match="result for 'a', whose request is changed"):
+            batch([request("c"), *changed, request("b")])
 
 
 @pytest.mark.parametrize(

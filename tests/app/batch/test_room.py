@@ -7,6 +7,7 @@ import pytest
 from app import limits
 from app.batch import dispatch
 from app.batch.throttle import Throttle
+from app.errors import StartupError
 from app.serving.registry import ModelRegistry
 from engine import QueueFull
 from tests.support.batches import request, statuses
@@ -80,17 +81,34 @@ def test_the_limit_falls_to_what_fits_and_rises_again():
     assert asyncio.run(peaks()) == (8, 1, 8)
 
 
-@pytest.mark.parametrize(("less", "more"), [({"cache_mb": 1}, {"cache_mb": 64})])
+@pytest.mark.parametrize(
+    ("less", "more"),
+    [
+        ({"cache_mb": 1}, {"cache_mb": 64, "memory_mb": 999}),
+        ({"context": 64}, {"context": 8192}),
+        ({"context": 64}, {}),
+        ({"context": 64}, {"context": 64, "overflow": "truncate"}),
+    ],
+)
 def test_lines_that_were_too_long_run_once_there_is_room(batch, tmp_path, less, more):
     model = str(save_model(tmp_path / "model", random_model(max_position_embeddings=8192)))
     long = "word " * 1500
+    turns = [*user(long), {"role": "assistant", "content": "Yes"}, *user("And?")]
     lines = [
         request("short"),
-        request("chat", long),
-        request("message", url="/v1/messages", messages=user(long), max_tokens=1),
+        request("chat", turns),
+        request("message", url="/v1/messages", messages=turns, max_tokens=1),
     ]
     before = batch(lines, model=model, **less)
     assert statuses(before) == [200, 400, 400]
     after = batch(lines, model=model, **more)
     assert (statuses(after), after[0], len(batch.sent)) == ([200] * 3, before[0], 2)
     assert batch(lines, model=model, **more) == after
+
+
+@pytest.mark.parametrize("change", [{"context": 128}, {"overflow": "error"}])
+def test_results_that_may_have_been_truncated_are_kept_only_for_the_same_window(batch, change):
+    flags = {"context": 64, "overflow": "truncate"}
+    batch([request("a")], **flags)
+    with pytest.raises(StartupError, match="other settings"):
+        batch([request("a")], **flags | change)
