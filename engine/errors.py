@@ -5,7 +5,11 @@ class LoadError(Exception):
     """A model cannot be served. The message names the cause and the way out."""
 
 
-class NoRoom(LoadError):
+class OutOfMemory(LoadError):
+    """A model does not fit in the memory that is free. Its files may well be sound."""
+
+
+class NoRoom(OutOfMemory):
     """A model cannot be loaded until others have fallen idle."""
 
 
