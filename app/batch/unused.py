@@ -15,9 +15,10 @@ def check_all_are_used(
     """A settings file may be a server's too, so an adapter that it lists gets only a warning."""
     for listing in models:
         is_default = listing is next(each for each in models if each.task == listing.task)
-        if is_default or any(map(is_named_by_a_line, listing.names)):
-            continue
         name, slot = listing.names[0], models.slot_of(listing)
+        users = [listing] if listing.adapter else slot.listings  # a base is used through its adapters too
+        if is_default or any(is_named_by_a_line(each) for user in users for each in user.names):
+            continue
         kind = "adapter" if listing.adapter else "model"
         finding = f"""No line uses the {kind} {name}. A line selects it with "model": "{name}" in its body."""
         if listing.adapter and (given := slot.settings.adapter[listing.adapter - 1]) in from_flags:

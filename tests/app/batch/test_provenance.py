@@ -206,9 +206,13 @@ def test_an_adapter_that_no_line_uses(batch, tiny, tmp_path, capsys):
     assert "No line uses" not in capsys.readouterr().err
 
 
-def test_a_further_model_that_no_line_uses_gets_a_warning(batch, model, capsys):
+def test_a_further_model_that_no_line_uses_gets_a_warning(batch, model, tmp_path, capsys):
     batch(TWO, models=[str(model)])
     assert "No line uses the model model." in capsys.readouterr().err
+    batch.output.unlink()
+    save_adapter(tmp_path / "tuned", model)
+    batch([request("a", model="tuned")], models=[str(model), str(tmp_path / "tuned")])
+    assert "No line uses" not in capsys.readouterr().err
 
 
 @pytest.mark.slow
