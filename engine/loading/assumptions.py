@@ -36,11 +36,12 @@ USUAL_ACTIVATIONS = ("silu", "gelu", "relu", "relu2")
 LOOKALIKES = {("model_type", "llama"): "smollm3", ("mlp_class_name", "LLaMAMLP"): "GemmaMLP"}
 # A gain is clear if it is this many nats a token, and this many standard errors, in both loss and rank.
 # The true rope_theta gains SmolLM2-135M 0.06 nats, which is 6 standard errors.
-CLEAR_NATS = 0.03
+CLEAR_NATS = 0.02
 CLEAR_ERRORS = 3
 # A model that ranks the text's own tokens no higher than this above decoys cannot read it, and shows nothing.
 MIN_READING_GAIN = 0.75
-SHORTEST_CONTEXT = 8
+SHORTEST_CONTEXT = 16
+SHORTEST_TEXT = 8
 
 
 class Alternatives(NamedTuple):
@@ -130,7 +131,7 @@ class AssumptionTest:
         """Raises `LoadError` if another value is clearly better. Returns any notices."""
         assumed_values = self._assumptions.values.items()
         alternatives = [each for key, value in assumed_values for each in alternatives_to(key, value)]
-        if not alternatives or min(self._longest, *map(len, self.passages)) < SHORTEST_CONTEXT:
+        if not alternatives or min(self._longest, *map(len, self.passages)) < SHORTEST_TEXT:
             return ()
         log.info("Testing the checkpoint's assumed settings on a sample text")
         if not (suspects := list(self._screen(alternatives))):
@@ -175,17 +176,16 @@ class AssumptionTest:
         Beyond the length that a model was trained on, a larger rope_theta does better than the true one.
         """
         scorer, context = self._scorer({}), self._longest
+        short_loss = scorer.score(self._texts(SHORTEST_CONTEXT)).losses.mean()
         scores = {}
         while True:
             texts = self._texts(context)
-            whole = [scorer.score([text]) for text in texts]
-            scores[context] = Scores.joined(whole)
-            # Each text's last quarter is predicted again, with the first half hidden.
-            gain = 0.0
-            for text, with_all in zip(texts, whole, strict=True):
-                with_half, tail = scorer.score([text[len(text) // 2 :]]), slice(-(len(text) // 4), None)
-                gain += (with_half.losses[tail] - with_all.losses[tail]).sum().item()
-            if gain > 0 or context // 2 < SHORTEST_CONTEXT:
+            each = [scorer.score([text]) for text in texts]
+            scores[context] = Scores.joined(each)
+            if context // 2 < SHORTEST_CONTEXT:
+                return context, scores
+            # Far beyond its length a model is as lost with half of a text as with all, so both checks count.
+            if scores[context].losses.mean() < short_loss and uses_first_half(scorer, texts, each):
                 return context, scores
             context //= 2
 
@@ -204,7 +204,7 @@ class AssumptionTest:
 
     def _texts(self, context: int) -> list[list[int]]:
         pieces = (each[at : at + context] for each in self.passages for at in range(0, len(each), context))
-        return [piece for piece in pieces if len(piece) >= SHORTEST_CONTEXT]
+        return [piece for piece in pieces if len(piece) >= SHORTEST_TEXT]
 
     def _fits(self, change: dict[str, Any]) -> bool:
         """Another number of heads may not suit the tensors' shapes."""
@@ -228,6 +228,15 @@ class AssumptionTest:
             f"text is {', '.join(losses[:-1])}, and {losses[-1]}. "
             f"Give {FLAG} {best.setting}, or whichever value the model was trained with."
         )
+
+
+def uses_first_half(scorer: Scorer, texts: list[list[int]], scores: list[Scores]) -> bool:
+    """Whether the texts' last quarters are predicted worse once their first halves are hidden."""
+    gain = 0.0
+    for text, with_all in zip(texts, scores, strict=True):
+        with_half, tail = scorer.score([text[len(text) // 2 :]]), slice(-(len(text) // 4), None)
+        gain += (with_half.losses[tail] - with_all.losses[tail]).sum().item()
+    return gain > 0
 
 
 def is_clear(gains: Tensor) -> bool:
