@@ -192,7 +192,7 @@ class Keeper:
     def _can_load_again(self, slot: Slot) -> bool:
         """If not, the weights in memory are the only good copy."""
         if slot in self._reloaders:
-            return not self._reloaders[slot].has_failed
+            return not self._reloaders[slot].has_broken_files
         try:
             self._pins[slot].check_unchanged()
         except LoadError as error:

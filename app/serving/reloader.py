@@ -18,6 +18,7 @@ from engine import (
     Failed,
     LoadError,
     NoRoom,
+    OutOfMemory,
     Output,
     Request,
     Sampling,
@@ -41,13 +42,18 @@ class Reloader:
         self._slot = slot
         self._memory = memory
         self._outcomes = metrics.reloads(slot.name)
-        self.has_failed = False  # to load the files as they are now
+        self._failure: type[Exception] | None = None  # to load the files as they are now
+
+    @property
+    def has_broken_files(self) -> bool:
+        """A checkpoint that only lacked room beside the old one will load once that has gone."""
+        return self._failure is not None and not issubclass(self._failure, OutOfMemory)
 
     def announce(self) -> None:
         self._log_steps("Watching for a newer checkpoint")
 
     def retry_if_failed(self) -> None:
-        if self.has_failed:
+        if self._failure:
             self.watch.retry()
 
     def poll(self) -> Literal["loaded", "failed"] | None:
@@ -58,7 +64,7 @@ class Reloader:
             self._slot.allow_retry()
             return None
         began, old = time.perf_counter(), self._slot.current.engine
-        self.has_failed = False
+        self._failure = None
         try:
             if not self.watch.is_stale(old.models) or not self._load(replacing=old):
                 return None
@@ -66,7 +72,7 @@ class Reloader:
             message = "The new checkpoint was not loaded, and is tried again when it changes: %s"
             log.warning(message, cause_of(error), extra={"facts": {"model": self._slot.name}})
             self._outcomes["failed"].inc()
-            self.has_failed = True
+            self._failure = type(error)
             return "failed"
         self._outcomes["loaded"].inc()
         self._log_steps("Serving the new checkpoint", seconds=round(time.perf_counter() - began, 2))
@@ -82,7 +88,7 @@ class Reloader:
         except Exception:
             self.watch.check_at_rest()  # a save that began meanwhile is the likelier cause
             raise
-        self.has_failed = False
+        self._failure = None
 
     def _load(self, replacing: Engine | None) -> bool:
         def check(engine: Engine) -> None:

@@ -6,7 +6,7 @@ import torch
 
 from engine.core.budget import MemoryAccount
 from engine.core.memory import release_memory
-from engine.errors import LoadError
+from engine.errors import OutOfMemory
 from engine.loading.backend import Adapt, Backend, built_in_backend, transformers_backend, weight_bytes
 from engine.loading.checkpoint import BuiltInNetwork, Network, TransformersNetwork, UserNetwork
 from engine.loading.machine import free_memory
@@ -31,6 +31,6 @@ def load_backend(
             case TransformersNetwork():
                 return transformers_backend(network, options, adapt)
     except (MemoryError, torch.OutOfMemoryError):
-        raise LoadError(
+        raise OutOfMemory(
             "Memory ran out while the model was loading. Free some, or serve a smaller model."
         ) from None

@@ -61,7 +61,8 @@ class CheckpointPin:
         if self._shards:
             self._shards.check_one_save(snapshot_of(checkpoint.files))
         weights = [*checkpoint.files, *(each.adapter.weights for each in sources if each.adapter)]
-        contents = {path: content for path in with_model_files(weights) if (content := content_of(path))}
+        files = [*with_model_files(weights), *files_in_settings(options)]
+        contents = {path: content for path in files if (content := content_of(path))}
         opened = next(iter(checkpoint.files), base.located.path)
         self._loading = Pinned(base, sources, opened, contents, checkpoint.files)
         return base, sources, checkpoint
@@ -107,6 +108,12 @@ def with_model_files(weights: list[Path]) -> Iterable[Path]:
     for folder in {path.parent for path in weights}:
         beside = (Path(entry.path) for entry in entries(folder))
         yield from (path for path in beside if path in sidecars or MODEL_FILES.search(path.name))
+
+
+def files_in_settings(options: EngineOptions) -> list[Path]:
+    """The user's class, tokenizer and configs. A name that is no file has no content, and is passed over."""
+    names = [(options.model_class or "").rpartition(":")[0], options.tokenizer, *options.model_config]
+    return [absolute(Path(name).expanduser()) for name in names if name]
 
 
 def first_changed(contents: dict[Path, Content]) -> Path | None:

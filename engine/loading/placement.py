@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from engine.errors import LoadError
+from engine.errors import LoadError, OutOfMemory
 from engine.loading.machine import free_memory, usable_cores
 from engine.options import NATIVE_PRECISIONS, EngineOptions
 
@@ -43,7 +43,7 @@ def check_fits(needed: int, placement: Placement) -> None:
     free = free_memory(device)
     if needed > free:
         smaller = "" if precision == "int8" else ", or a built-in architecture with --precision int8"
-        raise LoadError(
+        raise OutOfMemory(
             f"The model is too big for memory: it needs {needed // MIB:,} MiB at {precision}, and "
             f"{free // MIB:,} MiB are free. Serve a smaller model{smaller}."
         )

@@ -117,6 +117,17 @@ def test_a_watched_model_stays_loaded_while_its_checkpoint_is_broken(model, save
         assert client.text() == replies[1]
 
 
+def test_a_checkpoint_with_no_room_beside_the_old_one_loads_after_an_idle_unload(model, saves, replies):
+    with serving_models(model, watch=True, idle_seconds=0.01, **ROOM_FOR_ONE) as client:
+        busy = client.service.models.lease(None, None)
+        eventually(lambda: busy.deployment)
+        save_shards(saves[1], model)
+        eventually(lambda: client.metric("reloads_total", outcome="failed"))
+        busy.release()
+        wait_until_unloaded(client)
+        assert client.text() == replies[1]
+
+
 def test_an_idle_model_stays_loaded_once_its_files_are_replaced(model, saves, replies, caplog):
     with serving_models(model, idle_seconds=0.01) as client:
         busy = client.service.models.lease(None, None)
@@ -159,6 +170,14 @@ def test_files_that_were_replaced_meanwhile_are_refused_until_they_are_back(mode
         assert "since the model was first loaded" in message
         shutil.copytree(saves[0], model, dirs_exist_ok=True, copy_function=shutil.copyfile)
         assert client.text() == replies[0]
+
+
+def test_a_config_file_that_the_settings_name_is_pinned_too(model, tmp_path):
+    (tmp_path / "given.json").write_text('{"rope_theta": 500}')
+    with serving_models(model, idle_seconds=0.1, model_config=[str(tmp_path / "given.json")]) as client:
+        wait_until_unloaded(client)
+        edit_json(tmp_path / "given.json", rope_theta=900)
+        assert "given.json has been changed" in refusal(client.chat())[2]
 
 
 def test_a_touch_and_a_trainers_logs_change_nothing(model, replies):
