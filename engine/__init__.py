@@ -1,9 +1,7 @@
 """Generates, embeds and reranks for many requests at once. It knows no HTTP, OpenAI or Prometheus."""
 
-from engine.core.budget import MemoryAccount, SharedMemory
 from engine.core.engine import Engine, Load
-from engine.core.job import Job
-from engine.core.memory import release_memory
+from engine.core.sharing import MemoryAccount, SharedMemory, release_memory
 from engine.errors import (
     BadGrammar,
     LoadError,
@@ -27,6 +25,7 @@ from engine.request import (
     Event,
     Failed,
     Grammar,
+    Job,
     Logprob,
     Output,
     Queued,

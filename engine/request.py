@@ -1,5 +1,6 @@
 """What goes into the engine, and the events that come out."""
 
+import logging
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
@@ -10,6 +11,7 @@ from regex import Pattern
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 Task = Literal["generate", "embed", "rerank"]
+log = logging.getLogger("rushlight.engine")
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -139,3 +141,24 @@ class Failed(Struct, frozen=True):
 Event = Queued | Started | Output | Failed
 # A listener is called on the engine's thread, so it must only hand the event on.
 Listener = Callable[[Event], object]
+
+
+class Job:
+    """Only `cancel` may be called from outside the engine."""
+
+    def __init__(self, request: Request, listener: Listener, on_end: Callable[["Job"], None]) -> None:
+        self.request = request
+        self.on_end = on_end
+        self.cancelled = False
+        self._listener = listener
+
+    def cancel(self) -> None:
+        """Free the request's place at the next step. It is harmless once the request is over."""
+        self.cancelled = True
+
+    def emit(self, event: Event) -> None:
+        try:
+            self._listener(event)
+        except Exception:
+            log.exception("A listener failed, so its request is cancelled")
+            self.cancel()

@@ -29,13 +29,13 @@ class Sequence:
         tokens: Iterable[int],
         cache_salt: str = "",
         owner: str = "",
-        adapter: int = 0,
+        model_index: int = 0,
         adapter_digest: str = "",
         public_digests: frozenset[bytes] = frozenset(),
     ) -> None:
         """`adapter_digest` names the adapter's weights, which keys and values depend on. A base has none."""
         self.owner = owner
-        self.adapter = adapter
+        self.model_index = model_index  # among the engine's models, where 0 is the base
         self.tokens = list(tokens)  # those in the context window
         self.computed = 0  # tokens whose keys and values are stored, or will be by the end of this step
         self.score_from: int | None = None  # while prompt logprobs are wanted, the first position without one

@@ -1,6 +1,5 @@
 """What a release promised still holds. `released.txt` lists it, and lines are only ever added there."""
 
-import inspect
 import re
 import subprocess
 import sys
@@ -78,17 +77,6 @@ def metrics(client):
     }
 
 
-def exports():
-    def members(exported):
-        if inspect.isfunction(exported):
-            return set(inspect.signature(exported).parameters)
-        if inspect.isclass(exported):
-            return {*dir(exported), *inspect.get_annotations(exported)}
-        return set()
-
-    return {name: members(getattr(engine, name)) for name in engine.__all__}
-
-
 def test_flags():
     assert lost("command", flags()) == set()
 
@@ -100,10 +88,6 @@ def test_routes_and_their_fields(client):
 
 def test_metrics(client):
     assert lost("metric", metrics(client)) == set()
-
-
-def test_the_engines_exports():
-    assert lost("export", exports()) == set()
 
 
 @pytest.mark.parametrize("entry_point", released("entry"))

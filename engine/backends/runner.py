@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from engine.batch import Batch
 from engine.cache.stores import CacheCosts, CacheStores, Kind
-from engine.sequence import Sequence, Span
+from engine.sequence import Sequence
 
 
 class SampleParams(NamedTuple):
@@ -38,7 +39,7 @@ class Runner(ABC):
     is_encoder = False  # a token sees later ones too, so an input cannot be split into chunks
 
     @abstractmethod
-    def forward(self, spans: list[Span]) -> Tensor:
+    def forward(self, batch: Batch) -> Tensor:
         """Run one step. Returns float32 logits, [sampled rows, vocabulary], valid until the next step.
 
         A network with no head returns its last hidden states in their place.

@@ -3,21 +3,56 @@
 import threading
 import time
 from collections import OrderedDict, defaultdict
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from hashlib import sha256
 from typing import NamedTuple
 
 from engine.cache.block_files import HEADER_BYTES, BlockFiles
 from engine.cache.parts import CachePart, longest_prefix
-from engine.cache.records import Blocks, Records, key_of
 from engine.cache.states import RecurrentStates
 from engine.cache.stores import CacheStores, Kind
 from engine.sequence import Sequence
 
+Blocks = Mapping[Kind, int]  # the blocks in memory that one file stands for
 # After this long, prompts stop waiting for the disk and are prefilled instead.
 PATIENCE_SECONDS = 5.0
 CLOSING_SECONDS = 5.0
 # Room is left on the disk for about as many snapshots as a sequence has landmarks.
 SPARE_SNAPSHOTS = 4
+
+
+def key_of(kind: Kind, digest: bytes) -> bytes:
+    """The file that has a block. Both kinds of KV block share one."""
+    return sha256(b"state:" + digest).digest() if kind == "state" else digest
+
+
+class Records:
+    """Moves a file's content to and from the back end's memory. Any thread may call.
+
+    A file holds one snapshot of recurrent state, or a block of each kind of KV that the model has.
+    """
+
+    def __init__(self, stores: CacheStores) -> None:
+        self._stores = stores
+
+    def size(self, kind: Kind) -> int:
+        return sum(self._stores[each].block_bytes for each in self._kinds_in_file(kind))
+
+    def read(self, blocks: Blocks) -> bytes:
+        kinds = self._kinds_in_file(next(iter(blocks)))
+        return b"".join(self._stores[kind].read(blocks[kind]) for kind in kinds)
+
+    def write(self, blocks: Blocks, content: memoryview) -> None:
+        """The file may hold a kind that is not wanted."""
+        for kind in self._kinds_in_file(next(iter(blocks))):
+            store = self._stores[kind]
+            if kind in blocks:
+                store.write(blocks[kind], bytearray(content[: store.block_bytes]))
+            content = content[store.block_bytes :]
+
+    def _kinds_in_file(self, kind: Kind) -> list[Kind]:
+        return [each for each in self._stores if (each == "state") == (kind == "state")]
 
 
 class FileToRead(NamedTuple):
@@ -79,7 +114,7 @@ class DiskTier:
         files: dict[bytes, FileToRead] = {}
         for kind, pool in self._pools.items():
             held[kind] = pool.take(len(missing[kind]), cached[kind]) or []
-            self._stores.by_kind[kind].prepare(held[kind])
+            self._stores[kind].prepare(held[kind])
             for digest, block in zip(missing[kind], held[kind][len(cached[kind]) :], strict=True):
                 files.setdefault(key_of(kind, digest), FileToRead(digest, {})).blocks[kind] = block
         intact = self._reader.submit(self._read, files)

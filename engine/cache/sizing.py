@@ -2,7 +2,9 @@
 
 from bisect import bisect_right
 from collections.abc import Mapping
+from typing import NamedTuple
 
+from engine.cache.block_files import BlockFolder
 from engine.cache.parts import WindowBlocks
 from engine.cache.stores import CacheCosts, Kind
 from engine.sequence import blocks_for
@@ -63,3 +65,13 @@ class CacheSizer:
         if not self._block_bytes["full"]:
             sizes["full"] = max(wanted["full"], self._max_batch * least["full"])  # they cost nothing
         return sizes
+
+
+class CacheLimits(NamedTuple):
+    """An engine hands these on to the one that replaces it.
+
+    Measured again while the old weights are still loaded, the memory would shrink, and the context with it.
+    """
+
+    memory_bytes: int
+    folder: BlockFolder | None  # the disk tier's

@@ -32,8 +32,4 @@ class CacheCosts(NamedTuple):
     window: int = 0  # the most positions that a sliding layer sees
 
 
-class CacheStores(NamedTuple):
-    by_kind: Mapping[Kind, BlockStore]
-    # A block file holds the KV of all layers in their order, whatever their kind, and then some padding.
-    layers: Sequence[tuple[Kind, int]]  # each with its bytes
-    file_bytes: int
+CacheStores = Mapping[Kind, BlockStore]

@@ -2,10 +2,8 @@
 
 import time
 
-from engine.core.drafter import Drafter
-from engine.core.job import Job
 from engine.model import Model
-from engine.request import FinishReason, Logprob, Output
+from engine.request import FinishReason, Job, Logprob, Output
 from engine.sampling.state import SampledToken, SamplerState, SamplingPlan
 from engine.sequence import Sequence
 from engine.text.detokenizer import Detokenizer, Released
@@ -18,6 +16,7 @@ class Choice:
         prompt = request.prompts[index // request.choices]
         self.job = job
         self.index = index
+        self.prompt = prompt
         self.sequence = Sequence(
             prompt,
             request.cache_salt,
@@ -31,7 +30,6 @@ class Choice:
         self._context = model.context
         self._end_tokens = plan.end_tokens
         self._detokenizer = Detokenizer(model.tokenizer, request)
-        self._drafter = Drafter(prompt, request.prediction)
 
         # A prompt's first choice speaks for all of them about the prompt.
         is_first = index % request.choices == 0
@@ -65,11 +63,6 @@ class Choice:
         room = min(self._tokens_left, self._context - len(self.sequence.tokens))
         # The reply's last token is sampled but never computed, so it needs no row.
         return max(room - 1, 0)
-
-    def draft(self, limit: int, min_acceptance: float) -> list[int]:
-        limit = min(limit, self.draft_room)
-        forced = self.sampler_state.forced_tokens()[:limit]
-        return forced or self._drafter.draft(self.sampler_state.tokens, limit, min_acceptance)
 
     def add_prompt_logprobs(self, logprobs: list[Logprob]) -> None:
         if self._prompt_logprobs is not None:
@@ -117,3 +110,27 @@ class Choice:
         if sampled.codes:
             return self._detokenizer.interrupt()
         return self._detokenizer.push(sampled.token, sampled.logprob)
+
+
+class ChoiceQueue:
+    """A request's further choices join the back of the scheduler's queue as its first ones end."""
+
+    def __init__(self, job: Job, model: Model, max_active: int) -> None:
+        self._job = job
+        self._model = model
+        self._max_active = max_active
+        self._plan = SamplingPlan(job.request, model)
+        self._started = 0
+
+    def take(self, active: list[Choice]) -> list[Choice]:
+        request = self._job.request
+        total = len(request.prompts) * request.choices
+        new: list[Choice] = []
+        while self._started < total and len(active) + len(new) < self._max_active:
+            # A prompt's logprobs come with its first choice's first output, which no sibling may precede.
+            is_sibling = self._started % request.choices > 0
+            if is_sibling and any(choice.is_scoring_prompt for choice in active + new):
+                break
+            new.append(Choice(self._job, self._started, self._plan, self._model))
+            self._started += 1
+        return new

@@ -4,18 +4,16 @@ import logging
 import threading
 from collections import Counter
 from enum import Enum, auto
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from engine.cache.limits import CacheLimits
-from engine.core.budget import MemoryAccount
-from engine.core.job import Job
-from engine.core.turns import QUEUES
+from engine.cache.sizing import CacheLimits
+from engine.core.sharing import QUEUES, MemoryAccount
 from engine.errors import PromptTooLong, QueueFull, Unavailable
 from engine.options import EngineOptions
-from engine.request import Failed, Listener, Request
+from engine.request import Failed, Job, Listener, Request
 
 if TYPE_CHECKING:  # the loop imports torch, which `import engine` must not
-    from engine.core.step_loop import StepLoop
+    from engine.core.loop import StepLoop
 
 log = logging.getLogger("rushlight.engine")
 TICK_SECONDS = 0.25
@@ -40,7 +38,7 @@ class Engine:
 
     def __init__(
         self,
-        loop: "StepLoop",
+        loop: "StepLoop[Any]",
         options: EngineOptions,
         cache_limits: CacheLimits | None = None,
         account: MemoryAccount | None = None,
@@ -100,8 +98,8 @@ class Engine:
         scheduler = self._loop.scheduler
         with self._changed:
             jobs = {job for job in self._jobs if adapter in (None, job.request.adapter)}
-            running = len(jobs & self._loop.running_jobs())
-        preemptions = scheduler.preemptions if adapter is None else scheduler.preemptions_by_adapter[adapter]
+            running = len(jobs & self._loop.tracker.running_jobs())
+        preemptions = scheduler.preemptions if adapter is None else scheduler.preemptions_by_model[adapter]
         return Load(running, len(jobs) - running, scheduler.cache.usage, preemptions)
 
     def check_room(self, owner: str = "") -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from engine.backends.runner import Runner
+from engine.batch import Batch
 from engine.model import Model
 from engine.sampling.sampler import BatchEntry, Sampler
 from engine.sequence import Span
@@ -29,7 +30,7 @@ class LaunchedStep:
         self._runner = runner
         self._samplers: list[Sampler] = []
         try:
-            self._logits = runner.forward([entry.span for entry in batch])
+            self._logits = runner.forward(Batch([entry.span for entry in batch]))
         except Exception as error:
             self.error = without_locals(error)
 
@@ -65,8 +66,8 @@ class LaunchedStep:
         if len(self._models) == 1:
             return [(self._models[0], self._logits, self.batch)]
         parts, first_row = [], 0
-        for adapter, group in groupby(self.batch, key=lambda entry: entry.span.sequence.adapter):
-            model, entries = self._models[adapter], list(group)
+        for model_index, group in groupby(self.batch, key=lambda entry: entry.span.sequence.model_index):
+            model, entries = self._models[model_index], list(group)
             end_row = first_row + sum(entry.span.sampled for entry in entries)
             parts.append((model, self._logits[first_row:end_row, : model.size], entries))
             first_row = end_row
@@ -85,7 +86,7 @@ class LaunchedStep:
 
     def _error_when_alone(self, span: Span) -> Exception | None:
         try:
-            self._runner.forward([span])
+            self._runner.forward(Batch([span]))
         except Exception as error:
             return without_locals(error)
         return None

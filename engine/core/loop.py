@@ -5,19 +5,21 @@ placeholder for each token that is not known yet. The host then postprocesses th
 """
 
 import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Generic
+
+import torch
 
 from engine.backends.runner import Runner
-from engine.core.choice import Choice
+from engine.core.choice import Choice, ChoiceQueue
 from engine.core.executor import LaunchedStep
-from engine.core.job import Job
-from engine.core.pacer import Pacer
 from engine.core.postprocessor import Postprocessor
-from engine.core.scheduler import Scheduler
-from engine.core.speculation import Speculator
-from engine.core.step_loop import StepLoop
-from engine.core.tracker import JobTracker
+from engine.core.scheduler import Pacer, Scheduler
+from engine.core.spec_decode.speculator import Speculator
+from engine.core.tracker import JobTracker, M, MemberQueue
 from engine.model import Model
-from engine.request import Queued, Started
+from engine.request import Job, Queued, Started
 from engine.sampling.sampler import BatchEntry
 from engine.sequence import FIRST_PLACEHOLDER, Span
 
@@ -25,21 +27,46 @@ from engine.sequence import FIRST_PLACEHOLDER, Span
 DISK_WAIT_SECONDS = 0.05
 
 
-class Loop(StepLoop):
+class StepLoop(ABC, Generic[M]):
+    """What an engine asks of its loop, whether the model generates or pools."""
+
+    def __init__(
+        self, models: tuple[Model, ...], scheduler: Scheduler, queue_for: Callable[[Job], MemberQueue[M]]
+    ) -> None:
+        self.tracker = JobTracker(models, scheduler, queue_for)
+        self.models = models
+        self.scheduler = scheduler
+        self.steps = 0
+        # Loading has just set this. Another model may change it before this one's thread first computes.
+        self._torch_threads = torch.get_num_threads()
+
+    def run(self, next_arrivals: Callable[[], list[Job] | None]) -> None:
+        """Step until `next_arrivals` returns None. It blocks while there is nothing to do."""
+        if torch.get_num_threads() != self._torch_threads:
+            torch.set_num_threads(self._torch_threads)
+        with torch.inference_mode():
+            while (arrivals := next_arrivals()) is not None:
+                self.step(arrivals)
+                self.steps += 1
+
+    @abstractmethod
+    def step(self, arrivals: list[Job]) -> None: ...
+
+
+class Loop(StepLoop[Choice]):
     def __init__(
         self, models: tuple[Model, ...], runner: Runner, scheduler: Scheduler, speculator: Speculator
     ) -> None:
-        super().__init__(models, scheduler)
-        self.tracker = JobTracker(models, scheduler)
+        max_active = max(scheduler.max_batch // 2, 1)
+        super().__init__(
+            models, scheduler, lambda job: ChoiceQueue(job, models[job.request.adapter], max_active)
+        )
         self._runner = runner
         self._pacer = Pacer(runner.max_rows - scheduler.max_batch)
         self._speculator = speculator
         self._postprocessor = Postprocessor(scheduler, self.tracker)
         self._in_flight: LaunchedStep | None = None
         self._last_finished_at = 0.0
-
-    def running_jobs(self) -> set[Job]:
-        return self.tracker.running_jobs()
 
     def step(self, arrivals: list[Job]) -> None:
         batch = self._schedule(arrivals)
@@ -56,15 +83,13 @@ class Loop(StepLoop):
     def _schedule(self, arrivals: list[Job]) -> list[BatchEntry]:
         has_work = self.scheduler.running or arrivals
         self.scheduler.cache.finish_loading(0 if has_work else DISK_WAIT_SECONDS)
-        for job in arrivals:
-            self.tracker.add(job)
-        self.tracker.drop_cancelled()
+        self.tracker.update(arrivals)
 
         spans = self.scheduler.schedule(self._pacer.prefill_budget(self.scheduler.decoding))
         if len(self.models) > 1:
             # An adapter's rows are sampled together. Only spans of one adapter can depend on each other.
-            spans.sort(key=lambda span: span.sequence.adapter)
-        choices = [self.tracker.choices[span.sequence] for span in spans]
+            spans.sort(key=lambda span: span.sequence.model_index)
+        choices = [self.tracker.members[span.sequence] for span in spans]
         announce_prefills(choices, spans)
         self._announce_waits(arrivals)
         if drafts := self._drafts(choices, spans):
@@ -81,7 +106,7 @@ class Loop(StepLoop):
                 job.emit(Queued())
 
     def _drafts(self, choices: list[Choice], spans: list[Span]) -> list[list[int]]:
-        if self._in_flight or not self._speculator.may_pay(len(spans)):
+        if self._in_flight or not self._speculator.is_worth_drafting(len(spans)):
             return []
         is_decode_only = all(len(span.tokens) == 1 and not span.sequence.pending for span in spans)
         return self._speculator.drafts(choices) if is_decode_only else []
@@ -93,17 +118,19 @@ class Loop(StepLoop):
         entries = [entry for entry in step.batch if not entry.is_dropped]
         if not entries or any(entry.draft for entry in entries):
             return False
-        if not self._speculator.may_pay(len(entries)) or any(each.span.sequence.pending for each in entries):
+        if not self._speculator.is_worth_drafting(len(entries)) or any(
+            each.span.sequence.pending for each in entries
+        ):
             return True
         return not self._speculator.expects_drafts(
-            [self.tracker.choices[each.span.sequence] for each in entries]
+            [self.tracker.members[each.span.sequence] for each in entries]
         )
 
     def _leave_in_flight(self, step: LaunchedStep) -> None:
         self._in_flight = step
         for index, entry in enumerate(step.feed_back()):
             # A sequence gets no further row if this token is sure to end its reply or fill its window.
-            if self.tracker.choices[entry.span.sequence].draft_room:
+            if self.tracker.members[entry.span.sequence].draft_room:
                 entry.span.sequence.tokens.append(FIRST_PLACEHOLDER - index)
 
     def _finish_in_flight(self, step: LaunchedStep, following: LaunchedStep | None) -> None:

@@ -9,7 +9,7 @@ from engine.sampling.state import SampledToken
 
 
 class Postprocessor:
-    def __init__(self, scheduler: Scheduler, tracker: JobTracker) -> None:
+    def __init__(self, scheduler: Scheduler, tracker: JobTracker[Choice]) -> None:
         self._scheduler = scheduler
         self._tracker = tracker
 
@@ -19,7 +19,7 @@ class Postprocessor:
             scheduler.cache.reset_prefix_cache()
         for entry in step.batch:
             sequence = entry.span.sequence
-            choice = tracker.choices.get(sequence)
+            choice = tracker.members.get(sequence)
             if choice is None or entry.is_dropped:
                 continue  # it has ended meanwhile, perhaps because another choice of its request has failed
             try:
@@ -30,7 +30,7 @@ class Postprocessor:
                 tracker.fail(choice.job, error)
                 continue
             failure = entry.error or choice.error
-            if failure and sequence in tracker.choices:
+            if failure and sequence in tracker.members:
                 if isinstance(failure, NonFiniteLogits):
                     scheduler.cache.discard(sequence)
                 tracker.fail(choice.job, failure)
@@ -58,7 +58,7 @@ class Postprocessor:
             elif choice.fills_window:
                 self._shift_context(choice)
             if output.prompt_logprobs is not None and not output.finish_reason:
-                self._tracker.start_choices(choice.job)
+                self._tracker.start_members(choice.job)
             choice.job.emit(output)
             if not goes_on:
                 return

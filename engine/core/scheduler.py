@@ -1,15 +1,52 @@
 """Continuous batching with chunked prefill: who runs in a step, and with how many tokens."""
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from itertools import islice
 
 from engine.cache.manager import CacheManager
-from engine.core.waiting import WaitingQueue
 from engine.sequence import Sequence, Span
 
 # A short prompt is looked for this far down an owner's queue.
 LOOKAHEAD = 64
+# A decoding sequence waits for the whole step. With none, only a new request does, for two steps at most.
+DECODING_STEP_SECONDS = 0.1
+QUIET_STEP_SECONDS = 0.5
+# Below this, a step costs what reading the weights costs, so a smaller chunk would be no quicker.
+MIN_TOKENS = 16
+# When decoding alone fills the step's time, prefill still gets most of its rows, so that it makes progress.
+MIN_TOKENS_PER_DECODE = 3
+
+
+class WaitingQueue:
+    """A first-in, first-out queue for each owner. The owners take turns."""
+
+    def __init__(self) -> None:
+        self._queues: dict[str, deque[Sequence]] = {}  # none is empty
+
+    def owners(self) -> list[str]:
+        """The owner whose last turn is longest ago comes first."""
+        return list(self._queues)
+
+    def of(self, owner: str) -> deque[Sequence]:
+        return self._queues[owner]
+
+    def append(self, sequence: Sequence) -> None:
+        self._queues.setdefault(sequence.owner, deque()).append(sequence)
+
+    def prepend(self, sequence: Sequence) -> None:
+        self._queues.setdefault(sequence.owner, deque()).appendleft(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        queue = self._queues[sequence.owner]
+        queue.remove(sequence)
+        if not queue:
+            del self._queues[sequence.owner]
+
+    def take_turn(self, sequence: Sequence) -> None:
+        """Remove a sequence that has been admitted, and send its owner to the back."""
+        self._queues[sequence.owner] = self._queues.pop(sequence.owner)
+        self.remove(sequence)
 
 
 class Scheduler:
@@ -28,7 +65,7 @@ class Scheduler:
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0  # for lack of KV cache
-        self.preemptions_by_adapter: Counter[int] = Counter()
+        self.preemptions_by_model: Counter[int] = Counter()
         self._running_by_owner: Counter[str] = Counter()
         # These sit out the step that is being planned, since their newest token may still be on the device.
         self._just_preempted: set[Sequence] = set()
@@ -110,7 +147,7 @@ class Scheduler:
                 victim = self._victim()
                 self.preempt(victim)
                 self.preemptions += 1
-                self.preemptions_by_adapter[victim.adapter] += 1
+                self.preemptions_by_model[victim.model_index] += 1
         return self.preemptions == preemptions
 
     def _victim(self) -> Sequence:
@@ -180,3 +217,65 @@ class Scheduler:
         self.running.remove(sequence)
         self._running_by_owner -= Counter([sequence.owner])
         self.cache.free(sequence)
+
+
+class SerialScheduler(Scheduler):
+    """For a runner that gains nothing from a batch.
+
+    The running sequences take turns, so however slow the model is, a step is never longer than one pass.
+    """
+
+    def __init__(self, cache: CacheManager, max_batch: int, max_sampled: int, has_free_prefill: bool) -> None:
+        """The last two are the runner's `SerialPasses`."""
+        super().__init__(cache, max_batch)
+        self._max_sampled = max_sampled
+        self._has_free_prefill = has_free_prefill
+        self._turns: deque[Sequence] = deque()
+
+    def schedule(self, prefill_budget: int) -> list[Span]:
+        if self._grow_running():
+            self._admit_for_each_owner()
+        if not self.running:
+            return []
+        sequence = self._next_in_turn()
+        unsampled = max(sequence.first_sampled - sequence.computed, 0)
+        budget = unsampled + prefill_budget if self._has_free_prefill else prefill_budget
+        return [self._advance(sequence, min(sequence.pending, budget, unsampled + self._max_sampled))]
+
+    def _next_in_turn(self) -> Sequence:
+        newcomers = [sequence for sequence in self.running if sequence not in self._turns]
+        self._turns = deque(sequence for sequence in self._turns if sequence in self.running)
+        self._turns += newcomers
+        self._turns.rotate(-1)
+        return self._turns[-1]
+
+
+class WholePromptScheduler(Scheduler):
+    """For an encoder, which must read each input in one step. The first input may exceed the budget."""
+
+    def schedule(self, prefill_budget: int) -> list[Span]:
+        spans: list[Span] = []
+        while owners := self._owners_by_turn():
+            sequence = self.waiting.of(owners[0])[0]
+            if (spans and sequence.pending > prefill_budget) or not self._admit(sequence):
+                break
+            prefill_budget -= sequence.pending
+            spans.append(self._advance(sequence, sequence.pending))
+        return spans
+
+
+class Pacer:
+    """Sizes each step's prefill budget from how fast recent chunks were prefilled."""
+
+    def __init__(self, max_tokens: int) -> None:
+        self._max_tokens = max_tokens
+        self._tokens_per_second = 8.0 * MIN_TOKENS  # a cautious guess, until a chunk has been timed
+
+    def prefill_budget(self, decoding: int) -> int:
+        seconds = DECODING_STEP_SECONDS if decoding else QUIET_STEP_SECONDS
+        floor = max(MIN_TOKENS, MIN_TOKENS_PER_DECODE * decoding)
+        return min(max(int(self._tokens_per_second * seconds), floor), self._max_tokens)
+
+    def record(self, prefill_tokens: int, seconds: float) -> None:
+        if prefill_tokens >= MIN_TOKENS:
+            self._tokens_per_second = prefill_tokens / max(seconds, 1e-6)

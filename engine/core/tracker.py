@@ -1,90 +1,94 @@
-"""Tracks the jobs in the engine: starts their choices, and ends them when they finish, fail or cancel."""
+"""Tracks the jobs in the engine: queues their sequences, and ends them when they finish, fail or cancel."""
 
 import logging
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from typing import Generic, Protocol, TypeVar
 
 import torch
 
-from engine.core.choice import Choice
-from engine.core.job import Job
 from engine.core.scheduler import Scheduler
 from engine.errors import BadGrammar, NonFiniteLogits
 from engine.model import Model
-from engine.request import Failed
-from engine.sampling.state import SamplingPlan
+from engine.request import Failed, Job
 from engine.sequence import Sequence
 
 log = logging.getLogger("rushlight.engine")
 
 
-@dataclass
-class Progress:
-    plan: SamplingPlan
-    started: int = 0  # choices
-    active: list[Choice] = field(default_factory=list)
+class Member(Protocol):
+    """The part of a job that one sequence computes: a choice, or an input to pool."""
+
+    job: Job
+    sequence: Sequence
 
 
-class JobTracker:
-    def __init__(self, models: tuple[Model, ...], scheduler: Scheduler) -> None:
-        self.choices: dict[Sequence, Choice] = {}  # all that are running or waiting
+M = TypeVar("M", bound=Member)
+
+
+class MemberQueue(Protocol[M]):
+    """The members of one job that have not started. Only a few are active, so that it starves nobody."""
+
+    def take(self, active: list[M]) -> list[M]:
+        """Those that may start beside the active ones."""
+
+
+class JobTracker(Generic[M]):
+    def __init__(
+        self, models: tuple[Model, ...], scheduler: Scheduler, queue_for: Callable[[Job], MemberQueue[M]]
+    ) -> None:
+        self.members: dict[Sequence, M] = {}  # all that are running or waiting
         self._models = models
         self._scheduler = scheduler
-        self._jobs: dict[Job, Progress] = {}
-        # A request's further choices join the back of the queue as its first ones end, so it starves nobody.
-        self._max_active_choices = max(scheduler.max_batch // 2, 1)
+        self._queue_for = queue_for
+        self._jobs: dict[Job, tuple[MemberQueue[M], list[M]]] = {}  # each with its active members
 
     def running_jobs(self) -> set[Job]:
         """May be called from any thread."""
-        running = map(self.choices.get, self._scheduler.running.copy())
-        return {choice.job for choice in running if choice}
+        running = map(self.members.get, self._scheduler.running.copy())
+        return {member.job for member in running if member}
 
-    def add(self, job: Job) -> None:
-        try:
-            self._jobs[job] = Progress(SamplingPlan(job.request, self._models[job.request.adapter]))
-            self.start_choices(job)
-        except Exception as error:
-            self.fail(job, error)
+    def update(self, arrivals: list[Job]) -> None:
+        """Start the new jobs, and end the cancelled ones."""
+        for job in arrivals:
+            try:
+                self._jobs[job] = (self._queue_for(job), [])
+                self.start_members(job)
+            except Exception as error:
+                self.fail(job, error)
+        for job in [job for job in self._jobs if job.cancelled]:
+            self._end(job)
 
-    def finish(self, choice: Choice) -> None:
-        """Raises if the choice that takes its place cannot be made."""
-        self._remove(choice)
-        self.start_choices(choice.job)
+    def finish(self, member: M) -> None:
+        """Raises if the member that takes its place cannot be made."""
+        self._remove(member)
+        self.start_members(member.job)
 
     def fail(self, job: Job, error: Exception) -> None:
         self._end(job)
         job.emit(failure_from(error, self._models[job.request.adapter]))
         job.cancel()
 
-    def drop_cancelled(self) -> None:
-        for job in [job for job in self._jobs if job.cancelled]:
+    def start_members(self, job: Job) -> None:
+        """A job with none left ends."""
+        queue, active = self._jobs[job]
+        for member in queue.take(active):
+            active.append(member)
+            self.members[member.sequence] = member
+            self._scheduler.add(member.sequence)
+        if not active:
             self._end(job)
 
-    def start_choices(self, job: Job) -> None:
-        """Queue as many more of a job's choices as may be active. A job with none left ends."""
-        request, progress = job.request, self._jobs[job]
-        total = len(request.prompts) * request.choices
-        while progress.started < total and len(progress.active) < self._max_active_choices:
-            # A prompt's logprobs come with its first choice's first output, which no sibling may precede.
-            is_sibling = progress.started % request.choices > 0
-            if is_sibling and any(choice.is_scoring_prompt for choice in progress.active):
-                break
-            choice = Choice(job, progress.started, progress.plan, self._models[request.adapter])
-            progress.started += 1
-            progress.active.append(choice)
-            self.choices[choice.sequence] = choice
-            self._scheduler.add(choice.sequence)
-        if not progress.active:
-            self._end(job)
-
-    def _remove(self, choice: Choice) -> None:
-        self._scheduler.finish(choice.sequence)
-        self._jobs[choice.job].active.remove(choice)
-        del self.choices[choice.sequence]
+    def _remove(self, member: M) -> None:
+        self._scheduler.finish(member.sequence)
+        _, active = self._jobs[member.job]
+        active.remove(member)
+        del self.members[member.sequence]
 
     def _end(self, job: Job) -> None:
         if job in self._jobs:
-            for choice in self._jobs[job].active.copy():
-                self._remove(choice)
+            _, active = self._jobs[job]
+            for member in active.copy():
+                self._remove(member)
             del self._jobs[job]
         job.on_end(job)
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from engine.audio import Codes
-from engine.core.budget import MemoryAccount
+from engine.core.sharing import MemoryAccount
 from engine.loading.adapters.adapter import Adapter, Vocabularies, read_adapter
 from engine.loading.adapters.apply import merge_into_module, merged_network, side_by_side
 from engine.loading.backend import Backend

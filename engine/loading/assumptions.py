@@ -25,6 +25,7 @@ from engine.loading.sample_text import PASSAGE_TOKENS, Scorer, Scores, sample_pa
 from engine.loading.weights_cache import CacheSlot
 from engine.models.families.hub_config import ACTIVATIONS
 from engine.models.families.hyperparameters import FLAG, HEADS, ROPE_INTERLEAVED, spellings
+from engine.models.network import BuiltInFamily
 from engine.models.weights import Weights
 from engine.options import EngineOptions
 from engine.text.tokenizer import Tokenizer
@@ -91,8 +92,8 @@ def trial_runner(placement: Placement, options: EngineOptions, weights: Weights)
     device, precision, threads = placement
     if precision == "int8":
         kernels = choose_instruction_set(options.instruction_set)
-        return NativeRunner(weights, Int8Packer(), kernels, threads, max_batch=1)
-    return TorchRunner(weights, device, getattr(torch, precision), max_batch=1)
+        return NativeRunner(BuiltInFamily(weights), Int8Packer(), kernels, threads, max_batch=1)
+    return TorchRunner(BuiltInFamily(weights), device, getattr(torch, precision), max_batch=1)
 
 
 def alternatives_to(key: str, assumed: Any) -> list[Alternatives]:

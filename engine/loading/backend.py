@@ -15,7 +15,9 @@ from engine.loading.native import NativeLoader, Source, stays_low_bit
 from engine.loading.placement import Placement, check_fits, choose_precision, place
 from engine.loading.transformers_model import load_pretrained
 from engine.loading.triton_backend import triton_runner, uses_triton
-from engine.models.weights import Weights, count_values
+from engine.models.fingerprint import Fingerprint
+from engine.models.network import BuiltInFamily
+from engine.models.weights import count_values
 from engine.options import EngineOptions
 
 # For a transformers model that declares no window, as recurrent ones do not.
@@ -66,7 +68,7 @@ def paged_backend(source: Source, placement: Placement, options: EngineOptions) 
         runs_on = f"native, {loader.kernels}, {threads} {'thread' if threads == 1 else 'threads'}"
         identity = loader.identity(native) if options.cache_dir else None
     else:
-        if options.cache_dir and isinstance(network, Weights):
+        if options.cache_dir:
             network.start_fingerprint()
         if uses_triton(options):
             library, runner = "triton", triton_runner(source, placement, options.max_batch)
@@ -85,7 +87,7 @@ def paged_backend(source: Source, placement: Placement, options: EngineOptions) 
         )
     return Backend(
         runner=runner,
-        parameters=network.parameters if isinstance(network, Weights) else 0,
+        parameters=0,  # the caller counts them
         vocab_size=source.vocab_size,
         window=source.window,
         precision=precision,
@@ -101,10 +103,16 @@ def built_in_backend(network: BuiltInNetwork, options: EngineOptions) -> Backend
     check_fits(weight_bytes(network, placement.device, options), placement)
     notices = network.notices + check_assumptions(network, placement, options)
     source = Source(
-        network.weights, shape.vocab_size, shape.window, network.origin, low_bit_format, network.trial
+        BuiltInFamily(network.weights),
+        shape.vocab_size,
+        shape.window,
+        network.origin,
+        low_bit_format,
+        network.trial,
+        Fingerprint(shape, network.weights.layout).hexdigest(),
     )
     backend = paged_backend(source, placement, options)
-    return replace(backend, notices=notices + backend.notices)
+    return replace(backend, parameters=network.weights.parameters, notices=notices + backend.notices)
 
 
 def transformers_backend(network: TransformersNetwork, options: EngineOptions, adapt: Adapt) -> Backend:

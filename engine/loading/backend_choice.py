@@ -4,8 +4,7 @@ from functools import partial
 
 import torch
 
-from engine.core.budget import MemoryAccount
-from engine.core.memory import release_memory
+from engine.core.sharing import MemoryAccount, release_memory
 from engine.errors import OutOfMemory
 from engine.loading.backend import Adapt, Backend, built_in_backend, transformers_backend, weight_bytes
 from engine.loading.checkpoint import BuiltInNetwork, Network, TransformersNetwork, UserNetwork

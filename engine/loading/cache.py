@@ -12,13 +12,12 @@ from engine.backends.runner import Runner
 from engine.cache.block_files import BlockFiles, BlockFolder
 from engine.cache.blocks import BlockPool
 from engine.cache.disk_tier import DiskTier
-from engine.cache.limits import CacheLimits
 from engine.cache.manager import CacheManager
 from engine.cache.parts import CachePart, FullBlocks, WindowBlocks
-from engine.cache.sizing import CacheSizer, Sizes
+from engine.cache.sizing import CacheLimits, CacheSizer, Sizes
 from engine.cache.states import RecurrentStates
 from engine.cache.stores import CacheStores
-from engine.core.budget import MemoryAccount
+from engine.core.sharing import MemoryAccount
 from engine.errors import LoadError
 from engine.loading.backend import Backend
 from engine.loading.machine import free_memory

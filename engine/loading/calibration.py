@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from engine.backends.runner import Runner, SampleParams
+from engine.batch import Batch
 from engine.sequence import EMPTY_STATE, Sequence, Span, blocks_for
 
 # Many short texts take fewer passes over the weights than one long one. Each has a first position, whose
@@ -66,4 +67,4 @@ class Sample:
             blocks = list(range(index * count, (index + 1) * count))
             states = [index if start else EMPTY_STATE] + [index] * (end - start)
             spans.append(Span(text.tokens[start:end], start, blocks, 1, text, blocks, states))
-        return runner.forward(spans)[:, : self._vocab_size]
+        return runner.forward(Batch(spans))[:, : self._vocab_size]

@@ -4,14 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from engine.backends.runner import Runner
-from engine.core.draft_model import DraftModel
 from engine.core.loop import Loop
 from engine.core.pooling_loop import PoolingLoop
-from engine.core.scheduler import Scheduler
-from engine.core.serial_scheduler import SerialScheduler
-from engine.core.speculation import Speculator
-from engine.core.step_loop import StepLoop
-from engine.core.whole_prompt_scheduler import WholePromptScheduler
+from engine.core.scheduler import Scheduler, SerialScheduler, WholePromptScheduler
+from engine.core.spec_decode.draft_model import DraftModel
+from engine.core.spec_decode.speculator import Speculator
 from engine.loading.cache import CacheMemory, build_manager
 from engine.loading.draft import MAX_DRAFTED_REPLIES
 from engine.model import Model
@@ -33,7 +30,7 @@ class LoadedModel:
         return self.models[0]
 
 
-def build_loop(loaded: LoadedModel, options: EngineOptions) -> StepLoop:
+def build_loop(loaded: LoadedModel, options: EngineOptions) -> Loop | PoolingLoop:
     runner = loaded.runner
     end_tokens = frozenset[int]().union(*(model.end_tokens for model in loaded.models))
     draft_model = build_draft_model(loaded.draft, loaded.models) if loaded.draft else None

@@ -25,9 +25,7 @@ from engine.loading.checkpoint import PoolingTrial
 from engine.loading.origin import Origin
 from engine.loading.pooling_calibration import PoolingSample
 from engine.loading.weights_cache import CacheSlot
-from engine.models.fingerprint import Fingerprint
-from engine.models.traced.graph import Graph
-from engine.models.weights import Weights
+from engine.models.network import Network
 from engine.options import EngineOptions
 
 # These have no instruction for byte products, so w8a8 would be slower on them.
@@ -37,12 +35,13 @@ SAME_INT8_BITS = {"avx-vnni": "avx2", "neon-dotprod": "neon", "neon-i8mm": "neon
 
 
 class Source(NamedTuple):
-    network: Weights | Graph
+    network: Network
     vocab_size: int
     window: int
     origin: Origin | None = None  # without one, nothing is cached
     low_bit_format: str | None = None  # the file's commonest, as in "Q4_K"
     trial: PoolingTrial | None = None  # if it has no head, and so cannot write its own sample
+    options_digest: str = ""  # of its architecture and its layout
 
 
 @dataclass
@@ -65,11 +64,10 @@ class NativeLoader:
         self.kernels = choose_instruction_set(options.instruction_set)
 
     def load(self) -> Native:
-        network, origin = self._source.network, self._source.origin
-        if not origin or not isinstance(network, Weights) or not self._options.weights_cache_mb:
+        origin = self._source.origin
+        if not origin or not self._options.weights_cache_mb:
             return self._packed_afresh()
-        description = Fingerprint(network.architecture, network.layout).hexdigest()
-        slot = CacheSlot(self._options, origin, self.kernels, description)
+        slot = CacheSlot(self._options, origin, self.kernels, self._source.options_digest)
         with suppress(OSError, Damaged):
             return self._restored(slot)
         native = self._packed_afresh()
@@ -133,7 +131,7 @@ class NativeLoader:
 
     def _built(self, packer: Packer, precision: str, notices: tuple[str, ...] = ()) -> Native:
         network = self._source.network
-        if self._options.cache_dir and isinstance(network, Weights):
+        if self._options.cache_dir:
             network.start_fingerprint(with_matrices=precision == "int8")
         runner = NativeRunner(network, packer, self.kernels, self._threads, self._options.max_batch)
         return Native(runner, packer, precision, notices)

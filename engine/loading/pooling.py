@@ -4,7 +4,7 @@ import dataclasses
 
 from msgspec.structs import replace
 
-from engine.core.budget import MemoryAccount
+from engine.core.sharing import MemoryAccount
 from engine.errors import LoadError
 from engine.loading.backend_choice import load_backend
 from engine.loading.cache import allocate_cache

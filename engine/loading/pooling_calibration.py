@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from engine.backends.runner import Runner
+from engine.batch import Batch
 from engine.loading.checkpoint import PoolingTrial
 from engine.sequence import EMPTY_STATE, Sequence, Span, blocks_for
 from engine.text.framing import Framed, Framing
@@ -50,7 +51,7 @@ def hidden_states(runner: Runner, framed: Framed) -> Tensor:
     runner.allocate_cache(dict.fromkeys(runner.cache_costs.block_bytes, len(blocks)))
     states = [EMPTY_STATE] + [0] * len(framed.tokens)
     span = Span(framed.tokens, 0, blocks, len(framed.tokens), sequence, blocks, states)
-    return runner.forward([span]).cpu()
+    return runner.forward(Batch([span])).cpu()
 
 
 class PoolingSample:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from engine.backends.runner import Runner
+from engine.batch import Batch
 from engine.sequence import Sequence, Span, blocks_for
 
 # The class reads this many tokens at most, since that takes seconds on a small CPU.
@@ -64,6 +65,6 @@ class Proof:
         for end in sorted(chunk_ends):
             sampled = int(end in self._lengths)
             span = Span(self._tokens[start:end], start, blocks, sampled, sequence, blocks, [])
-            logits.append(runner.forward([span]).to("cpu", copy=True))
+            logits.append(runner.forward(Batch([span])).to("cpu", copy=True))
             start = end
         return torch.cat(logits)

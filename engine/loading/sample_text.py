@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from engine.backends.runner import Runner
+from engine.batch import Batch
 from engine.errors import UnknownCharacter
 from engine.sequence import Sequence, Span, blocks_for
 from engine.text.tokenizer import Tokenizer
@@ -66,7 +67,7 @@ class Scorer:
             rows = slice(first, min(first + CHUNK_TOKENS, len(targets)))
             span = Span(tokens[rows], first, self._blocks, rows.stop - first, sequence, self._blocks, [])
             # A wrong activation may overflow, and then predicts nothing.
-            logits = self._runner.forward([span])[:, : self._vocab_size].cpu().nan_to_num(0, 0, 0)
+            logits = self._runner.forward(Batch([span]))[:, : self._vocab_size].cpu().nan_to_num(0, 0, 0)
             losses = cross_entropy(logits, targets[rows], reduction="none")
             yield Scores(losses, log_ranks(logits, targets[rows]), log_ranks(logits, decoys[rows]))
 

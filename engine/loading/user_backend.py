@@ -26,8 +26,8 @@ from engine.loading.tracing.reads import BRANCHES_ON_VALUES
 from engine.loading.tracing.screening import check_has_no_recurrence, watch
 from engine.loading.tracing.values import SHORT, Untraceable
 from engine.loading.user.module import build_module, settings_on, user_code_errors
-from engine.models.traced.graph import Graph
-from engine.models.weights import Weights, count_values
+from engine.models.network import BuiltInFamily, Network, TracedClass
+from engine.models.weights import count_values
 from engine.options import NATIVE_PRECISIONS, EngineOptions
 
 
@@ -126,7 +126,7 @@ def as_family(
         weights = network.as_built_in(settings)
         if weights.architecture.window < proof.longest or weights.architecture.vocab_size != proof.vocab_size:
             return None
-        runner = exact_runner(weights, exact)
+        runner = exact_runner(BuiltInFamily(weights), exact)
         if "state" in runner.cache_costs.block_bytes or proof.mismatch(runner):
             return None
         del runner
@@ -147,13 +147,13 @@ def as_traced(
     options: EngineOptions,
 ) -> Backend:
     with MODULE_CALLS:
-        graph = trace(module, context, exact.device)
-    if mismatch := proof.mismatch(exact_runner(graph, exact)):
+        traced = TracedClass(trace(module, context, exact.device))
+    if mismatch := proof.mismatch(exact_runner(traced, exact)):
         raise Untraceable(f"with a KV cache {mismatch}")
 
     def loaded(options: EngineOptions) -> Backend:
         placement = place(options, model_type="", has_int8_kernels=True)
-        return paged_backend(Source(graph, proof.vocab_size, context), placement, options)
+        return paged_backend(Source(traced, proof.vocab_size, context), placement, options)
 
     notices = [f"{user_class.name} is traced, and runs with a KV cache. {proved(proof)}"]
     backend = loaded(options)
@@ -169,7 +169,7 @@ def as_traced(
     )
 
 
-def exact_runner(network: Weights | Graph, exact: Placement) -> TorchRunner:
+def exact_runner(network: Network, exact: Placement) -> TorchRunner:
     return TorchRunner(network, exact.device, torch.float32, max_batch=1)
 
 

@@ -1,6 +1,6 @@
 """The options that tell one network from another."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from engine.errors import LoadError
@@ -59,8 +59,7 @@ class AttentionShape:
     values_from_keys: bool = False  # one projection gives both
     gate: Literal["head", "element"] | None = None  # a sigmoid that multiplies the output
     kv_source: int | None = None  # an earlier layer whose keys and values this one reads, having none
-    # A new option stays out of the repr, which `fingerprint.py` hashes.
-    value_embedding: ValueEmbeddingShape | None = field(default=None, repr=False)
+    value_embedding: ValueEmbeddingShape | None = None
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads or not self.head_width:
@@ -162,22 +161,21 @@ class Architecture:
     logit_cap: float | None = None
     layer_embedding_width: int = 0  # of the embedding that a token has for each layer, if it has one
     layer_scales: bool = False  # each layer ends by multiplying the stream by a learnt number
-    # New options stay out of the repr, which `fingerprint.py` hashes.
-    norm_weights: bool = field(default=True, repr=False)
-    embedding_norm: bool = field(default=False, repr=False)
+    norm_weights: bool = True
+    embedding_norm: bool = False
     # If not 0, an embedding gains the previous token's, behind a gate that reads this many of its channels.
-    smear_gate_inputs: int = field(default=0, repr=False)
+    smear_gate_inputs: int = 0
     # Each layer starts from a learnt blend of the stream and the embedding.
-    blends_embedding: bool = field(default=False, repr=False)
+    blends_embedding: bool = False
     # A learnt share of this layer's output is subtracted before the final norm.
-    backout_layer: int | None = field(default=None, repr=False)
+    backout_layer: int | None = None
     # The MLP reads the layer's input, as the mixer does, and not the mixer's result.
-    parallel_residual: bool = field(default=False, repr=False)
+    parallel_residual: bool = False
     # Without a head, the network's result is its last hidden states.
-    has_head: bool = field(default=True, repr=False)
-    is_encoder: bool = field(default=False, repr=False)
+    has_head: bool = True
+    is_encoder: bool = False
     # The rows of an encoder's table of token types, which tells the two texts of a pair apart.
-    segments: int = field(default=0, repr=False)
+    segments: int = 0
 
     @property
     def window(self) -> int:

@@ -1,19 +1,53 @@
 """Hands a layer's weights to a back end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from engine.models.adapters import AdapterWeights, SplitMatrix, SplitTable
 from engine.models.architecture import Activation, Part
 from engine.models.lazy_matrix import LazyMatrix
-from engine.models.operations import Delta, Matrix, Operations, Rows, Table
-from engine.models.weights import Weights
+from engine.models.operations import Delta, Index, Matrix, Operations, Rows, Table
+from engine.models.weights import AdapterWeights, Weights
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class SplitMatrix(Generic[Rows]):
+    """A matrix of which some adapters have their own copy."""
+
+    ops: Operations[Rows]
+    branches: Mapping[tuple[int, ...], Matrix[Rows]]
+
+    def __call__(self, x: Rows, /, residual: Rows | None = None) -> Rows:
+        inputs = [x] if residual is None else [x, residual]
+        return self.ops.by_adapter(self.branches, *inputs)
+
+
+@dataclass(frozen=True)
+class SplitTable(Generic[Rows]):
+    """A table of which some adapters have their own copy: to look rows up in, to multiply by, or both."""
+
+    ops: Operations[Rows]
+    lookups: Mapping[tuple[int, ...], Table[Rows]]
+    products: Mapping[tuple[int, ...], Table[Rows]]
+
+    def __call__(self, x: Rows, /) -> Rows:
+        return self.ops.by_adapter(self.products, x)
+
+    def embed(self, index: Index, scale: float = 1.0) -> Rows:
+        return self.ops.by_adapter(
+            {adapters: partial(table.embed, index, scale) for adapters, table in self.lookups.items()}
+        )
+
+    def embed_previous(self) -> Rows:
+        return self.ops.by_adapter(
+            {adapters: table.embed_previous for adapters, table in self.lookups.items()}
+        )
 
 
 class LayerBuilder(Generic[Rows]):

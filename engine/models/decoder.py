@@ -100,7 +100,7 @@ class Decoder(Generic[Rows]):
             x = self._shortcuts.before_layer(index, x, saved)
             mixed = layer.mixer(x, angles)
             if layer is self._last_storing_layer:
-                # The rows that need no logits have now left all that later tokens will read.
+                # All KV is written, so drop the rows that need no logits.
                 x, mixed, *kept = ops.keep_sampled(x, mixed, *saved.values())
                 saved = dict(zip(saved, kept, strict=True))
                 angles.cache_clear()

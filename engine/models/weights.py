@@ -1,9 +1,9 @@
 """Finds a network's parts among a checkpoint's tensors. Each is read only when a back end takes it."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,10 +14,8 @@ from engine.models.architecture import Architecture, AttentionShape, Part
 from engine.models.fingerprint import Fingerprint
 from engine.models.layout import Layout, TensorNames
 from engine.models.lazy_matrix import LazyMatrix
+from engine.models.operations import Delta
 from engine.models.stored_tensor import StoredTensor, joined
-
-if TYPE_CHECKING:
-    from engine.models.adapters import AdapterWeights
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -183,11 +181,77 @@ class Weights:
         taken = StoredTensor(shape, lambda: checked(name, stored.read()).reshape(shape), stored.read_runs)
         if self._fingerprint and (self._hashes_matrices or not is_matrix):
             taken = taken.read_once()
-            self._fingerprint.add(part, layer, taken.read())
+            self._fingerprint.add((part, layer, taken.read()))
         return taken
 
     def _error(self, fault: str) -> LoadError:
         return LoadError(f"{fault} {self.layout.way_out}")
+
+
+class LowRank(NamedTuple):
+    """The adapted weight is scale[:, None] × weight + up @ down."""
+
+    down: Tensor  # [rank, inputs]
+    up: Tensor  # [outputs, rank]
+    scale: Tensor  # [outputs]; all ones, except with DoRA
+
+
+class AdapterWeights:
+    def __init__(
+        self,
+        name: str,
+        merged: Weights,
+        changed: Collection[str],
+        low_ranks: Mapping[str, Callable[[], LowRank]],
+    ) -> None:
+        """`changed` names the tensors in which `merged` differs from the base. Some have a low-rank form."""
+        self.name = name
+        self.merged = merged
+        self._changed = frozenset(changed)
+        self._unclaimed = set(changed)
+        self._low_ranks = low_ranks
+
+    def claim(self, part: Part, layer: int | None) -> bool:
+        """Whether the adapter changes a part. From now on, those changes count as applied."""
+        names = {*self.merged.names.weights(part, layer), *self.merged.names.biases(part, layer)}
+        self._unclaimed -= names
+        return not self._changed.isdisjoint(names)
+
+    def check_applied(self, used: set[str]) -> None:
+        if left := self._unclaimed & used:
+            raise LoadError(
+                f"The adapter {self.name} changes {name_some(left)}, which models that share a base cannot "
+                "differ in. Serve it alone, so that it is merged."
+            )
+
+    def delta(
+        self, part: Part, layer: int | None, outputs: tuple[int, ...], inputs: int, base_bias: Tensor | None
+    ) -> Delta | None:
+        """The change to a fused matrix. None if the adapter replaces one of its weights whole."""
+        pieces = []
+        for name, width in widths_by_name(self.merged.names.weights(part, layer), outputs):
+            if name in self._low_ranks:
+                pieces.append(self._low_ranks[name]())
+            elif name in self._changed:
+                return None
+            else:
+                pieces.append(LowRank(torch.zeros(0, inputs), torch.zeros(width, 0), torch.ones(width)))
+
+        # Each projection reads only its own ranks.
+        ups = torch.block_diag(*(piece.up for piece in pieces))
+        up = self.merged.fuse(part, layer, list(ups.split([len(piece.up) for piece in pieces])))
+        scale = self.merged.fuse(part, layer, [piece.scale for piece in pieces])
+        # The scale is applied to the base's outputs, which already hold the base's bias.
+        shift = torch.zeros_like(scale)
+        own_bias = self.merged.take_bias(part, layer, outputs)
+        if own_bias is not None and base_bias is not None:
+            shift = own_bias.float() - base_bias.float() * scale
+        return Delta(
+            down=torch.cat([piece.down for piece in pieces]),
+            up=up,
+            scale=scale if (scale != 1).any() else None,
+            shift=shift if shift.any() else None,
+        )
 
 
 def checked(name: str, tensor: Tensor) -> Tensor:

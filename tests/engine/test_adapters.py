@@ -53,7 +53,7 @@ def test_batched_and_preempted_with_the_same_bits(shared, alone, blocks):
         assert [replies[adapter].bits() for adapter in MODELS] == alone
     assert sum(engine.load(adapter).preemptions for adapter in MODELS) == engine.load().preemptions
     assert bool(engine.load().preemptions) == bool(blocks)
-    assert max(len({span.sequence.adapter for span in spans}) for spans in steps) >= (2 if blocks else 4)
+    assert max(len({span.sequence.model_index for span in spans}) for spans in steps) >= (2 if blocks else 4)
 
 
 def test_drafted_with_the_same_bits(shared, alone):

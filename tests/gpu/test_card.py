@@ -7,6 +7,7 @@ import torch
 
 from engine import Failed, GrammarCompiler, LoadError
 from engine.backends.runner import SampleParams
+from engine.batch import Batch
 from engine.sampling.logits import ban_tokens
 from tests.engine.loading.tracing.test_styles import TRACED, own_logits, saved
 from tests.support.adapters import save_adapter
@@ -144,7 +145,7 @@ def test_launching_a_triton_step_never_waits_for_the_card(tmp_path, case):
     torch.cuda.set_sync_debug_mode("error")
     try:
         with torch.inference_mode():
-            logits = runner.forward([span_of([5], 0, [0], 1)])
+            logits = runner.forward(Batch([span_of([5], 0, [0], 1)]))
             ban_tokens(logits, [0], [3, 4])
             tokens = runner.sample(logits, [0], [SampleParams(1, 5, 0.9, 0, 0.5)])
             runner.feed_back(tokens)

@@ -7,6 +7,7 @@ import peft
 import torch
 import transformers
 
+from engine.batch import Batch
 from engine.sequence import Sequence
 from tests.support.models import EAGER, span_of
 
@@ -46,10 +47,10 @@ def mixed_logits(engine, prompts):
             0,
             [4 * adapter + i for i in range(4)],
             len(tokens),
-            Sequence(tokens, adapter=adapter),
+            Sequence(tokens, model_index=adapter),
             adapter,
         )
         for adapter, tokens in enumerate(prompts)
     ]
-    logits = engine.runner.forward(spans).clone()
+    logits = engine.runner.forward(Batch(spans)).clone()
     return logits.split([len(tokens) for tokens in prompts])

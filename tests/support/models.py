@@ -12,6 +12,7 @@ from tokenizers import decoders, pre_tokenizers, trainers
 
 from engine import Engine, EngineOptions, Failed, Output, Request, Sampling, Started
 from engine.backends.cpu import _native
+from engine.batch import Batch
 from engine.loading.assemble import load_model
 from engine.loading.loaded import build_loop
 from engine.loading.native import WITHOUT_BYTE_PRODUCTS
@@ -136,7 +137,7 @@ def all_logits(engine, tokens, chunk=200):
     blocks, sequence = list(range(len(tokens) // 16 + 1)), Sequence(tokens)
     pieces = [(start, tokens[start : start + chunk]) for start in range(0, len(tokens), chunk)]
     return torch.cat(
-        [engine.runner.forward([span_of(p, at, blocks, len(p), sequence)]).clone() for at, p in pieces]
+        [engine.runner.forward(Batch([span_of(p, at, blocks, len(p), sequence)])).clone() for at, p in pieces]
     )
 
 

@@ -4,6 +4,7 @@ import math
 import threading
 from functools import partial
 
+from engine.batch import Batch
 from engine.sequence import FIRST_PLACEHOLDER
 
 
@@ -91,7 +92,9 @@ class Overlapping:
         self.placeholders += sum(span.tokens[-1] <= FIRST_PLACEHOLDER for span in spans)
         if self._last_logits is not None:
             self._last_logits.fill_(math.nan)
-        self._last_logits = self._forward([span._replace(tokens=self._filled(span.tokens)) for span in spans])
+        self._last_logits = self._forward(
+            Batch([span._replace(tokens=self._filled(span.tokens)) for span in spans])
+        )
         return self._last_logits
 
     def _filled(self, tokens):

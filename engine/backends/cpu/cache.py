@@ -27,7 +27,7 @@ class NativeBlocks(BlockStore):
         return content
 
     def write(self, block: int, content: bytearray) -> None:
-        self._blocks[block, : len(content)] = numpy.frombuffer(content, numpy.uint8)
+        self._blocks[block] = numpy.frombuffer(content, numpy.uint8)
 
 
 def shape_of(layer: KVLayer) -> _native.LayerShape:
@@ -53,6 +53,4 @@ def reserve(
     if "state" in sizes:
         program.reserve_states(sizes["state"])
         stores["state"] = NativeBlocks(program.states())
-    places = layout.places.values()
-    file_bytes = _native.block_bytes([shape_of(place.layer) for place in places])
-    return CacheStores(stores, [(place.kind, shape_of(place.layer).bytes) for place in places], file_bytes)
+    return stores

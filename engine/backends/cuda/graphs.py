@@ -7,7 +7,7 @@ varies between steps is copied into one input buffer first.
 import gc
 from array import array
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy
@@ -19,8 +19,9 @@ from engine.backends.cuda.kernels.paging import BlockTables
 from engine.backends.cuda.step import PagedStep, fill_placeholders, join_tables
 from engine.backends.torch.recurrent import Wave
 from engine.backends.transfer import upload
+from engine.batch import Batch
 from engine.cache.stores import Kind
-from engine.sequence import EMPTY_STATE, Span
+from engine.sequence import EMPTY_STATE
 
 # The input buffer has a column of each of these, with an entry for every row. The block tables follow.
 COLUMNS = ("tokens", "positions", "previous", "full starts", "window starts", "sources", "targets")
@@ -40,25 +41,22 @@ def column_length(rows: int) -> int:
     return rows + rows % 2
 
 
-def pack_inputs(spans: Sequence[Span], rows: int, spare_blocks: Mapping[Kind, int]) -> "array[int]":
+def pack_inputs(batch: Batch, rows: int, spare_blocks: Mapping[Kind, int]) -> "array[int]":
     """The input buffer for a graph of this many rows.
 
     A padding row is the first token of a sequence of its own, which lies in the spare block of each kind.
     """
     columns: dict[str, list[int]] = {name: [] for name in COLUMNS}
-    for span in spans:
-        columns["tokens"] += span.tokens
-        columns["positions"] += range(span.start, span.end)
-        columns["previous"] += [span.previous_token, *span.tokens[:-1]]
+    columns |= {"tokens": batch.tokens, "positions": batch.positions, "previous": batch.previous_tokens}
     if "state" in spare_blocks:
-        columns["sources"] = [span.states[0] for span in spans]
-        columns["targets"] = [span.states[1] for span in spans]
+        columns["sources"] = [span.states[0] for span in batch]
+        columns["targets"] = [span.states[1] for span in batch]
     padding = dict.fromkeys(COLUMNS, 0) | {"sources": EMPTY_STATE, "targets": spare_blocks.get("state", 0)}
 
     tables = array("q")
     for kind in ("full", "window"):
         if kind in spare_blocks:
-            blocks, starts = join_tables(spans, is_sliding=kind == "window")
+            blocks, starts = join_tables(batch, is_sliding=kind == "window")
             columns[f"{kind} starts"] = [len(tables) + start for start in starts]
             padding[f"{kind} starts"] = len(tables) + len(blocks)
             tables += blocks
@@ -122,29 +120,29 @@ class DecodeGraphs:
         pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
         self._replays: dict[int, Callable[[], None]] = {}
         for size in reversed(self._sizes):
-            self._load([], size)
+            self._load(Batch(), size)
             run = partial(self._run, size)
             self._replays[size] = run if pool is None else capture(run, pool)
 
-    def can_run(self, spans: Sequence[Span]) -> bool:
-        rows = sum(len(span.tokens) for span in spans)
-        if not 0 < rows <= self._sizes[-1] or rows != sum(span.sampled for span in spans):
+    def can_run(self, batch: Batch) -> bool:
+        rows = sum(len(span.tokens) for span in batch)
+        if not 0 < rows <= self._sizes[-1] or rows != sum(span.sampled for span in batch):
             return False
         if "state" not in self._spare_blocks:
             return True
         # All states advance at once, so no row may start from the state that another one writes.
-        snapshots = {span.states[1] for span in spans if span.states[1] != span.states[0]}
-        return rows == len(spans) and not any(span.states[0] in snapshots for span in spans)
+        snapshots = {span.states[1] for span in batch if span.states[1] != span.states[0]}
+        return rows == len(batch) and not any(span.states[0] in snapshots for span in batch)
 
-    def replay(self, spans: Sequence[Span]) -> Tensor:
-        rows = sum(span.sampled for span in spans)
+    def replay(self, batch: Batch) -> Tensor:
+        rows = sum(span.sampled for span in batch)
         size = self._sizes[bisect_left(self._sizes, rows)]
-        self._load(spans, size)
+        self._load(batch, size)
         self._replays[size]()
         return self._logits[:rows]
 
-    def _load(self, spans: Sequence[Span], size: int) -> None:
-        packed = numpy.asarray(pack_inputs(spans, size, self._spare_blocks))
+    def _load(self, batch: Batch, size: int) -> None:
+        packed = numpy.asarray(pack_inputs(batch, size, self._spare_blocks))
         self._inputs[: len(packed)] = upload(packed, self._inputs.device)
 
     def _run(self, size: int) -> None:

@@ -12,10 +12,10 @@ from engine.backends.cuda.step import PagedStep
 from engine.backends.kv_layout import KVLayout
 from engine.backends.runner import Runner, SampleParams
 from engine.backends.torch.cache import PagedCache
-from engine.backends.torch.runner import build_network
+from engine.backends.torch.primitives import TorchPrimitives
+from engine.batch import Batch
 from engine.cache.stores import CacheStores, Kind
-from engine.models.traced.graph import Graph, InTorch
-from engine.models.weights import Weights
+from engine.models.network import Network
 from engine.sequence import Sequence, Span, blocks_for
 
 # Large enough to keep the tensor cores busy. A scored prompt takes a row of logits for each of these.
@@ -31,7 +31,7 @@ class CudaRunner(Runner):
 
     def __init__(
         self,
-        network: Weights | Graph,
+        network: Network,
         device: torch.device,
         dtype: torch.dtype,
         *,
@@ -43,15 +43,15 @@ class CudaRunner(Runner):
         self._max_batch = max_batch
         self._vocab_size = vocab_size
         self._window = window
-        kv_layers = network.kv_layers if isinstance(network, Graph) else network.architecture.kv_layers
-        self._cache = PagedCache(KVLayout(kv_layers), device, dtype)
+        self._cache = PagedCache(KVLayout(network.kv_layers), device, dtype)
         self._ops = CudaOps(self._cache)
-        self._network = build_network(self._ops, network)
+        self._network = network.build(self._ops, TorchPrimitives(self._ops))
         self.cache_costs = self._cache.costs()
         self._fed_back = torch.zeros(max_batch, dtype=torch.long, device=device)
-        self._uses_graphs = can_capture(network)
+        # A graph cannot hold the host's work, such as sorting a step's rows by adapter.
+        self._uses_graphs = not network.calls_user_code and "model_indices" not in network.columns
         self._graphs: DecodeGraphs | None = None
-        # Drafts pay only in a graph, and a graph advances a recurrent state by a single token.
+        # Drafts save time only in a graph, and a graph advances a recurrent state by a single token.
         if self._uses_graphs and "state" not in self._cache.stores:
             self.row_cost = ROW_COST
 
@@ -77,10 +77,10 @@ class CudaRunner(Runner):
         return stores
 
     @torch.inference_mode()
-    def forward(self, spans: list[Span]) -> Tensor:
-        if self._graphs and self._graphs.can_run(spans):
-            return self._graphs.replay(spans)
-        return self._run(PagedStep(spans, self._fed_back, self._cache.dtype)).float()
+    def forward(self, batch: Batch) -> Tensor:
+        if self._graphs and self._graphs.can_run(batch):
+            return self._graphs.replay(batch)
+        return self._run(PagedStep(batch, self._fed_back, self._cache.dtype)).float()
 
     def sample(self, logits: Tensor, rows: list[int], params: list[SampleParams]) -> Tensor:
         return sample(logits, rows, params)
@@ -99,8 +99,8 @@ class CudaRunner(Runner):
             )
 
         chunk = min(MAX_PREFILL_TOKENS, self._window)
-        self.forward([span(chunk)] * (MAX_PREFILL_TOKENS // chunk) + [span(1)] * self._max_batch)
-        logits = self.forward([span(2), span(1)])
+        self.forward(Batch([span(chunk)] * (MAX_PREFILL_TOKENS // chunk) + [span(1)] * self._max_batch))
+        logits = self.forward(Batch([span(2), span(1)]))
         # A tokenizer may have fewer tokens than the model, and Triton compiles for multiples of 16 apart.
         for size in (logits.shape[1], max(logits.shape[1] - 1, 1)):
             self.sample(logits[:, :size], [0], [SampleParams(0, 0, 1, 0, 0)])
@@ -108,10 +108,3 @@ class CudaRunner(Runner):
     def _run(self, step: PagedStep) -> Tensor:
         self._ops.begin(step)
         return self._network()
-
-
-def can_capture(network: Weights | Graph) -> bool:
-    """The host sorts each step's rows by adapter. A user's own function may read from the device."""
-    if isinstance(network, Graph):
-        return not any(isinstance(node.operation, InTorch) for node in network.nodes)
-    return not network.adapters

@@ -1,7 +1,6 @@
 """A step's indices, as the Triton kernels read them."""
 
 from array import array
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy
@@ -11,7 +10,8 @@ from torch import Tensor
 from engine.backends.cuda.kernels.attention import Tiles
 from engine.backends.cuda.kernels.paging import BlockTables
 from engine.backends.torch.step import StepLayout, block_table
-from engine.sequence import FIRST_PLACEHOLDER, Span, blocks_for
+from engine.batch import Batch
+from engine.sequence import FIRST_PLACEHOLDER, blocks_for
 
 
 class JoinedTables(NamedTuple):
@@ -21,9 +21,9 @@ class JoinedTables(NamedTuple):
     starts: list[int]
 
 
-def join_tables(spans: Sequence[Span], is_sliding: bool) -> JoinedTables:
+def join_tables(batch: Batch, is_sliding: bool) -> JoinedTables:
     blocks, starts = array("q"), []
-    for span in spans:
+    for span in batch:
         starts += [len(blocks)] * len(span.tokens)
         blocks.fromlist(block_table(span, is_sliding)[: blocks_for(span.end)])
     return JoinedTables(blocks, starts)
@@ -38,8 +38,8 @@ def fill_placeholders(tokens: Tensor, fed_back: Tensor) -> Tensor:
 class PagedStep(StepLayout):
     """A step of any shape. Each of its tables is planned by the first layer that needs it."""
 
-    def __init__(self, spans: Sequence[Span], fed_back: Tensor, dtype: torch.dtype) -> None:
-        super().__init__(spans, fed_back.device, dtype)
+    def __init__(self, batch: Batch, fed_back: Tensor, dtype: torch.dtype) -> None:
+        super().__init__(batch, fed_back.device, dtype)
         self.tokens = fill_placeholders(self.tokens, fed_back)
         # As a view, it would start at an odd address for some sizes, and Triton compiles for each alignment.
         self.positions = self.positions.clone()
@@ -47,12 +47,12 @@ class PagedStep(StepLayout):
         self._tables: dict[bool, BlockTables] = {}
         self._tiles: dict[int, Tiles] = {}
 
-    def of_spans(self, spans: Sequence[Span]) -> "PagedStep":
-        return PagedStep(spans, self._fed_back, self.dtype)
+    def of_batch(self, batch: Batch) -> "PagedStep":
+        return PagedStep(batch, self._fed_back, self.dtype)
 
     def block_tables(self, is_sliding: bool) -> BlockTables:
         if is_sliding not in self._tables:
-            blocks, starts = join_tables([span for _, span in self.spans], is_sliding)
+            blocks, starts = join_tables(self.batch, is_sliding)
             self._tables[is_sliding] = BlockTables(
                 self.to_device(torch.from_numpy(numpy.asarray(blocks))), self.indices(starts)
             )

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from engine.backends.runner import Runner, SampleParams
 from engine.backends.torch.sampling import sample
+from engine.batch import Batch
 from engine.sequence import Span
 
 MAX_PREFILL_TOKENS = 512
@@ -21,8 +22,8 @@ class EncoderRunner(Runner):
         self._is_classifier = is_classifier
 
     @torch.inference_mode()
-    def forward(self, spans: list[Span]) -> Tensor:
-        return torch.cat([self._run(span) for span in spans]).float()
+    def forward(self, batch: Batch) -> Tensor:
+        return torch.cat([self._run(span) for span in batch]).float()
 
     def sample(self, logits: Tensor, rows: list[int], params: list[SampleParams]) -> Tensor:
         return sample(logits, rows, params)

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from engine.audio import Codes
 from engine.backends.fallback.module import ModuleRunner, logits_in, tensor_in
 from engine.backends.runner import SampleParams
+from engine.batch import Batch
 from engine.errors import LoadError, NonFiniteLogits
-from engine.sequence import Sequence, Span
+from engine.sequence import Sequence
 
 
 class FramedRunner(ModuleRunner):
@@ -26,9 +27,9 @@ class FramedRunner(ModuleRunner):
         super().__init__(module, device, max_batch)
         self._check_offset(self._step_frames[-1])
 
-    def forward(self, spans: list[Span]) -> Tensor:
+    def forward(self, batch: Batch) -> Tensor:
         self._step_frames = []
-        return super().forward(spans)
+        return super().forward(batch)
 
     def sample_frame(
         self, row: int, sequence: Sequence, params_for: Callable[[int, int], SampleParams]

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from engine.backends.runner import Runner, SampleParams, SerialPasses
 from engine.backends.torch.sampling import sample
+from engine.batch import Batch
 from engine.errors import LoadError
-from engine.sequence import Sequence, Span
+from engine.sequence import Sequence
 
 MAX_PREFILL_TOKENS = 256
 # While torch exports a class, it patches every module in the process. So no other may be called meanwhile.
@@ -29,9 +30,9 @@ class ModuleRunner(Runner):
         max_sampled = MAX_PREFILL_TOKENS if self._returns_all_positions else 1
         self.serial = SerialPasses(max_sampled, has_free_prefill=True)
 
-    def forward(self, spans: list[Span]) -> Tensor:
+    def forward(self, batch: Batch) -> Tensor:
         logits = [torch.empty(0, self.vocab_size, device=self._device)]
-        for span in spans:
+        for span in batch:
             if not span.sampled:
                 continue  # with no cache to fill, a prefill chunk has nothing to do
             if self._returns_all_positions:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from engine.backends.runner import Runner, SampleParams, SerialPasses
 from engine.backends.torch.sampling import sample
+from engine.batch import Batch
 from engine.cache.stores import CacheCosts
 from engine.sequence import BLOCK_TOKENS, Sequence, Span
 
@@ -37,8 +38,8 @@ class TransformersRunner(Runner):
         self._caches: dict[Sequence, SequenceCache] = {}
 
     @torch.inference_mode()
-    def forward(self, spans: list[Span]) -> Tensor:
-        logits = [rows for span in spans for rows in self._run_span(span)]
+    def forward(self, batch: Batch) -> Tensor:
+        logits = [rows for span in batch for rows in self._run_span(span)]
         return torch.cat(logits) if logits else torch.empty(0, 0)
 
     def sample(self, logits: Tensor, rows: list[int], params: list[SampleParams]) -> Tensor:

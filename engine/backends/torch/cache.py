@@ -89,8 +89,7 @@ class PagedCache:
     def reserve(self, sizes: Mapping[Kind, int]) -> CacheStores:
         for kind, store in self.stores.items():
             store.max_blocks = sizes[kind]
-        layers = [(kind, self._kv[kind].layer_bytes(index)) for kind, index, _ in self.layout.places.values()]
-        return CacheStores(self.stores, layers, sum(size for _, size in layers))
+        return self.stores
 
     def prepare(self, spans: Sequence[Span]) -> None:
         self._kv["full"].prepare([max(span.blocks) for span in spans])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from engine.backends.transfer import upload
+from engine.batch import Batch
 from engine.sequence import BLOCK_TOKENS, Span
 
 
@@ -16,18 +17,13 @@ class StepPart(NamedTuple):
 
 
 class StepLayout:
-    def __init__(self, spans: Sequence[Span], device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, batch: Batch, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
-        self.spans: list[tuple[int, Span]] = []  # each with its first row
-        tokens, positions, sampled = (list[int]() for _ in range(3))
-        for span in spans:
-            self.spans.append((len(tokens), span))
-            tokens += span.tokens
-            positions += range(span.start, span.end)
-            sampled += range(len(tokens) - span.sampled, len(tokens))
-        self.tokens, self.positions = self.indices([tokens, positions]).unbind()
-        self.sampled = self.indices(sampled)
+        self.batch = batch
+        self.spans = list(zip(batch.first_rows, batch, strict=True))
+        self.tokens, self.positions = self.indices([batch.tokens, batch.positions]).unbind()
+        self.sampled = self.indices(batch.sampled_rows)
         self._slots: dict[bool, Tensor] = {}
         self._parts: dict[tuple[int, ...], StepPart | None] = {}
 
@@ -37,8 +33,8 @@ class StepLayout:
     def to_device(self, tensor: Tensor) -> Tensor:
         return upload(tensor, self.device)
 
-    def of_spans(self, spans: Sequence[Span]) -> "StepLayout":
-        return StepLayout(spans, self.device, self.dtype)
+    def of_batch(self, batch: Batch) -> "StepLayout":
+        return StepLayout(batch, self.device, self.dtype)
 
     def slots(self, is_sliding: bool) -> Tensor:
         """Where each row's key and value are stored."""
@@ -53,37 +49,25 @@ class StepLayout:
         return self._slots[is_sliding]
 
     def previous_tokens(self) -> Tensor:
-        """The token before each row's, or `NO_TOKEN`."""
-        shifted = [[span.previous_token, *span.tokens[:-1]] for _, span in self.spans]
-        return self.indices([token for tokens in shifted for token in tokens])
+        return self.indices(self.batch.previous_tokens)
 
     def segments(self) -> Tensor:
-        """Each row's token type in an encoder: 1 in the second text of a pair, and otherwise 0."""
-        types = [
-            int(0 < span.sequence.second_segment <= position)
-            for _, span in self.spans
-            for position in range(span.start, span.end)
-        ]
-        return self.indices(types)
+        return self.indices(self.batch.segments)
 
-    def part_of(self, adapters: tuple[int, ...]) -> StepPart | None:
-        """The rows of these adapters' sequences, if the step has any."""
-        if adapters not in self._parts:
-            own = [(first, span) for first, span in self.spans if span.sequence.adapter in adapters]
-            self._parts[adapters] = None
+    def part_of(self, model_indices: tuple[int, ...]) -> StepPart | None:
+        """The rows of these models' sequences, if the step has any."""
+        if model_indices not in self._parts:
+            batch = zip(self.spans, self.batch.model_indices, strict=True)
+            own = [placed for placed, model_index in batch if model_index in model_indices]
+            self._parts[model_indices] = None
             if own:
                 rows = [first + offset for first, span in own for offset in range(len(span.tokens))]
-                step = self.of_spans([span for _, span in own])
-                self._parts[adapters] = StepPart(self.indices(rows), step)
-        return self._parts[adapters]
+                step = self.of_batch(Batch(span for _, span in own))
+                self._parts[model_indices] = StepPart(self.indices(rows), step)
+        return self._parts[model_indices]
 
     def sampled_only(self) -> "StepLayout":
-        spans = [
-            span._replace(tokens=span.tokens[-span.sampled :], start=span.end - span.sampled)
-            for _, span in self.spans
-            if span.sampled
-        ]
-        return self.of_spans(spans)
+        return self.of_batch(self.batch.sampled_only())
 
 
 def block_table(span: Span, is_sliding: bool) -> list[int]:

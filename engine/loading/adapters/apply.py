@@ -11,9 +11,8 @@ from engine.errors import LoadError
 from engine.loading.adapters.adapter import Adapter
 from engine.loading.adapters.matching import Matching, Target
 from engine.loading.checkpoint import BuiltInNetwork, Network, UserNetwork
-from engine.models.adapters import AdapterWeights
 from engine.models.stored_tensor import StoredTensor
-from engine.models.weights import Weights
+from engine.models.weights import AdapterWeights, Weights
 
 
 def adapt_weights(adapter: Adapter, base: Weights) -> AdapterWeights:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from engine.models.adapters import LowRank
 from engine.models.stored_tensor import StoredTensor
+from engine.models.weights import LowRank
 
 
 @dataclass

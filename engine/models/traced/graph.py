@@ -4,12 +4,10 @@ Every value that is computed for a token is a column with an id of its own. A no
 and gives new ones. So reshaping, slicing and concatenating need no nodes: they only change the lists.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from xxhash import xxh3_128
 
 from engine.models.architecture import KVLayer
 from engine.models.operations import Index
@@ -61,7 +59,7 @@ class Sums:
 class InTorch:
     name: str
     arguments: str  # those that are not tensors, for the fingerprint
-    function: RowFunction = field(repr=False)
+    function: RowFunction = field(compare=False)  # the two fields above stand for it
 
 
 @dataclass(frozen=True)
@@ -99,26 +97,6 @@ class Graph:
             for index, node in enumerate(self.nodes)
             if isinstance(attention := node.operation, Attention)
         }
-
-    def hexdigest(self) -> str:
-        """A hash of the nodes and their weights. KV block files are named after it."""
-        digest = xxh3_128()
-        for node in self.nodes:
-            settings = [getattr(node.operation, each.name) for each in fields(node.operation) if each.repr]
-            for part in hashed_parts((type(node.operation).__name__, *settings, node.inputs, node.outputs)):
-                digest.update(part)
-        return digest.hexdigest()
-
-
-def hashed_parts(value: object) -> Iterator[bytes]:
-    if isinstance(value, tuple):
-        for item in value:
-            yield from hashed_parts(item)
-    elif isinstance(value, Tensor):
-        yield f"{value.dtype}{list(value.shape)}".encode()
-        yield value.numpy().tobytes()
-    else:
-        yield f"{value!r};".encode()
 
 
 class GraphBuilder:

@@ -37,7 +37,7 @@ class Input(Generic[Rows]):
         return self.pick(*(results[source] for source in self.sources))
 
 
-class TracedNetwork(Generic[Rows]):
+class TracedForward(Generic[Rows]):
     def __init__(self, ops: Operations[Rows], primitives: Primitives[Rows], graph: Graph) -> None:
         self._ops = ops
         widths = [len(node.outputs) for node in graph.nodes]
@@ -66,7 +66,7 @@ class TracedNetwork(Generic[Rows]):
             for source in self._spent[index]:
                 del results[source]  # the back end reuses its buffer
             if index == self._last_attention:
-                # The rows that need no logits have now left all that later tokens will read.
+                # All KV is written, so drop the rows that need no logits.
                 results = dict(zip(results, self._ops.keep_sampled(*results.values()), strict=True))
         return self._logits.read(results)
 

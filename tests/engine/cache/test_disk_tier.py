@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from engine import LoadError, Started
-from engine.cache.block_files import BlockFiles
+from engine.cache.block_files import BlockFiles, BlockFolder
 from tests.support.families import model_of
 from tests.support.models import Reply, engine_for, random_model, random_tokens, save_model
 from tests.support.serving import command, eventually
@@ -65,6 +65,17 @@ def test_other_weights_precisions_and_salts_miss(tiny, tmp_path):
     assert run(tiny, tmp_path, precision="float16")[0] == 0
     with engine_for(tiny, cache_dir=str(tmp_path)) as engine:
         assert [ask(engine, cache_salt=salt)[0] for salt in ("a", "b", "a", "")] == [0, 0, 320, 320]
+
+
+def test_files_of_an_earlier_format_miss_and_are_evicted_in_time(tiny, tmp_path, cold, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr("engine.cache.block_files.MAGIC", b"RLKV0001")
+        run(tiny, tmp_path)
+    old_files = set(tmp_path.iterdir())
+    assert run(tiny, tmp_path) == (0, cold)
+    new_files = set(tmp_path.iterdir()) - old_files
+    BlockFolder(tmp_path, limit_bytes=sum(path.stat().st_size for path in new_files))
+    assert set(tmp_path.iterdir()) == new_files
 
 
 DAMAGE = {

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from engine import LoadError
-from engine.core import draft_model
+from engine.core.spec_decode import draft_model
 from tests.support.families import model_of
 from tests.support.models import (
     Reply,

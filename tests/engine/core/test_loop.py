@@ -6,6 +6,7 @@ from engine import Failed, PromptTooLong, Queued, QueueFull, Request, Sampling, 
 from engine.backends.runner import Runner
 from engine.core.choice import Choice
 from engine.core.scheduler import Scheduler
+from engine.core.spec_decode.ngram import NgramProposer
 from engine.sampling.penalties import Penalties
 from engine.sampling.state import SamplingPlan
 from tests.support.models import Reply, engine_for, random_tokens
@@ -95,7 +96,7 @@ def test_a_fault_in_one_request_fails_it_alone(tiny, monkeypatch):
         (SamplingPlan, "__init__", lambda _, request, model: request.choices == 2),
         (Choice, "__init__", lambda _, job, index, *rest: job.request.choices == 2 and index == 0),
         (Choice, "__init__", lambda _, job, index, *rest: index == 1),
-        (Choice, "draft", lambda choice, *_: choice.job.request.choices == 2),
+        (NgramProposer, "_draft", lambda _, choice, *rest: choice.job.request.choices == 2),
         (Choice, "append", lambda choice, _: choice.job.request.choices == 2),
     ],
     ids=["plan", "first choice", "later choice", "draft", "postprocess"],

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from engine import Failed, GrammarCompiler, Request, Sampling
+from engine.batch import Batch
 from engine.sequence import FIRST_PLACEHOLDER
 from tests.support.families import model_of
 from tests.support.models import Reply, engine_for, random_tokens, save_model
@@ -103,7 +104,7 @@ def test_a_calculators_result_is_what_the_next_step_reads(tmp_path):
     engine.runner.feed_back = lambda tokens: fed_back.extend(tokens.tolist()) or feed_back(tokens)
     forward = script(engine, text.format(99)).runner.forward
     engine.runner.forward = lambda spans: forward(
-        [each._replace(tokens=[5] * len(each.tokens)) for each in spans]
+        Batch([each._replace(tokens=[5] * len(each.tokens)) for each in spans])
     )
     with engine:
         assert (

@@ -11,8 +11,7 @@ from engine.cache.blocks import BlockPool
 from engine.cache.manager import CacheManager
 from engine.cache.parts import FullBlocks, WindowBlocks
 from engine.cache.states import RecurrentStates
-from engine.core.pacer import MIN_TOKENS, Pacer
-from engine.core.scheduler import Scheduler
+from engine.core.scheduler import MIN_TOKENS, Pacer, Scheduler
 from engine.sequence import EMPTY_STATE, Sequence
 
 MAX_CHUNK = 48

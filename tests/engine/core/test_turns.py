@@ -8,15 +8,15 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from engine.core import turns
-from engine.core.turns import DeviceQueue
+from engine.core import sharing
+from engine.core.sharing import DeviceQueue
 from tests.support.models import Reply, all_logits, engine_for, random_tokens
 from tests.support.serving import eventually
 
 
 def test_an_engine_with_long_steps_gets_no_more_time_than_one_with_short_steps(monkeypatch):
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(turns, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(sharing, "time", SimpleNamespace(monotonic=lambda: clock.now))
     queue, steps = DeviceQueue(), []
 
     def run(name, step_seconds):
@@ -57,7 +57,7 @@ def test_steps_never_overlap(tiny):
 
 
 def test_a_hung_step_does_not_stop_another_engine(tiny, monkeypatch):
-    monkeypatch.setattr(turns, "LONGEST_TURN_SECONDS", 0.05)
+    monkeypatch.setattr(sharing, "LONGEST_TURN_SECONDS", 0.05)
     entered, released = threading.Event(), threading.Event()
     with engine_for(tiny) as hung, engine_for(tiny) as other:
         forward = hung.runner.forward

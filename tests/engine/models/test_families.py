@@ -9,6 +9,7 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from engine import LoadError
+from engine.batch import Batch
 from tests.support.families import CASES, YARN, expected_logits, model_of
 from tests.support.models import (
     all_logits,
@@ -68,7 +69,7 @@ def test_prefill_skips_the_layers_that_share_their_keys(tmp_path):
 
     def run(sampled):
         with FlopCounterMode(display=False) as counter:
-            logits = runner.forward([span_of(tokens, 0, list(range(13)), sampled)])
+            logits = runner.forward(Batch([span_of(tokens, 0, list(range(13)), sampled)]))
         return logits, counter.get_total_flops()
 
     (last, few), (_, all_rows) = run(1), run(200)

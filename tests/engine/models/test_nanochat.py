@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from engine import LoadError
+from engine.batch import Batch
 from tests.support.families import expected_logits, model_of
 from tests.support.models import all_logits, engine_for, mean_kl, random_tokens, span_of
 from tests.support.nanochat import NEWEST, RELEASES, config_of, random_state, reference_logits, save_run
@@ -57,7 +58,7 @@ def test_prefill_of_the_last_row_and_then_decode(tmp_path, precision, limit):
     spans += [span_of([tokens[at]], at, blocks, 1) for at in range(prompt_length, len(tokens))]
     for span in spans:
         span.sequence.tokens[:] = tokens
-    logits = torch.cat([runner.forward([span]).clone() for span in spans])
+    logits = torch.cat([runner.forward(Batch([span])).clone() for span in spans])
     expected = reference_logits(random_state(), config_of(), NEWEST, tokens)
     assert mean_kl(expected[prompt_length - 1 :], logits) < limit
 

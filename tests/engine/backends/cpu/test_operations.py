@@ -11,6 +11,7 @@ from engine.backends.kv_layout import KVLayout
 from engine.backends.torch.cache import PagedCache
 from engine.backends.torch.operations import TorchOps
 from engine.backends.torch.step import StepLayout
+from engine.batch import Batch
 from engine.models.architecture import DeltaNetShape, ExpertsShape, KVLayer, QueryGrowth, Rotary
 from engine.models.operations import Delta
 from engine.sequence import BLOCK_TOKENS, Sequence
@@ -50,9 +51,9 @@ def compare(request):
                 inputs[-1] = exact_values(inputs[-1], kv_layer.head_width)
             for buffer, values in zip(buffers, inputs, strict=True):
                 torch.from_numpy(program.view(buffer.buffer))[:rows] = values
-            program.run(spans, [each.sequence.adapter for each in spans])
+            program.run(spans, [each.sequence.model_index for each in spans])
             cache.prepare(spans)
-            reference.begin(StepLayout(spans, cache.device, cache.dtype))
+            reference.begin(StepLayout(Batch(spans), cache.device, cache.dtype))
             torch.manual_seed(0)
             expected = stateful(*inputs) if has_state else network(reference, *inputs)
             assert (result[: len(expected)] - expected).abs().max() <= tolerance * expected.abs().max()
@@ -93,7 +94,7 @@ def test_product_at_every_tile_size(compare, outputs, inputs):
 
 
 def adapter_span(adapter, rows):
-    return span(rows)._replace(sequence=Sequence([], adapter=adapter))
+    return span(rows)._replace(sequence=Sequence([], model_index=adapter))
 
 
 MIXED_STEPS = [

@@ -19,6 +19,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from engine.backends.cuda.runner import CudaRunner
+from engine.batch import Batch
+from engine.models.network import BuiltInFamily
 from tests.support.cuda import weights_in
 from tests.support.models import span_of
 
@@ -53,7 +55,9 @@ def stack_bytes(kernel):
 def serve_some_steps(runner):
     blocks = list(range(64))
     for chunks in ([1], [1] * 5, [1] * 33, [3], [17, 1], [160, 31, 1, 1], [1] * 40 + [9]):
-        runner.forward([span_of([5] * rows, 0, blocks, 1, slot=slot) for slot, rows in enumerate(chunks)])
+        runner.forward(
+            Batch([span_of([5] * rows, 0, blocks, 1, slot=slot) for slot, rows in enumerate(chunks)])
+        )
 
 
 def main(capability, dtype, *folders):
@@ -62,7 +66,7 @@ def main(capability, dtype, *folders):
         weights = weights_in(folder)
         shape = weights.architecture
         sizes = {"max_batch": 40, "vocab_size": shape.vocab_size, "window": shape.window}
-        runner = CudaRunner(weights, torch.device("meta"), getattr(torch, dtype), **sizes)
+        runner = CudaRunner(BuiltInFamily(weights), torch.device("meta"), getattr(torch, dtype), **sizes)
         runner.allocate_cache(dict.fromkeys(runner.cache_costs.block_bytes, 64))
         at_start = len(compiled)
         serve_some_steps(runner)

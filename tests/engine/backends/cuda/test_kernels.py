@@ -12,6 +12,7 @@ from engine.backends.torch import sampling as torch_sampling
 from engine.backends.torch.cache import PagedCache
 from engine.backends.torch.operations import TorchOps
 from engine.backends.torch.step import StepLayout
+from engine.batch import Batch
 from engine.models.architecture import Activation, ExpertsShape, KVLayer, Rotary
 from tests.support.cuda import DEVICE, triton_module
 from tests.support.models import span_of
@@ -43,8 +44,10 @@ def compare(request):
         for seed, spans in enumerate(steps, 1):
             torch.manual_seed(seed)
             whole = torch.randn(sum(len(span.tokens) for span in spans), sum(widths)).to(dtype)
-            reference.begin(StepLayout(spans, torch.device("cpu"), torch.float32))
-            kernels.begin(step.PagedStep(spans, torch.zeros(1, dtype=torch.long, device=DEVICE), dtype))
+            reference.begin(StepLayout(Batch(spans), torch.device("cpu"), torch.float32))
+            kernels.begin(
+                step.PagedStep(Batch(spans), torch.zeros(1, dtype=torch.long, device=DEVICE), dtype)
+            )
             # The inputs are slices of one table, as those of a fused projection are.
             torch.manual_seed(0)
             expected = network(reference, *whole.float().split(widths, dim=1))

@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from engine import EngineOptions, LoadError
+from engine.batch import Batch
 from engine.loading import triton_backend
 from engine.sequence import FIRST_PLACEHOLDER, Sequence
 from tests.engine.core.test_draft_model import pair
@@ -36,7 +37,7 @@ def prefill_and_decode(runner, tokens):
     """The last logits of a prefill in two chunks, and those of two decode steps."""
     sequence, ends = Sequence(tokens), [0, 19, len(tokens) - 2, len(tokens) - 1, len(tokens)]
     spans = [span_of(tokens[a:b], a, [2, 0, 1], int(a > 0), sequence) for a, b in itertools.pairwise(ends)]
-    return torch.cat([runner.forward([span]).to("cpu", copy=True) for span in spans])
+    return torch.cat([runner.forward(Batch([span])).to("cpu", copy=True) for span in spans])
 
 
 @pytest.mark.parametrize("case", FAMILIES)
@@ -84,7 +85,9 @@ def test_padding_changes_no_result_and_no_cache_but_the_spare_blocks(tmp_path, c
     # Block 0 is in use, so padding that fell there would show. A smaller step follows a larger one.
     for spans in (step(0, 3, [0, 1, 2]), step(3, 4, [2, 0, 1]), step(4, 5, [1]), step(4, 5, [0, 2])):
         assert runner._graphs.can_run(spans) == (spans[0].start > 0)
-        torch.testing.assert_close(runner.forward(spans).cpu(), reference.forward(spans), atol=3e-4, rtol=0)
+        torch.testing.assert_close(
+            runner.forward(Batch(spans)).cpu(), reference.forward(Batch(spans)), atol=3e-4, rtol=0
+        )
     assert all(layer[3:-1].isnan().all() for layer in layers)
 
 
@@ -157,7 +160,7 @@ def test_drafts_are_verified_in_a_graph(tiny):
 
 
 def test_a_draft_model_runs_on_the_same_kernels(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("engine.core.draft_model.DraftModel._pass_cost", 0.1)
+    monkeypatch.setattr("engine.core.spec_decode.draft_model.DraftModel._pass_cost", 0.1)
     served, draft = pair(tmp_path)
     with engine_for(served, precision="float32") as engine:
         expected = ask(engine, TOKENS[:3], max_tokens=9, temperature=0).tokens()

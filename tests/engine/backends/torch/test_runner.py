@@ -3,6 +3,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from engine.backends.torch.runner import TorchRunner
+from engine.batch import Batch
+from engine.models.network import BuiltInFamily
 from tests.support.cuda import weights_in
 from tests.support.models import span_of
 
@@ -18,7 +20,7 @@ class CountOperations(TorchDispatchMode):
 @pytest.fixture
 def runner(tiny):
     """The meta device holds no values, so reading one back or mixing in a CPU tensor raises."""
-    runner = TorchRunner(weights_in(tiny), torch.device("meta"), torch.bfloat16, max_batch=32)
+    runner = TorchRunner(BuiltInFamily(weights_in(tiny)), torch.device("meta"), torch.bfloat16, max_batch=32)
     runner.allocate_cache({"full": 256})
     return runner
 
@@ -28,7 +30,7 @@ def decoding(sequences, context=20):
 
 
 def test_a_step_stays_on_its_device_and_never_reads_back(runner):
-    logits = runner.forward([*decoding(3), span_of([5] * 40, 0, [200, 201, 202], 1)])
+    logits = runner.forward(Batch([*decoding(3), span_of([5] * 40, 0, [200, 201, 202], 1)]))
     assert (logits.device.type, logits.shape, logits.dtype) == ("meta", (4, 403), torch.float32)
 
 
@@ -36,7 +38,7 @@ def test_a_step_stays_on_its_device_and_never_reads_back(runner):
 def test_a_steps_operations_grow_with_its_length_buckets_and_not_with_its_sequences(runner, contexts):
     def operations(sequences, contexts):
         with CountOperations() as counted:
-            runner.forward([span for context in contexts for span in decoding(sequences, context)])
+            runner.forward(Batch([span for context in contexts for span in decoding(sequences, context)]))
         return counted.count
 
     operations(10, contexts)  # the first step also grows the cache

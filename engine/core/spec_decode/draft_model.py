@@ -1,19 +1,22 @@
 """Drafts with a small model, which follows each sequence in a cache of its own."""
 
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from statistics import fmean, median
 from time import perf_counter
 
 from engine.backends.runner import Runner
+from engine.batch import Batch
+from engine.core.choice import Choice
 from engine.core.scheduler import Scheduler
 from engine.sequence import Sequence, Span
 
 # The draft model reads a prompt only once drafts are wanted, and this much of it in each step.
 CATCH_UP_TOKENS = 128
-# Drafts that pay make each step worth more than one token, so a further one must repay more than its cost.
+# Draft another token only if its expected gain is this many times its cost.
 MARGIN = 1.5
-# While drafts do not pay, about this share of the time goes on trials, so that they can start again.
+# While drafts save no time, about this share of the time goes on trials, so that they can start again.
 TRIAL_SHARE = 0.02
 PRIOR_ACCEPTANCE = 0.6
 PRIOR_WEIGHT = 4.0  # in observed tokens
@@ -55,6 +58,8 @@ class Follower:
 
 
 class DraftModel:
+    can_always_draft = True
+
     def __init__(self, runner: Runner, scheduler: Scheduler, vocab_size: int, context: int) -> None:
         """`vocab_size` counts the tokens that both models have."""
         self._runner = runner
@@ -67,7 +72,6 @@ class DraftModel:
         self._steps_until_trial = 0
 
     def record_step(self, seconds: float) -> None:
-        """The time of one of the served model's decode steps."""
         self._step_seconds.append(seconds)
 
     def release(self, sequence: Sequence) -> None:
@@ -75,14 +79,16 @@ class DraftModel:
         if follower := self._followers.pop(sequence, None):
             self._scheduler.finish(follower.sequence)
 
-    def drafts(self, sequences: list[Sequence], limit: int, rows_cost: float) -> list[list[int]]:
-        """Equally long drafts, or none. Verifying one more token of each adds `rows_cost` to a step."""
+    def propose(self, choices: Collection[Choice], limit: int, min_acceptance: float) -> list[list[int]]:
+        """`min_acceptance` is also what verifying one more token of each adds to a step."""
+        sequences = [choice.sequence for choice in choices]
+        limit = min(limit, *(choice.draft_room for choice in choices))
         limit = min(limit, self._context - max(len(sequence.tokens) for sequence in sequences))
         if limit <= 0 or len(sequences) > self._scheduler.max_batch:
             return []
         followers = [self._follow(sequence) for sequence in sequences]
         acceptance = fmean(follower.acceptance for follower in followers)
-        token_cost = MARGIN * (self._pass_cost + rows_cost)
+        token_cost = MARGIN * (self._pass_cost + min_acceptance)
         if acceptance < token_cost and not self._is_trial_due():
             return []
 
@@ -100,7 +106,7 @@ class DraftModel:
             for row, guess in enumerate(guesses):
                 in_row_order[row].guesses.append(guess)
                 chances[row] *= in_row_order[row].chance_of(guess[1])
-            if fmean(chances) < MARGIN * rows_cost:
+            if fmean(chances) < MARGIN * min_acceptance:
                 break
             length += 1
             if fmean(chances) * acceptance < token_cost or length > min(len(room.tokens) for room in rooms):
@@ -137,7 +143,7 @@ class DraftModel:
         if not spans:
             return []
         began = perf_counter()
-        logits = self._runner.forward(spans)[:, : self._vocab_size]
+        logits = self._runner.forward(Batch(spans))[:, : self._vocab_size]
         probabilities, tokens = logits.softmax(dim=1).nan_to_num(0).max(dim=1)
         # A GPU's pass is only over once its result has been read.
         guesses = list(zip(tokens.tolist(), probabilities.tolist(), strict=True))

@@ -1,4 +1,4 @@
-from engine.core.drafter import Drafter
+from engine.core.spec_decode.ngram import PromptLookup
 from tests.support.models import Reply, engine_for, random_tokens
 from tests.support.puppets import record_steps
 
@@ -7,7 +7,7 @@ TEXT = list(range(100, 200))
 
 def test_a_longer_match_earns_a_longer_draft():
     def draft(quoted):
-        return Drafter(TEXT, ()).draft([*TEXT, 5, *TEXT[:quoted]], limit=7, min_acceptance=0.3)
+        return PromptLookup(TEXT, ()).draft([*TEXT, 5, *TEXT[:quoted]], limit=7, min_acceptance=0.3)
 
     assert draft(1) == []
     assert draft(4) == TEXT[4:5]
@@ -16,18 +16,18 @@ def test_a_longer_match_earns_a_longer_draft():
 
 def test_the_longest_match_beats_the_latest():
     tokens = [*TEXT, 5, *TEXT[48:50], 6, *TEXT[:50]]
-    assert Drafter(TEXT, ()).draft(tokens, 3, 0.3) == TEXT[50:53]
+    assert PromptLookup(TEXT, ()).draft(tokens, 3, 0.3) == TEXT[50:53]
 
 
 def test_a_prediction_is_drafted_from_its_start_and_found_again_after_a_change():
     prompt = random_tokens(50)
-    drafter = Drafter(prompt, TEXT)
+    drafter = PromptLookup(prompt, TEXT)
     assert drafter.draft(prompt, 3, 0.3) == TEXT[:3]
     assert drafter.draft([*prompt, *TEXT[:9], 5, 6, *TEXT[30:40]], 2, 0.3) == TEXT[40:42]
 
 
 def test_drafting_stops_while_drafts_miss_and_resumes_when_they_would_hit():
-    tokens, drafter, lengths = [], Drafter([], ()), []
+    tokens, drafter, lengths = [], PromptLookup([], ()), []
     for surprise in range(1000, 1020):
         tokens += TEXT[:8]
         lengths.append(len(drafter.draft(tokens, 7, 0.3)))

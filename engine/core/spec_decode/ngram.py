@@ -1,6 +1,9 @@
 """Prompt-lookup drafting: proposes what followed the reply's last tokens where they appeared before."""
 
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
+from engine.core.choice import Choice
 
 # The n-gram lengths that are tried, each with the prior rate at which its draft tokens are accepted.
 PRIOR_ACCEPTANCE = {1: 0.15, 2: 0.3, 4: 0.5, 8: 0.7, 16: 0.85, 32: 0.9}
@@ -37,7 +40,7 @@ def bucket_of(match_length: int) -> int:
     return min(match_length, LONGEST_MATCH).bit_length() - 1
 
 
-class NgramProposer:
+class TextMatcher:
     """Proposes drafts from one text. Unused proposals are scored too, so a low rate can recover."""
 
     def __init__(self) -> None:
@@ -71,13 +74,13 @@ class NgramProposer:
         return self._proposal
 
 
-class Drafter:
+class PromptLookup:
     def __init__(self, prompt: Sequence[int], prediction: Sequence[int]) -> None:
         self._conversation = ""
         # The prompt's end goes in front, so that the prediction matches from the reply's first token.
         self._prediction = as_text([*prompt[-LONGEST_MATCH:], *prediction]) if prediction else ""
-        self._from_conversation = NgramProposer()
-        self._from_prediction = NgramProposer()
+        self._from_conversation = TextMatcher()
+        self._from_prediction = TextMatcher()
 
     def draft(self, tokens: Sequence[int], limit: int, min_acceptance: float) -> list[int]:
         """Up to `limit` tokens, which all follow `tokens` with a chance of at least `min_acceptance`."""
@@ -92,3 +95,35 @@ class Drafter:
             self._from_conversation.propose(self._conversation, suffix, limit, min_acceptance),
         )
         return [ord(character) for character in max(proposals, key=len)]
+
+
+class NgramProposer:
+    """It also drafts what a grammar or the calculator forces, since that is sure to be accepted."""
+
+    can_always_draft = False
+
+    def __init__(self) -> None:
+        self._lookups: WeakKeyDictionary[Choice, PromptLookup] = WeakKeyDictionary()
+
+    def propose(self, choices: Sequence[Choice], limit: int, min_acceptance: float) -> list[list[int]]:
+        drafts = []
+        for choice in choices:
+            try:
+                drafts.append(self._draft(choice, min(limit, choice.draft_room), min_acceptance))
+            except Exception as error:  # its grammar has failed, which must not harm the other choices
+                choice.error = error
+                drafts.append([])
+        # All are cut to one length, so that no reply is slowed for the sake of another.
+        length = min(map(len, drafts))
+        return [draft[:length] for draft in drafts] if length else []
+
+    def record_step(self, seconds: float) -> None:
+        """A lookup takes no time to speak of."""
+
+    def _draft(self, choice: Choice, limit: int, min_acceptance: float) -> list[int]:
+        if forced := choice.sampler_state.forced_tokens()[:limit]:
+            return forced
+        lookup = self._lookups.get(choice)
+        if lookup is None:
+            lookup = self._lookups[choice] = PromptLookup(choice.prompt, choice.job.request.prediction)
+        return lookup.draft(choice.sampler_state.tokens, limit, min_acceptance)

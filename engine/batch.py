@@ -1,0 +1,78 @@
+"""What one step gives a runner: its spans, and the columns that a network reads from them."""
+
+from typing import Literal
+
+from engine.sequence import Span
+
+# Every network reads tokens and positions. It names which of these it reads too.
+Column = Literal["previous_tokens", "segments", "model_indices"]
+
+
+class Batch(tuple[Span, ...]):
+    """The spans' tokens are its rows, in order. A column is worked out when it is read."""
+
+    __slots__ = ()
+
+    # These have an entry for each row.
+
+    @property
+    def tokens(self) -> list[int]:
+        return [token for span in self for token in span.tokens]
+
+    @property
+    def positions(self) -> list[int]:
+        return [position for span in self for position in range(span.start, span.end)]
+
+    @property
+    def previous_tokens(self) -> list[int]:
+        """The token before each row's, or `NO_TOKEN`."""
+        return [token for span in self for token in (span.previous_token, *span.tokens[:-1])]
+
+    @property
+    def segments(self) -> list[int]:
+        """An encoder's token types: 1 in the second text of a pair, and otherwise 0."""
+        return [
+            int(0 < boundary <= position)
+            for span, boundary in zip(self, self.second_segments, strict=True)
+            for position in range(span.start, span.end)
+        ]
+
+    # These have an entry for each span.
+
+    @property
+    def first_rows(self) -> list[int]:
+        rows, row = [], 0
+        for span in self:
+            rows.append(row)
+            row += len(span.tokens)
+        return rows
+
+    @property
+    def tokens_before(self) -> list[int]:
+        """The `previous_tokens` of the first rows."""
+        return [span.previous_token for span in self]
+
+    @property
+    def second_segments(self) -> list[int]:
+        """The position at which `segments` turns to 1, or else 0."""
+        return [span.sequence.second_segment for span in self]
+
+    @property
+    def model_indices(self) -> list[int]:
+        return [span.sequence.model_index for span in self]
+
+    @property
+    def sampled_rows(self) -> list[int]:
+        """The rows that need logits."""
+        return [
+            first + offset
+            for first, span in zip(self.first_rows, self, strict=True)
+            for offset in range(len(span.tokens) - span.sampled, len(span.tokens))
+        ]
+
+    def sampled_only(self) -> "Batch":
+        return Batch(
+            span._replace(tokens=span.tokens[-span.sampled :], start=span.end - span.sampled)
+            for span in self
+            if span.sampled
+        )

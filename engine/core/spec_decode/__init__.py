@@ -1,0 +1,1 @@
+"""Speculative decoding: proposers guess the next tokens, and a step verifies them."""
