@@ -109,9 +109,9 @@ class TemplateModel:
 
     def _after_prompt(self, tools, message):
         prompt, turn = (
-            self.rendered(messages, tools, len(messages) == 1, enable_thinking=True).rpartition("What now?")[
-                2
-            ]
+            self.rendered(
+                messages, tools, len(messages) == 1, enable_thinking=True, thinking=True
+            ).rpartition("What now?")[2]
             for messages in (QUESTION, [*QUESTION, message])
         )
         if not turn.startswith(prompt):
