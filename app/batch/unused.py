@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 
 from app.errors import StartupError
-from app.serving.registry import ModelRegistry
+from app.serving.models.registry import ModelRegistry
 
 
 def check_all_are_used(

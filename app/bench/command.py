@@ -11,8 +11,8 @@ from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
-from app.bench.client import BenchError, Server
 from app.bench.race import Percentiles, Result, race
+from app.bench.timing import BenchError, Server
 from app.bench.workloads import WORKLOADS
 
 LISTING = "\b\nWorkloads, and what their throughput counts:\n" + "\n".join(

@@ -8,7 +8,7 @@ from statistics import median
 
 from msgspec import Struct
 
-from app.bench.client import BenchError, Server
+from app.bench.timing import BenchError, Server
 from app.bench.workloads import WORKLOADS, Outcome
 
 

@@ -7,7 +7,7 @@ from functools import cache, partial
 from itertools import accumulate
 from random import Random
 
-from app.bench.client import Message, Reply, Server
+from app.bench.timing import Message, Reply, Server
 
 Outcome = tuple[list[Reply], float]
 ESSAYS = (

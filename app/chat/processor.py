@@ -14,8 +14,8 @@ from app.chat.prompt.prompter import Prompter
 from app.chat.prompt.truncation import Truncation
 from app.chat.reasoning import ReasoningChoice
 from app.chat.reply import ReplyParser
-from app.chat.tools.grammars import GrammarCache, GrammarSpec
-from app.chat.tools.parser import call_start
+from app.chat.tools.grammar.compiler import GrammarCache, GrammarSpec
+from app.chat.tools.parse.calls import call_start
 from app.chat.tools.plan import ToolPlan, plan_for_taught_model
 from app.chat.tools.schemas import Schema
 from app.chat.tools.toolbox import Toolbox

@@ -14,8 +14,8 @@ from litestar.types import ASGIApp, HTTPScope, Message, Receive, Scope, Send
 from app.http.exchange import Exchange
 from app.http.routing import RouteTable
 from app.ids import new_id
+from app.serving.requests.stats import RequestStats
 from app.serving.service import Service
-from app.serving.stats import RequestStats
 
 log = logging.getLogger("rushlight.requests")
 

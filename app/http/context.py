@@ -16,10 +16,10 @@ from app.history.store import Store
 from app.http.body import decode, name_field
 from app.http.exchange import Exchange
 from app.http.sending import header_list
-from app.serving import memory
-from app.serving.generation import Generation
-from app.serving.lease import Lease
-from app.serving.memory import Allowance
+from app.serving.models.lease import Lease
+from app.serving.requests import memory
+from app.serving.requests.generation import Generation
+from app.serving.requests.memory import Allowance
 from app.serving.service import Service
 from engine import Request, Task
 

@@ -8,9 +8,9 @@ from litestar.types import Scope
 from app.errors import ApiError
 from app.http.errors import ErrorFormat, as_api_error
 from app.http.routing import Route
-from app.serving.generation import Generation, outcome_of
-from app.serving.lease import Lease
-from app.serving.memory import Allowance
+from app.serving.models.lease import Lease
+from app.serving.requests.generation import Generation, outcome_of
+from app.serving.requests.memory import Allowance
 
 
 @dataclass

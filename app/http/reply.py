@@ -14,9 +14,9 @@ from app.errors import ApiError
 from app.http.exchange import Exchange
 from app.http.sending import send_whole
 from app.http.sse import EventStream, TextFrames, encode_frames
-from app.serving import memory
-from app.serving.generation import Generation
-from app.serving.memory import Allowance
+from app.serving.requests import memory
+from app.serving.requests.generation import Generation
+from app.serving.requests.memory import Allowance
 from engine import Output
 
 T = TypeVar("T")

@@ -4,10 +4,10 @@ import json
 import shlex
 
 from app.config.settings import Settings
-from app.serving.deployment import Deployment
-from app.serving.listing import Listing
+from app.serving.models.deployment import Deployment
+from app.serving.models.listing import Listing
+from app.serving.models.slot import Slot
 from app.serving.service import Service
-from app.serving.slot import Slot
 from engine import Task
 
 EXAMPLES: dict[Task, tuple[str, object]] = {

@@ -8,7 +8,7 @@ from types import FrameType
 import uvicorn
 
 from app.process.connections import GuardedConnection
-from app.serving.registry import ModelRegistry
+from app.serving.models.registry import ModelRegistry
 
 log = logging.getLogger("rushlight")
 TICKS_PER_SWEEP = 10  # uvicorn ticks ten times a second

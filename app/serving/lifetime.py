@@ -4,8 +4,8 @@ from contextlib import ExitStack
 
 from app.config.settings import Settings
 from app.history.history import History
-from app.serving.catalog import plan_models
-from app.serving.keeper import Keeper
+from app.serving.models.catalog import plan_models
+from app.serving.models.manager import Keeper
 from app.serving.service import Service
 from engine import CheckpointPin, CheckpointWatch, LoadError, SharedMemory, load_engine
 

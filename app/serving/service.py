@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from app.config.settings import Settings
 from app.history.history import History, LocalHistory
-from app.serving.catalog import PlannedModel, check_names
-from app.serving.deployment import Deployment
-from app.serving.memory import MemoryBudget
 from app.serving.metrics import Metrics
-from app.serving.registry import ModelRegistry
-from app.serving.slot import Slot
+from app.serving.models.catalog import PlannedModel, check_names
+from app.serving.models.deployment import Deployment
+from app.serving.models.registry import ModelRegistry
+from app.serving.models.slot import Slot
+from app.serving.requests.memory import MemoryBudget
 from app.serving.workers import Workers
 from engine import Engine
 

@@ -5,9 +5,9 @@ from litestar.types import ASGIApp
 from app.api.chat_completions.structs import ChatChunk, ChatCompletion, ChatRequest
 from app.api.chat_completions.translate import chat_input
 from app.api.chat_completions.writer import ChatWriter
+from app.api.openai.constraints import naming_guided_field
 from app.api.openai.content import DroppedImages
 from app.api.openai.errors import openai_errors
-from app.api.openai.guided import naming_guided_field
 from app.errors import Subject
 from app.http.context import Context
 from app.http.reply import Reply

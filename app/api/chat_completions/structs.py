@@ -18,7 +18,7 @@ from app.api.openai.answer_format import ResponseFormat
 from app.api.openai.audio import Codes, CodesPart, TextPart
 from app.api.openai.content import ContentPart
 from app.api.openai.logprobs import TokenLogprob
-from app.api.openai.sampling import GenerationRequest
+from app.api.openai.request import GenerationRequest
 from app.api.openai.structs import StreamOptions
 from app.api.openai.usage import Timings, Usage
 from app.chat.reply import FinishReason

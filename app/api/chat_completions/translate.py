@@ -9,15 +9,15 @@ from app.api.chat_completions.structs import ChatMessage, ChatRequest
 from app.api.chat_completions.tool_structs import ChatTool, EarlierCall, NamedCustom, NamedFunction, SomeTools
 from app.api.openai import custom_tools
 from app.api.openai.answer_format import schema_of
+from app.api.openai.constraints import constraint_of
 from app.api.openai.content import ROLES, DroppedImages, newest_user, notes_for, text_of, unreadable
-from app.api.openai.guided import constraint_of
 from app.api.openai.reasoning import reasoning_of
-from app.api.openai.sampling import sampling_for
+from app.api.openai.request import sampling_for
 from app.chat.messages import Message, tool_call
 from app.chat.processor import ChatInput
 from app.chat.tools.toolbox import Tool, Toolbox, choose_tools
 from app.errors import ApiError, refuse_unsupported, required, unsupported
-from app.serving.served_model import ServedModel
+from app.serving.models.served_model import ServedModel
 
 
 def chat_input(body: ChatRequest, served: ServedModel, dropped: DroppedImages) -> ChatInput:

@@ -32,8 +32,8 @@ from app.chat.reply import AudioFrame, Call, Content, MoreArguments, Part, Reaso
 from app.errors import ApiError
 from app.http.reply import Writer
 from app.http.sse import TextFrames
-from app.serving.lease import Lease
-from app.serving.stats import RequestStats
+from app.serving.models.lease import Lease
+from app.serving.requests.stats import RequestStats
 from engine import Logprob, Output
 
 

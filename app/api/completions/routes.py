@@ -5,8 +5,8 @@ from litestar.types import ASGIApp
 from app.api.completions.structs import Completion, CompletionRequest
 from app.api.completions.translate import prepare
 from app.api.completions.writer import CompletionWriter
+from app.api.openai.constraints import naming_guided_field
 from app.api.openai.errors import openai_errors
-from app.api.openai.guided import naming_guided_field
 from app.errors import Subject
 from app.http.context import Context
 from app.http.reply import Reply

@@ -6,7 +6,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from app.api.openai.answer_format import ResponseFormat
 from app.api.openai.audio import Codes
-from app.api.openai.sampling import GenerationRequest
+from app.api.openai.request import GenerationRequest
 from app.api.openai.structs import StreamOptions
 from app.api.openai.usage import Timings, Usage
 from app.limits import TopLogprobs

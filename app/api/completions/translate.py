@@ -8,14 +8,14 @@ from app import limits
 from app.api.completions.infill import Infill
 from app.api.completions.structs import CompletionRequest
 from app.api.openai.answer_format import schema_of
-from app.api.openai.guided import constraint_of
+from app.api.openai.constraints import constraint_of
 from app.api.openai.reasoning import budgets_in
-from app.api.openai.sampling import sampling_for
+from app.api.openai.request import sampling_for
 from app.chat.prompt.truncation import reply_room
 from app.errors import ApiError, unsupported
-from app.serving import memory
-from app.serving.memory import Allowance
-from app.serving.served_model import ServedModel
+from app.serving.models.served_model import ServedModel
+from app.serving.requests import memory
+from app.serving.requests.memory import Allowance
 from engine import PromptTooLong, Request
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's, for this route alone

@@ -14,8 +14,8 @@ from app.api.openai.usage import timings_of, usage_of
 from app.errors import ApiError
 from app.http.reply import Writer
 from app.http.sse import TextFrames
-from app.serving.lease import Lease
-from app.serving.stats import RequestStats
+from app.serving.models.lease import Lease
+from app.serving.requests.stats import RequestStats
 from engine import Output
 
 

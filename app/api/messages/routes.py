@@ -10,12 +10,12 @@ from app.api.messages.structs import MessagesRequest
 from app.api.messages.tools import ignored_tools
 from app.api.messages.translate import chat_input
 from app.api.messages.writer import MessagesWriter
+from app.api.openai.constraints import naming_guided_field
 from app.api.openai.content import DroppedImages
-from app.api.openai.guided import naming_guided_field
 from app.http.context import Context
 from app.http.reply import Reply
 from app.http.routing import Router
-from app.serving.served_model import ServedModel
+from app.serving.models.served_model import ServedModel
 
 router = Router(ERRORS)
 

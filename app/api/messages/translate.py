@@ -6,15 +6,15 @@ from app.api.messages.content import present
 from app.api.messages.structs import MessagesRequest
 from app.api.messages.tools import toolbox_of
 from app.api.messages.turns import messages_of
+from app.api.openai.constraints import constraint_of
 from app.api.openai.content import DroppedImages
-from app.api.openai.guided import constraint_of
 from app.api.openai.reasoning import reasoning_of
-from app.api.openai.sampling import GenerationRequest, sampling_for
+from app.api.openai.request import GenerationRequest, sampling_for
 from app.chat.processor import ChatInput
 from app.chat.reasoning import ReasoningChoice
 from app.chat.tools.schemas import Schema
 from app.errors import ApiError, refuse_unsupported
-from app.serving.served_model import ServedModel
+from app.serving.models.served_model import ServedModel
 from engine import Sampling
 
 

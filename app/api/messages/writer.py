@@ -23,8 +23,8 @@ from app.chat.processor import PreparedChat
 from app.errors import ApiError
 from app.http.reply import Writer
 from app.ids import new_id
-from app.serving.lease import Lease
-from app.serving.stats import RequestStats
+from app.serving.models.lease import Lease
+from app.serving.requests.stats import RequestStats
 from engine import Output
 
 

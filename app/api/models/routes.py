@@ -10,7 +10,7 @@ from app.api.models.structs import DefaultSampling, ModelCard, ModelList, ModelL
 from app.api.openai.errors import openai_errors
 from app.http.context import Context
 from app.http.routing import Router
-from app.serving.registry import ModelRegistry
+from app.serving.models.registry import ModelRegistry
 
 router = Router(openai_errors())
 

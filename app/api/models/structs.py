@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import UNSET, Struct, UnsetType
 
 from app.api.models.codex_catalog import CatalogEntry
-from app.serving.slot import Status
+from app.serving.models.slot import Status
 from engine import Task
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta, Struct
 
-from app.api.openai.guided import GuidedRequest
+from app.api.openai.constraints import GuidedRequest
 from app.chat.reasoning import Effort, ReasoningChoice
 from app.errors import ApiError, refuse_unsupported
 

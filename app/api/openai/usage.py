@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from app.serving.stats import RequestStats
+from app.serving.requests.stats import RequestStats
 
 
 class PromptTokensDetails(Struct):

@@ -4,9 +4,9 @@ from app import limits
 from app.api.pooling.structs import EmbeddingRequest, PoolingRequest, RerankRequest
 from app.api.pooling.token_ids import checked_ids
 from app.errors import ApiError, refuse_unsupported, required
-from app.serving import memory
-from app.serving.lease import Lease
-from app.serving.memory import Allowance
+from app.serving.models.lease import Lease
+from app.serving.requests import memory
+from app.serving.requests.memory import Allowance
 from engine import PromptTooLong, Request
 
 SEND_FEWER = "Send fewer inputs at once."

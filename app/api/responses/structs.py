@@ -7,7 +7,7 @@ from msgspec import UNSET, Struct, UnsetType
 from app.api.openai.answer_format import WrappedSchema
 from app.api.openai.errors import ErrorDetail
 from app.api.openai.logprobs import TokenLogprob
-from app.api.openai.sampling import GenerationRequest
+from app.api.openai.request import GenerationRequest
 from app.api.openai.structs import Metadata
 from app.api.openai.usage import Timings
 from app.api.responses.item_structs import InputItems, OutputItem, OutputText, ReasoningText

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from app.api.openai.answer_format import answer_schema
-from app.api.openai.guided import constraint_of
+from app.api.openai.constraints import constraint_of
 from app.api.openai.reasoning import reasoning_of
-from app.api.openai.sampling import sampling_for
+from app.api.openai.request import sampling_for
 from app.api.responses.history import ResponseHistory
 from app.api.responses.item_structs import Item
 from app.api.responses.items import decode_items
@@ -28,8 +28,8 @@ from app.chat.tools.schemas import Schema
 from app.errors import refuse_unsupported, required, unsupported
 from app.history.store import Past
 from app.ids import new_id
-from app.serving.lease import Lease
-from app.serving.served_model import ServedModel
+from app.serving.models.lease import Lease
+from app.serving.models.served_model import ServedModel
 
 # Open models have no setting for verbosity, so they are asked in words.
 VERBOSITY_REQUESTS = {"low": "Keep your answers short.", "high": "Give thorough, detailed answers."}

@@ -36,7 +36,7 @@ from app.chat.reply import Call, Content, MoreArguments, Reasoning
 from app.errors import ApiError
 from app.http.reply import Writer
 from app.ids import new_id
-from app.serving.stats import RequestStats
+from app.serving.requests.stats import RequestStats
 from engine import Output, Tokenizer
 
 Events = Iterator[ResponseEvent]

@@ -13,9 +13,9 @@ from app.chat.prompt.prompter import SLICE_CHARACTERS
 from app.errors import ApiError
 from app.http.context import Context
 from app.http.routing import Router
-from app.serving import memory
-from app.serving.lease import Lease
-from app.serving.memory import Allowance
+from app.serving.models.lease import Lease
+from app.serving.requests import memory
+from app.serving.requests.memory import Allowance
 from engine import Model
 
 SEND_LESS = "Send the text in parts."

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from app.chat.dialect.habits import ANSWER, CALL_IDS, NAMES, AdaptedTemplate, arguments_text, assistant
+from app.chat.dialect.trials import ANSWER, CALL_IDS, NAMES, AdaptedTemplate, arguments_text, assistant
 from app.chat.dialect.words import MARKER, common_end, common_start, markers_in
 from app.chat.messages import tool_call
 from app.chat.reasoning import ReplyMarkers

@@ -6,7 +6,6 @@ from typing import Any
 
 from msgspec import structs
 
-from app.chat.dialect.call_syntax import KEY, NEXT_KEY, STRING, learn_syntax
 from app.chat.dialect.call_writers import (
     EXAMPLE_CALL,
     KNOWN_WRITERS,
@@ -15,9 +14,10 @@ from app.chat.dialect.call_writers import (
     trial_calls,
     write_hermes,
 )
-from app.chat.dialect.habits import ANSWER, NAMES, PURPOSE, QUESTION, AdaptedTemplate, assistant
+from app.chat.dialect.calls import KEY, NEXT_KEY, STRING, learn_syntax
+from app.chat.dialect.reasoning import learn_closing, learn_reasoning, markers_in_vocabulary
 from app.chat.dialect.reasoning_controls import learn_controls
-from app.chat.dialect.reply_markers import learn_closing, learn_reasoning, markers_in_vocabulary
+from app.chat.dialect.trials import ANSWER, NAMES, PURPOSE, QUESTION, AdaptedTemplate, assistant
 from app.chat.messages import Message
 from app.chat.prompt.template import Template
 from app.chat.reasoning import ReasoningControls, ReplyMarkers

@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-from app.chat.dialect.habits import AdaptedTemplate
+from app.chat.dialect.trials import AdaptedTemplate
 from app.chat.reasoning import Effort, ReasoningControls
 
 EFFORT_VARIABLES = ("reasoning_effort", "reasoning_strength")

@@ -8,7 +8,7 @@ from typing import Any
 from app.chat.dialect.call_writers import EXAMPLE_CALL, CallWriter, write_hermes
 from app.chat.dialect.learn import Dialect, OwnCalls
 from app.chat.messages import Message, tool_call
-from app.chat.prompt.turns import merged
+from app.chat.prompt.reshape import merged
 from app.chat.tools.syntax import Json
 
 RESULT = "<tool_response>\n%s\n</tool_response>"

@@ -10,8 +10,8 @@ from app.chat.prompt.calls import RESULT, forms_for
 from app.chat.prompt.formats import ChatFormat
 from app.chat.prompt.markers import Markers
 from app.chat.prompt.renderer import Renderer
+from app.chat.prompt.reshape import fit_turns
 from app.chat.prompt.template import Template, TemplateRefusal
-from app.chat.prompt.turns import fit_turns
 from app.chat.reasoning import with_reasoning_apart
 from app.chat.tools.toolbox import Toolbox
 from app.errors import InvalidInput, Subject

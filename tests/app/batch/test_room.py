@@ -8,7 +8,7 @@ from app import limits
 from app.batch import dispatch
 from app.batch.throttle import Throttle
 from app.errors import StartupError
-from app.serving.registry import ModelRegistry
+from app.serving.models.registry import ModelRegistry
 from engine import QueueFull
 from tests.support.batches import request, statuses
 from tests.support.encoders import save_embedder

@@ -4,8 +4,8 @@ import socket
 import pytest
 from click.testing import CliRunner
 
-from app.bench.client import Reply
 from app.bench.race import Percentiles, percentiles
+from app.bench.timing import Reply
 from app.bench.workloads import WORKLOADS, decoding
 from app.cli import rushlight
 from tests.support.models import engine_for, random_model, save_model

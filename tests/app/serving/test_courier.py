@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from app.serving import courier
-from app.serving.courier import Courier
+from app.serving.requests import courier
+from app.serving.requests.courier import Courier
 from tests.support.models import engine_for
 from tests.support.puppets import Gate
 from tests.support.serving import events_in, read_until, serving

@@ -8,7 +8,7 @@ import pytest
 
 from app import limits
 from app.errors import ApiError
-from app.serving.memory import (
+from app.serving.requests.memory import (
     BYTES_PER_JSON_BYTE,
     BYTES_PER_PROMPT_TOKEN,
     REQUEST_BYTES,

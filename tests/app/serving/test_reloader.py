@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from app.config.settings import Settings
-from app.serving import keeper, reloader
 from app.serving.lifetime import RunningService
+from app.serving.models import manager, reloader
 from engine import LoadError
 from tests.support import nanochat
 from tests.support.adapters import save_adapter
@@ -37,7 +37,7 @@ def quick_polls(monkeypatch):
         with SAVING:
             return poll(self)
 
-    monkeypatch.setattr(keeper, "POLL_SECONDS", 0.02)
+    monkeypatch.setattr(manager, "POLL_SECONDS", 0.02)
     monkeypatch.setattr(reloader.Reloader, "poll", poll_between_saves)
 
 

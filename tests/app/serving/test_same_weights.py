@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from app.serving import keeper, slot
+from app.serving.models import manager, slot
 from tests.support import nanochat
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import save_checkpoint
@@ -22,7 +22,7 @@ ROOM_FOR_ONE = {"cache_mb": 2, "memory_mb": 3}
 
 @pytest.fixture(autouse=True)
 def quick_polls(monkeypatch):
-    monkeypatch.setattr(keeper, "POLL_SECONDS", 0.02)
+    monkeypatch.setattr(manager, "POLL_SECONDS", 0.02)
     monkeypatch.setattr(slot, "RETRY_LOAD_SECONDS", 0)
 
 
@@ -62,9 +62,9 @@ def wait_until_unloaded(client):
 
 
 def wait_for_polls(monkeypatch):
-    polls, follow = [], keeper.Keeper._follow_checkpoints
+    polls, follow = [], manager.Keeper._follow_checkpoints
     with monkeypatch.context() as patch:
-        patch.setattr(keeper.Keeper, "_follow_checkpoints", lambda self: polls.append(follow(self)))
+        patch.setattr(manager.Keeper, "_follow_checkpoints", lambda self: polls.append(follow(self)))
         eventually(lambda: len(polls) >= 3)
 
 
@@ -95,7 +95,7 @@ def test_a_first_load_refuses_a_save_that_is_never_finished(tiny, model, saves, 
         save_shards(saves[1], model, slice(1))
         wait_for_polls(monkeypatch)
         with monkeypatch.context() as patch:
-            patch.setattr(keeper, "SAVE_SECONDS", 0)
+            patch.setattr(manager, "SAVE_SECONDS", 0)
             status, code, message = refusal(client.chat(model="model"))
         assert (status, code) == (503, "checkpoint_incomplete")
         assert "has not been saved again" in message

@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 from app.errors import StartupError
-from app.serving import keeper, lifetime, slot
+from app.serving import lifetime
+from app.serving.models import manager, slot
 from engine import LoadError
 from tests.support.adapters import save_adapter
 from tests.support.encoders import save_embedder
@@ -25,7 +26,7 @@ ROOM_FOR = {1: {"cache_mb": 2, "memory_mb": 3}, 2: {"cache_mb": 2, "memory_mb": 
 
 @pytest.fixture(autouse=True)
 def quick_polls(monkeypatch):
-    monkeypatch.setattr(keeper, "POLL_SECONDS", 0.02)
+    monkeypatch.setattr(manager, "POLL_SECONDS", 0.02)
 
 
 @pytest.fixture(scope="module")
@@ -102,7 +103,7 @@ def test_a_busy_model_is_never_unloaded(models, replies, monkeypatch):
         held = pool.submit(client.text)
         eventually(lambda: client.metric("requests_running") == 1)
         with monkeypatch.context() as patch:
-            patch.setattr(keeper, "ROOM_SECONDS", 0.1)
+            patch.setattr(manager, "ROOM_SECONDS", 0.1)
             refused = client.chat(model="b")
         assert (refused.status_code, refused.json()["error"]["code"]) == (503, "no_room")
 
@@ -204,7 +205,7 @@ def test_a_drain_ends_when_nobody_waits_for_the_load(models, replies, monkeypatc
             held_back = pool.submit(client.text, model="a")
             eventually(lambda: waiting(client, "a") == 1)
             if ending == "times out":
-                monkeypatch.setattr(keeper, "ROOM_SECONDS", 0)
+                monkeypatch.setattr(manager, "ROOM_SECONDS", 0)
                 read_until(link, b"no_room")
         assert (held_back.result(), loaded(client)) == (replies["a"], "a")
         busy.release()

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from app.serving import keeper
+from app.serving.models import manager
 from engine import LoadError
 from engine.loading import assumptions
 from engine.models.weights import deinterleaved
@@ -117,7 +117,7 @@ def test_a_pass_is_remembered_until_the_weights_change(tmp_path, tests_run):
 
 
 def test_a_watched_run_is_tested_again_only_now_and_then(tmp_path, tests_run, monkeypatch, caplog):
-    monkeypatch.setattr(keeper, "POLL_SECONDS", 0.02)
+    monkeypatch.setattr(manager, "POLL_SECONDS", 0.02)
     path = save(tmp_path, trained(steps=0).state_dict())
     with serving_models(path, watch=True, model_config=[HEADS]) as client:
         for count in (1, 2):

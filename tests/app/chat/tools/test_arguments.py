@@ -10,7 +10,7 @@ import pytest
 from jsonschema.validators import validator_for
 from pydantic import BaseModel, Field
 
-from app.chat.tools.grammars import GrammarCache, GrammarSpec
+from app.chat.tools.grammar.compiler import GrammarCache, GrammarSpec
 from app.chat.tools.syntax import HERMES
 from app.chat.tools.toolbox import Tool, Toolbox
 from engine import GrammarCompiler

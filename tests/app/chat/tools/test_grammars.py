@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from app import limits
-from app.chat.tools.grammars import GrammarCache, GrammarSpec
-from app.chat.tools.parser import CallParser
+from app.chat.tools.grammar.compiler import GrammarCache, GrammarSpec
+from app.chat.tools.parse.calls import CallParser
 from app.chat.tools.syntax import HERMES
 from app.chat.tools.toolbox import Tool, Toolbox
 from engine import GrammarCompiler

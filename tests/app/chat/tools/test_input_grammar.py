@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
-from app.chat.tools.input_grammar import COMMON, json_escaped
+from app.chat.tools.grammar.input_grammar import COMMON, json_escaped
 
 pytestmark = pytest.mark.slow
 BYTES = LLTokenizer("byte")

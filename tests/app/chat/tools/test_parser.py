@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.chat.tools.parser import Arguments, CallParser, CallStart
+from app.chat.tools.parse.calls import Arguments, CallParser, CallStart
 from app.chat.tools.toolbox import Tool
 from tests.support.tool_models import JSON_SYNTAXES
 

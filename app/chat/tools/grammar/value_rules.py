@@ -3,13 +3,13 @@
 import json
 from typing import NamedTuple
 
-from app.chat.tools.arguments import ArgumentRules
-from app.chat.tools.lark import Rules
+from app.chat.tools.grammar.arguments import ArgumentRules
+from app.chat.tools.grammar.frame import Rules
+from app.chat.tools.grammar.spellings import nested
+from app.chat.tools.grammar.values import SharedRules
 from app.chat.tools.schemas import Schema, candidates, with_enforceable_formats
-from app.chat.tools.spellings import nested
 from app.chat.tools.syntax import Json, Notation
 from app.chat.tools.toolbox import Tool
-from app.chat.tools.values import SharedRules
 from app.errors import InvalidInput, Subject
 from engine import first_that_compile
 

@@ -5,9 +5,9 @@ import re
 from typing import Any
 
 from app.chat.dialect.call_writers import Call, CallWriter, trial_calls
-from app.chat.dialect.habits import CALL_IDS, NAMES
+from app.chat.dialect.trials import CALL_IDS, NAMES
 from app.chat.dialect.words import MARKER, between, common_start, words
-from app.chat.tools.parser import Arguments, CallParser, CallStart
+from app.chat.tools.parse.calls import Arguments, CallParser, CallStart
 from app.chat.tools.syntax import (
     WIDER_SYNTAXES,
     CallSyntax,

@@ -10,11 +10,11 @@ from collections import deque
 from typing import Any
 
 from app.chat.tools.branches import KEYWORDS, Branch, Flattener, type_of
-from app.chat.tools.keyed_spellings import spellings
+from app.chat.tools.grammar.keyed_spellings import spellings
+from app.chat.tools.grammar.spellings import JsonSpelling, either
+from app.chat.tools.grammar.values import SharedRules
 from app.chat.tools.schemas import Schema, as_list
-from app.chat.tools.spellings import JsonSpelling, either
 from app.chat.tools.syntax import Json, Notation
-from app.chat.tools.values import SharedRules
 
 # The parameter of an llguidance rule has this many bits, and each key that has been seen takes one.
 TRACKED_KEYS = 64

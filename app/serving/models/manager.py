@@ -6,10 +6,10 @@ import threading
 import time
 
 from app.errors import StartupError
-from app.serving.reloader import Reloader, cause_of, deploy
+from app.serving.models.reloader import Reloader, cause_of, deploy
+from app.serving.models.slot import Slot
+from app.serving.models.swap import Swap
 from app.serving.service import Service
-from app.serving.slot import Slot
-from app.serving.swap import Swap
 from engine import (
     CheckpointPin,
     CheckpointWatch,

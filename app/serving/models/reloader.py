@@ -8,9 +8,9 @@ from contextlib import ExitStack
 from typing import Literal
 
 from app.errors import StartupError
-from app.serving.deployment import Deployment
 from app.serving.metrics import Metrics
-from app.serving.slot import Slot
+from app.serving.models.deployment import Deployment
+from app.serving.models.slot import Slot
 from engine import (
     CheckpointWatch,
     Engine,

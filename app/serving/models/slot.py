@@ -7,11 +7,11 @@ from collections import Counter
 from typing import Literal
 
 from app.errors import ApiError
-from app.serving.catalog import PlannedModel
-from app.serving.deployment import Deployment
-from app.serving.lease import Lease
-from app.serving.listing import Listing
 from app.serving.metrics import Metrics, ModelMetrics
+from app.serving.models.catalog import PlannedModel
+from app.serving.models.deployment import Deployment
+from app.serving.models.lease import Lease
+from app.serving.models.listing import Listing
 from engine import Engine, Load, Unavailable
 
 Status = Literal["loaded", "loading", "unloaded", "failed"]

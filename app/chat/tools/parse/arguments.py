@@ -5,8 +5,8 @@ from functools import lru_cache
 
 import regex
 
-from app.chat.tools.cursor import Cursor, Emit, Pattern, Reading
-from app.chat.tools.literals import LiteralReader, inside_json_string, literal_as_json
+from app.chat.tools.parse.cursor import Cursor, Emit, Pattern, Reading
+from app.chat.tools.parse.literals import LiteralReader, inside_json_string, literal_as_json
 from app.chat.tools.raw_values import RawType, raw_type
 from app.chat.tools.schemas import Schema
 from app.chat.tools.syntax import Json, Literals, Notation, Tags, ValueTag, escaped, pattern

@@ -6,7 +6,7 @@ from contextlib import suppress
 import msgspec
 import regex
 
-from app.chat.tools.cursor import Cursor, Emit, Malformed, Pattern, Reading
+from app.chat.tools.parse.cursor import Cursor, Emit, Malformed, Pattern, Reading
 
 CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 BRACKETS = {"[": "]", "{": "}"}

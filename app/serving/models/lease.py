@@ -8,11 +8,11 @@ from concurrent.futures import Future
 from msgspec.structs import replace
 
 from app.config.settings import Settings
-from app.serving.deployment import Deployment
-from app.serving.generation import Generation
-from app.serving.listing import Listing
-from app.serving.served_model import ServedModel
-from app.serving.stats import RequestStats
+from app.serving.models.deployment import Deployment
+from app.serving.models.listing import Listing
+from app.serving.models.served_model import ServedModel
+from app.serving.requests.generation import Generation
+from app.serving.requests.stats import RequestStats
 from engine import Engine, Model, Request
 
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from app.serving.slot import Slot
+from app.serving.models.slot import Slot
 
 
 class Swap:

@@ -3,9 +3,8 @@
 import re
 
 from app.chat.tools.branches import Branch
-from app.chat.tools.lark import ANYTHING
-from app.chat.tools.raw_values import RawType
-from app.chat.tools.spellings import (
+from app.chat.tools.grammar.frame import ANYTHING
+from app.chat.tools.grammar.spellings import (
     BARE_KEY,
     SINGLE_QUOTES,
     Inner,
@@ -14,9 +13,10 @@ from app.chat.tools.spellings import (
     either,
     string_constraints,
 )
-from app.chat.tools.strings import Quoting, text_without
+from app.chat.tools.grammar.strings import Quoting, text_without
+from app.chat.tools.grammar.values import SPACE, SharedRules
+from app.chat.tools.raw_values import RawType
 from app.chat.tools.syntax import GAP, Json, Keyed, Literals, Notation, Tags, ValueTag, escaped, lexeme
-from app.chat.tools.values import SPACE, SharedRules
 
 
 class KeyedSpelling(LiteralSpelling):

@@ -8,17 +8,17 @@ from msgspec import Struct
 
 from app import limits
 from app.chat.reasoning import Block, ReplyMarkers
-from app.chat.tools.lark import (
+from app.chat.tools.grammar.frame import (
     Rules,
     constrained_call_rules,
     constrained_start_rules,
     free_start_rules,
     optional_call_rules,
 )
+from app.chat.tools.grammar.value_rules import Owner, ValueRules
 from app.chat.tools.schemas import Schema
 from app.chat.tools.syntax import HERMES, CallSyntax
 from app.chat.tools.toolbox import Toolbox
-from app.chat.tools.value_rules import Owner, ValueRules
 from app.errors import InvalidInput, Subject
 from engine import BadGrammar, Grammar, GrammarCompiler
 

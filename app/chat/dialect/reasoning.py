@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from msgspec import structs
 
-from app.chat.dialect.habits import ANSWER, CALL_IDS, NAMES, THOUGHT, AdaptedTemplate, assistant
+from app.chat.dialect.trials import ANSWER, CALL_IDS, NAMES, THOUGHT, AdaptedTemplate, assistant
 from app.chat.dialect.words import common_start, markers_in
 from app.chat.messages import Message, tool_call
 from app.chat.reasoning import ReplyMarkers

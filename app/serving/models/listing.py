@@ -3,9 +3,9 @@
 import time
 from dataclasses import dataclass, field
 
-from app.serving.catalog import Names
-from app.serving.deployment import Deployment
 from app.serving.metrics import ModelMetrics
+from app.serving.models.catalog import Names
+from app.serving.models.deployment import Deployment
 from engine import Sampling, Task
 
 

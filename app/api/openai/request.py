@@ -10,8 +10,8 @@ from app.api.openai.content import unreadable
 from app.api.openai.reasoning import ReasoningRequest
 from app.errors import ApiError, refuse_unsupported, unsupported
 from app.limits import NgramSize, Penalty, RepetitionPenalty, Share, Stop, Temperature
+from app.serving.models.served_model import ServedModel
 from app.serving.sampling import overridden
-from app.serving.served_model import ServedModel
 from engine import Sampling
 
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import regex
 
-from app.chat.tools.cursor import Cursor, Malformed, Pattern, Reading
-from app.chat.tools.readers import read_arguments
+from app.chat.tools.parse.arguments import read_arguments
+from app.chat.tools.parse.cursor import Cursor, Malformed, Pattern, Reading
 from app.chat.tools.syntax import CallSyntax, Notation, pattern
 from app.chat.tools.toolbox import Tool
 

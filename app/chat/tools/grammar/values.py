@@ -4,9 +4,9 @@ import json
 from collections.abc import Callable, Iterable
 from itertools import combinations, count, islice
 
-from app.chat.tools.lark import Rules
+from app.chat.tools.grammar.frame import Rules
+from app.chat.tools.grammar.strings import Quoting, quoted_terminal
 from app.chat.tools.schemas import OPTIONS, WHITESPACE, Schema
-from app.chat.tools.strings import Quoting, quoted_terminal
 
 MAX_CANDIDATES = 16
 SPACE = f"/{WHITESPACE}/?"

@@ -7,8 +7,8 @@ from itertools import groupby
 from typing import cast
 
 from app.errors import ApiError
-from app.serving.courier import courier_of
-from app.serving.stats import RequestStats
+from app.serving.requests.courier import courier_of
+from app.serving.requests.stats import RequestStats
 from engine import Engine, Event, Failed, Output, Queued, Request, Started
 
 # The tokens that may wait for a slow client, beyond what the socket's buffers hold.

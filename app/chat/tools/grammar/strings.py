@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from app.chat.tools.lark import ANYTHING
+from app.chat.tools.grammar.frame import ANYTHING
 from app.chat.tools.schemas import Schema
 from app.chat.tools.syntax import escaped
 

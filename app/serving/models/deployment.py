@@ -1,7 +1,7 @@
 """An engine and the models that it serves: a base and its adapters, which load and retire together."""
 
 from app.config.settings import Settings
-from app.serving.served_model import ServedModel
+from app.serving.models.served_model import ServedModel
 from engine import Engine
 
 

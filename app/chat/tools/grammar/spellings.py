@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable
 
 from app.chat.tools.branches import KEYWORDS, Branch, type_of
-from app.chat.tools.input_grammar import json_escaped
+from app.chat.tools.grammar.input_grammar import json_escaped
+from app.chat.tools.grammar.strings import Quoting, text_without
+from app.chat.tools.grammar.values import SharedRules
 from app.chat.tools.raw_values import RawType
 from app.chat.tools.schemas import FORMATS, Schema
-from app.chat.tools.strings import Quoting, text_without
 from app.chat.tools.syntax import escaped
-from app.chat.tools.values import SharedRules
 
 # Writes an expression for a value that fits any of these branches, as it is spelt inside another value.
 Inner = Callable[[list[Branch]], str]

@@ -1,0 +1,1 @@
+"""Reads the tool calls out of a reply as it streams."""
