@@ -13,8 +13,7 @@ from ray.serve.handle import DeploymentHandle
 from ray.serve.metrics import Gauge
 
 from app.api.table import ROUTES
-from app.config.model_settings import first_model, further_model
-from app.config.settings import LARGEST_BATCH, Settings
+from app.config.settings import LARGEST_BATCH, Settings, first_model, further_model
 from app.config.sources import configure
 from app.http.factory import create_app
 from app.process.banner import start_up_notices

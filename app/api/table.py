@@ -2,16 +2,13 @@
 
 import json
 
-from app.api import operations, page
+from app.api import conversations, models, operations, page, tokenize
 from app.api.chat_completions import routes as chat_completions
 from app.api.completions import routes as completions
-from app.api.conversations import routes as conversations
 from app.api.messages import routes as messages
-from app.api.models import routes as models
 from app.api.openai.errors import openai_errors
 from app.api.pooling import routes as pooling
 from app.api.responses import routes as responses
-from app.api.tokenize import routes as tokenize
 from app.http.openapi import specification
 from app.http.routing import RouteTable
 

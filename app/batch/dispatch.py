@@ -1,7 +1,9 @@
 """Sends a batch's lines through the server's own routes, in this process, many at a time."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import httpx
@@ -20,11 +22,13 @@ from app.batch.lines import (
     parse_request,
 )
 from app.batch.provenance import PinnedModels
-from app.batch.throttle import Throttle
 from app.errors import ApiError, StartupError
-from app.http.exchange import Exchange
+from app.http.accounting import Exchange
 from app.http.factory import create_app
 from app.serving.service import Service
+
+# A refused line may have wasted work, so the limit is probed only once in this many replies.
+REPLIES_PER_RAISE = 4
 
 # A second batch's worth waits in the queue, so a place that falls free is taken in the next step.
 REQUESTS_PER_PLACE = 2
@@ -33,6 +37,48 @@ TRIES_ALONE = 5
 RETRY_SECONDS = 0.2
 # A conversation is left out, since a batch's lines run in no order.
 URLS = [route.path for route in ROUTES.routes if route.request and "/conversations" not in route.path]
+
+
+@dataclass
+class Attempt:
+    was_refused: bool = False  # for want of room; whoever makes the attempt sets it
+    was_alone: bool = False  # from its start to its end
+
+
+class Throttle:
+    """A refusal lowers the limit to the number of lines that did fit, and replies slowly raise it again."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._limit = float(most)
+        self._in_flight = 0
+        self._attempts = 0
+        self._changed = asyncio.Condition()
+
+    @asynccontextmanager
+    async def attempt(self) -> AsyncIterator[Attempt]:
+        """Wait until there is room for one more."""
+        async with self._changed:
+            await self._changed.wait_for(lambda: self._free_places() > 0)
+            began_alone = self._in_flight == 0
+            self._in_flight += 1
+            self._attempts += 1
+            number = self._attempts
+        attempt = Attempt()
+        try:
+            yield attempt
+        finally:
+            async with self._changed:
+                self._in_flight -= 1
+                attempt.was_alone = began_alone and number == self._attempts
+                if attempt.was_refused:
+                    self._limit = max(1, min(self._limit, self._in_flight))
+                else:
+                    self._limit = min(self._most, self._limit + 1 / REPLIES_PER_RAISE)
+                self._changed.notify(self._free_places())
+
+    def _free_places(self) -> int:
+        return max(0, int(self._limit) - self._in_flight)
 
 
 class Reply(NamedTuple):

@@ -2,7 +2,7 @@
 
 import asyncio
 import signal
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import closing
 from pathlib import Path
 from typing import BinaryIO
@@ -16,11 +16,11 @@ from app.batch.ledger import Ledger
 from app.batch.lines import ResultLine
 from app.batch.provenance import PinnedModels
 from app.batch.results import Results
-from app.batch.unused import check_all_are_used
 from app.config.settings import Settings
 from app.errors import StartupError
 from app.process.banner import start_up_notices
 from app.process.server import running_service, set_up_process
+from app.serving.models.registry import ModelRegistry
 from app.serving.service import Service
 
 # A batch stays on the weights that it starts with, whatever a settings file says for a server.
@@ -85,3 +85,23 @@ def finish(ledger: Ledger, results: Results, console: Console) -> None:
     console.print(f"{lines - failed:,} succeeded, {failed:,} failed.")
     if results.first_failure:
         console.print(f"The `error` of each of those results says why. One says: {results.first_failure}")
+
+
+def check_all_are_used(
+    models: ModelRegistry,
+    is_named_by_a_line: Callable[[str], bool],
+    from_flags: Collection[str],
+    warn: Callable[[str], None],
+) -> None:
+    """A settings file may be a server's too, so an adapter that it lists gets only a warning."""
+    for listing in models:
+        is_default = listing is next(each for each in models if each.task == listing.task)
+        name, slot = listing.names[0], models.slot_of(listing)
+        users = [listing] if listing.adapter else slot.listings  # a base is used through its adapters too
+        if is_default or any(is_named_by_a_line(each) for user in users for each in user.names):
+            continue
+        kind = "adapter" if listing.adapter else "model"
+        finding = f"""No line uses the {kind} {name}. A line selects it with "model": "{name}" in its body."""
+        if listing.adapter and (given := slot.settings.adapter[listing.adapter - 1]) in from_flags:
+            raise StartupError(f"{finding} To run every line on it, give it alone: --model {given}.")
+        warn(finding)

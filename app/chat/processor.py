@@ -16,9 +16,8 @@ from app.chat.reasoning import ReasoningChoice
 from app.chat.reply import ReplyParser
 from app.chat.tools.grammar.compiler import GrammarCache, GrammarSpec
 from app.chat.tools.parse.calls import call_start
-from app.chat.tools.plan import ToolPlan, plan_for_taught_model
 from app.chat.tools.schemas import Schema
-from app.chat.tools.toolbox import Toolbox
+from app.chat.tools.toolbox import Toolbox, ToolPlan, plan_for_taught_model
 from app.errors import InvalidInput, Subject
 from engine import Grammar, GrammarCompiler, Model, Request, Sampling, Thinking
 

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from app.chat.tools.parse.calls import Arguments, CallParser, CallStart, Text
-from app.chat.tools.plan import ToolPlan
+from app.chat.tools.toolbox import ToolPlan
 from app.ids import new_id
 from engine import Logprob, Output
 

@@ -4,16 +4,37 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 from platformdirs import user_data_path
 
-from app.chat.prompt.formats import BUILT_IN
+from app.chat.prompt.template import BUILT_IN
 from app.history.retention import USUAL_DAYS
 from app.limits import NgramSize, Penalty, RepetitionPenalty, Share, Stop, Temperature
-from engine import EngineOptions
+from engine import EngineOptions, Sampling
 
 Text = Annotated[str, Meta(min_length=1)]
 LARGEST_BATCH = 1024
 TYPED_HISTORY = "chat_history"  # the terminal chat's file in the data folder
+
+# A [models.NAME] table may hold any setting but these.
+SERVER_WIDE = (
+    "host", "port", "api_key", "cors_origin", "data_dir", "retention_days", "log_level", "log_format",
+    "drain_seconds", "threads", "memory_mb", "cache_dir", "cache_dir_mb",
+)  # fmt: skip
+# Outside a table, these are the first model's alone.
+OF_ONE_MODEL = (
+    "adapter", "revision", "tokenizer", "model_class", "model_config", "end_token", "code_tokens",
+    "codebooks", "codebook_offset", "draft_model", "served_name", "chat_template",
+)  # fmt: skip
+# Outside a table, these are meant for the models that generate, whose windows are much longer.
+OF_GENERATORS = ("context", "cache_mb")
+
+# The settings and the requests both have these fields, under the engine's own names.
+SHARED = (
+    "temperature", "top_p", "top_k", "min_p", "max_tokens", "frequency_penalty", "presence_penalty",
+    "repetition_penalty", "repeat_last_n", "no_repeat_ngram_size",
+)  # fmt: skip
+ABSENT_UNLESS_POSITIVE = ("max_tokens", "top_k")
 
 
 def about(description: str) -> Meta:
@@ -91,3 +112,27 @@ class Settings(EngineOptions, frozen=True, kw_only=True):
     @property
     def data_folder(self) -> Path:
         return Path(self.data_dir).expanduser() if self.data_dir else user_data_path("rushlight")
+
+
+def first_model(settings: Settings) -> Settings:
+    if not settings.models:
+        return settings
+    own = settings.models[0].own
+    names = (*own.get("served_name", ()), *settings.served_name)
+    return replace(settings, **own | {"served_name": names, "models": ()})
+
+
+def further_model(settings: Settings, entry: ModelEntry, generates: bool = True) -> Settings:
+    not_inherited = OF_ONE_MODEL if generates else (*OF_ONE_MODEL, *OF_GENERATORS)
+    defaults = {name: getattr(Settings(), name) for name in not_inherited}
+    return replace(settings, **defaults | entry.own, models=())
+
+
+def overridden(base: Sampling, source: Struct, stops: list[str]) -> Sampling:
+    """`base`, with the values that `source` gives. The stops are added to its own."""
+    given = {}
+    for name in SHARED:
+        value = getattr(source, name)
+        if value is not None and not (name in ABSENT_UNLESS_POSITIVE and value <= 0):
+            given[name] = value
+    return replace(base, **given, stop=(*base.stop, *filter(None, stops)))

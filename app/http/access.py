@@ -12,7 +12,7 @@ from litestar.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.config.settings import Settings
 from app.errors import ApiError
-from app.http.exchange import Exchange
+from app.http.accounting import Exchange
 from app.http.sending import send_whole
 
 LOCAL_ORIGIN = re.compile(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?")

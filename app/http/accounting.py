@@ -1,9 +1,10 @@
-"""The outermost middleware. However a request ends, it is released, counted and logged here, once."""
+"""The state of one HTTP request, and the middleware that releases, counts and logs it however it ends."""
 
 import asyncio
 import logging
 import re
 import time
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
 
@@ -11,13 +12,57 @@ from litestar.datastructures import Headers
 from litestar.enums import ScopeType
 from litestar.types import ASGIApp, HTTPScope, Message, Receive, Scope, Send
 
-from app.http.exchange import Exchange
-from app.http.routing import RouteTable
+from app.errors import ApiError
+from app.http.errors import ErrorFormat, as_api_error
+from app.http.routing import Route, RouteTable
 from app.ids import new_id
+from app.serving.models.slot import Lease
+from app.serving.requests.generation import Generation, outcome_of
+from app.serving.requests.memory import Allowance
 from app.serving.requests.stats import RequestStats
 from app.serving.service import Service
 
 log = logging.getLogger("rushlight.requests")
+
+
+@dataclass
+class Exchange:
+    id: str
+    route: Route | None
+    errors: ErrorFormat
+    arrived: float = field(default_factory=time.perf_counter)
+    owner: str = ""  # stands for the API key, if one was needed
+    status: int = 500
+    client_left: bool = False
+    lease: Lease | None = None
+    allowance: Allowance | None = None
+    headers: dict[str, str] = field(default_factory=dict)  # added to the response's
+
+    @staticmethod
+    def of(scope: Scope) -> "Exchange":
+        exchange: Exchange = scope["state"]["exchange"]
+        return exchange
+
+    @property
+    def generation(self) -> Generation | None:
+        return self.lease.generation if self.lease else None
+
+    @property
+    def outcome(self) -> str:
+        if self.generation and self.generation.outcome:
+            return self.generation.outcome
+        return "cancelled" if self.client_left else outcome_of(self.status)
+
+    def release(self) -> None:
+        if self.lease:
+            self.lease.release()
+            self.lease = None  # an idle connection keeps its last exchange, and must not keep a model
+        if self.allowance:
+            self.allowance.release()
+
+    def explain(self, error: Exception) -> ApiError:
+        """The error with its status, and with fields named as this request's protocol names them."""
+        return as_api_error(error, self.errors.fields)
 
 
 class Accounting:

@@ -13,10 +13,10 @@ from msgspec.structs import replace
 
 from app.errors import ApiError
 from app.history.store import Store
+from app.http.accounting import Exchange
 from app.http.body import decode, name_field
-from app.http.exchange import Exchange
 from app.http.sending import header_list
-from app.serving.models.lease import Lease
+from app.serving.models.slot import Lease
 from app.serving.requests import memory
 from app.serving.requests.generation import Generation
 from app.serving.requests.memory import Allowance

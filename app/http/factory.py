@@ -13,9 +13,8 @@ from msgspec import Struct
 from app import limits
 from app.history.history import keep_up_for_ever
 from app.http.access import Access
-from app.http.accounting import Accounting
+from app.http.accounting import Accounting, Exchange
 from app.http.context import RequestContext
-from app.http.exchange import Exchange
 from app.http.reply import CLIENT_LEFT
 from app.http.routing import RouteTable
 from app.serving.service import Service

@@ -11,7 +11,7 @@ from litestar.types import ASGIApp, Receive, Scope, Send
 from msgspec import Struct
 
 from app.errors import ApiError
-from app.http.exchange import Exchange
+from app.http.accounting import Exchange
 from app.http.sending import send_whole
 from app.http.sse import EventStream, TextFrames, encode_frames
 from app.serving.requests import memory

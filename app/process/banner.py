@@ -5,8 +5,7 @@ import shlex
 
 from app.config.settings import Settings
 from app.serving.models.deployment import Deployment
-from app.serving.models.listing import Listing
-from app.serving.models.slot import Slot
+from app.serving.models.slot import Listing, Slot
 from app.serving.service import Service
 from engine import Task
 

@@ -1,11 +1,20 @@
-"""Drops connections that hold a socket without making a request, so that they lock no client out."""
+"""The listening socket, and connections that are dropped if they hold it without making a request."""
 
 import asyncio
+import errno
 import resource
+import socket
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from app.config.settings import Settings
+from app.errors import StartupError
+
+# A client that takes none of what is sent to it for this long loses its connection.
+UNREAD_SECONDS = 60
 
 # A request must start, and then keep arriving, with no pause longer than this.
 SILENCE_SECONDS = 20
@@ -14,6 +23,28 @@ MIN_BYTES_PER_SECOND = 1000
 MAX_HEAD_BYTES = 256 << 10
 # This many file descriptors are left for the history, the disk cache and grammar trials.
 SPARE_DESCRIPTORS = 128
+
+
+def bind(settings: Settings) -> socket.socket:
+    with port_errors(settings):
+        listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_SECONDS * 1000)
+        listener.bind((settings.host, settings.port))
+    return listener
+
+
+@contextmanager
+def port_errors(settings: Settings) -> Iterator[None]:
+    try:
+        yield
+    except (UnicodeError, TypeError):
+        raise StartupError("--host is not a valid name or address.") from None
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise StartupError(f"Port {settings.port} is in use. Choose another with --port.") from None
+        raise StartupError(f"Cannot listen on {settings.host}:{settings.port}: {error.strerror}.") from None
 
 
 def raise_descriptor_limit() -> None:

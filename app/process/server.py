@@ -1,30 +1,33 @@
-"""Starts the process: binds the port, loads the model and runs uvicorn."""
+"""Runs the server's process: binds the port, loads the first model, serves, and drains at the end."""
 
 import gc
 import logging
 import os
+import signal
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from types import FrameType
 
 import uvicorn
 
 from app.api.table import ROUTES
-from app.chat.prompt.formats import named_format
-from app.chat.prompt.template import Template
+from app.chat.prompt.template import Template, named_format
 from app.config.settings import Settings
 from app.http.access import is_loopback
 from app.http.factory import create_app
 from app.process.banner import address, banner
-from app.process.connections import GuardedConnection, raise_descriptor_limit
-from app.process.listener import bind, port_errors
+from app.process.connections import GuardedConnection, bind, port_errors, raise_descriptor_limit
 from app.process.logs import set_up_logging
-from app.process.shutdown import DrainingServer
 from app.serving.lifetime import RunningService
+from app.serving.models.registry import ModelRegistry
 from app.serving.service import Service
 from engine import release_memory
 
 log = logging.getLogger("rushlight")
+TICKS_PER_SWEEP = 10  # uvicorn ticks ten times a second
+
 # This is longer than clients' and proxies' own, so that they never reuse a connection as it closes.
 KEEP_ALIVE_SECONDS = 75
 # After the drain, the last events have this long to reach their clients.
@@ -33,6 +36,44 @@ SHUTDOWN_SECONDS = 2
 GIL_SWITCH_SECONDS = 0.0005
 # A step of a large batch makes thousands of short-lived objects, and by default every 700 start a collection.
 OBJECTS_PER_COLLECTION = 20_000
+
+
+class DrainingServer(uvicorn.Server):
+    """Keeps listening while it drains, so that a load balancer sees `/ready` fail."""
+
+    def __init__(self, config: uvicorn.Config, models: ModelRegistry, drain_seconds: float) -> None:
+        super().__init__(config)
+        self._models = models
+        self._drain_seconds = drain_seconds
+        self._deadline: float | None = None
+        self._is_draining = False
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A signal handler may take no lock, so this only sets the deadline that the next tick acts on."""
+        is_first_sigterm = sig == signal.SIGTERM and self._deadline is None
+        grace_seconds = self._drain_seconds if is_first_sigterm else 0
+        self._deadline = time.monotonic() + grace_seconds
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % TICKS_PER_SWEEP == 0:
+            for connection in self.server_state.connections:
+                if isinstance(connection, GuardedConnection):
+                    connection.drop_if_expired()
+        if self._deadline is None:
+            return await super().on_tick(counter)
+        if not self._is_draining:
+            self._start_draining()
+        if self.server_state.tasks and time.monotonic() < self._deadline:
+            return False
+        for engine in self._models.engines():
+            engine.stop("The server is shutting down.")
+        return True
+
+    def _start_draining(self) -> None:
+        self._is_draining = True
+        self._models.drain()
+        open_requests = sum(load.running + load.waiting for load in self._models.loads().values())
+        log.info("Shutting down", extra={"facts": {"open_requests": open_requests}})
 
 
 def print_banner(service: Service, url: str) -> None:

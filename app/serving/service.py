@@ -1,6 +1,10 @@
 """What the whole process shares, whichever model a request names."""
 
-from collections.abc import Sequence
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar, TypeVarTuple
 
 from app.config.settings import Settings
 from app.history.history import History, LocalHistory
@@ -10,8 +14,23 @@ from app.serving.models.deployment import Deployment
 from app.serving.models.registry import ModelRegistry
 from app.serving.models.slot import Slot
 from app.serving.requests.memory import MemoryBudget
-from app.serving.workers import Workers
 from engine import Engine
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+# There are enough that a few slow schemas hold nobody up, and one API key never gets them all.
+THREADS = 16
+THREADS_PER_OWNER = 12
+
+
+class Workers:
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(THREADS, "prepare")
+        self._shares = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(THREADS_PER_OWNER))
+
+    async def run(self, owner: str, work: Callable[[*Ts], T], *arguments: *Ts) -> T:
+        async with self._shares[owner]:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
 
 
 class Service:

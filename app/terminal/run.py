@@ -11,10 +11,8 @@ from typing import Any
 import click
 
 import rushlight
-from app.config.model_settings import first_model
-from app.config.settings import TYPED_HISTORY, Settings
+from app.config.settings import SHARED, TYPED_HISTORY, Settings, first_model
 from app.errors import StartupError
-from app.serving.sampling import SHARED
 from app.terminal.client import ChatClient, ChatError
 from app.terminal.session import Session
 

@@ -1,5 +1,7 @@
-"""The conversation: line editing, the commands, and what stays in the history."""
+"""The conversation in the terminal: line editing, the commands, and the reply as it streams."""
 
+import re
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -9,8 +11,10 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings
 
 from app.chat.messages import Message
-from app.terminal.client import ChatClient, ChatError
-from app.terminal.screen import Screen
+from app.terminal.client import ChatClient, ChatError, Delta
+
+# A model's text must not be able to move the cursor, or to give the terminal any other command.
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 HELP = """\
 /new            Start a new chat.
@@ -18,6 +22,40 @@ HELP = """\
 /system [TEXT]  Set the system prompt, or empty it.
 /exit           Leave, as Ctrl-D does.
 Ctrl-C stops a reply. Alt-Enter starts a new line. Up and Ctrl-R bring back what you have typed before."""
+
+
+class Screen:
+    """The answer goes to standard output. Notes go to standard error, so a pipe gets the answer alone."""
+
+    def __init__(self, shows_reasoning: bool) -> None:
+        self._shows_reasoning = shows_reasoning
+        self._is_in_line = False
+        self._is_reasoning = False
+
+    def show(self, delta: Delta) -> None:
+        if delta.reasoning and self._shows_reasoning:
+            self._write(delta.reasoning, is_reasoning=True)
+        if delta.text:
+            self._write(delta.text, is_reasoning=False)
+        if delta.note:
+            self.note(delta.note)
+
+    def note(self, text: str) -> None:
+        self.end_line()
+        click.secho(CONTROL_CHARACTERS.sub("", text), dim=True, err=True)
+
+    def end_line(self) -> None:
+        if self._is_in_line:
+            click.echo()
+        self._is_in_line = False
+
+    def _write(self, text: str, is_reasoning: bool) -> None:
+        if is_reasoning != self._is_reasoning:
+            self.end_line()
+        if sys.stdout.isatty():
+            text = CONTROL_CHARACTERS.sub("", text)
+        self._is_reasoning, self._is_in_line = is_reasoning, not text.endswith("\n")
+        click.echo(click.style(text, dim=True) if is_reasoning else text, nl=False)
 
 
 class Session:

@@ -10,8 +10,8 @@ import transformers
 
 from app.chat.messages import tool_call
 from app.chat.processor import ChatInput, ChatProcessor
-from app.chat.prompt.formats import chat_format
 from app.chat.prompt.prompter import Prompter
+from app.chat.prompt.template import chat_format
 from app.chat.reply import Call, Content, MoreArguments, Reasoning
 from app.chat.tools.toolbox import Toolbox
 from engine import Output, Sampling

@@ -14,8 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from app.config.settings import Settings
 from app.config.sources import configure
-from app.process.server import uvicorn_config
-from app.process.shutdown import DrainingServer
+from app.process.server import DrainingServer, uvicorn_config
 from app.serving.lifetime import RunningService
 from app.serving.service import Service
 

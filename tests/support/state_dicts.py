@@ -4,8 +4,8 @@ import re
 
 import torch
 
-from app.chat.prompt.formats import chat_format
 from app.chat.prompt.prompter import Prompter
+from app.chat.prompt.template import chat_format
 from engine import EngineOptions
 from engine.loading.formats.detect import open_checkpoint
 from tests.support.models import all_logits, engine_for, random_tokens

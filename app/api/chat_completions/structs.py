@@ -5,24 +5,127 @@ from typing import Annotated, Any, Literal
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from app import limits
-from app.api.chat_completions.tool_structs import (
-    ChatTool,
-    CustomToolCall,
-    EarlierCall,
-    EarlierFunction,
-    ToolCall,
-    ToolCallDelta,
-    ToolChoice,
-)
-from app.api.openai.answer_format import ResponseFormat
-from app.api.openai.audio import Codes, CodesPart, TextPart
+from app.api.openai.constraints import ResponseFormat
 from app.api.openai.content import ContentPart
-from app.api.openai.logprobs import TokenLogprob
+from app.api.openai.custom_tools import InputGrammar
 from app.api.openai.request import GenerationRequest
-from app.api.openai.structs import StreamOptions
-from app.api.openai.usage import Timings, Usage
+from app.api.openai.structs import (
+    Codes,
+    CodesPart,
+    StreamOptions,
+    TextPart,
+    Timings,
+    TokenLogprob,
+    ToolName,
+    Usage,
+)
 from app.chat.reply import FinishReason
 from app.limits import TopLogprobs
+
+
+class FunctionDefinition(Struct):
+    name: ToolName
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class CustomFormat(Struct):
+    type: Literal["text", "grammar"]
+    grammar: InputGrammar | None = None
+
+
+class CustomDefinition(Struct):
+    name: ToolName
+    description: str | None = None
+    format: CustomFormat | None = None
+
+
+class ChatTool(Struct):
+    type: Literal["function", "custom"] = "function"
+    function: FunctionDefinition | None = None
+    custom: CustomDefinition | None = None
+
+
+class FunctionName(Struct):
+    name: ToolName
+
+
+class NamedFunction(Struct, tag="function"):
+    function: FunctionName
+
+    @property
+    def name(self) -> str:
+        return self.function.name
+
+
+class NamedCustom(Struct, tag="custom"):
+    custom: FunctionName
+
+    @property
+    def name(self) -> str:
+        return self.custom.name
+
+
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[NamedFunction | NamedCustom]
+
+
+class SomeTools(Struct, tag="allowed_tools"):
+    allowed_tools: AllowedTools
+
+
+ToolChoice = Literal["none", "auto", "required"] | NamedFunction | NamedCustom | SomeTools
+
+
+class EarlierFunction(Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class Custom(Struct):
+    name: str
+    input: str
+
+
+class EarlierCall(Struct):
+    function: EarlierFunction | None = None
+    custom: Custom | None = None
+    id: str | None = None
+
+
+class Function(Struct):
+    name: str
+    arguments: str
+
+
+class ToolCall(Struct, tag="function"):
+    id: str
+    function: Function
+
+
+class CustomToolCall(Struct, tag="custom"):
+    id: str
+    custom: Custom
+
+
+class CustomDelta(Struct):
+    name: str | UnsetType = UNSET
+    input: str = ""
+
+
+class FunctionDelta(Struct):
+    name: str | UnsetType = UNSET
+    arguments: str = ""
+
+
+class ToolCallDelta(Struct, kw_only=True):
+    index: int
+    id: str | UnsetType = UNSET
+    type: Literal["function", "custom"] | UnsetType = UNSET
+    function: FunctionDelta | UnsetType = UNSET
+    custom: CustomDelta | UnsetType = UNSET
 
 
 class ChatMessage(Struct):

@@ -5,19 +5,24 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from app.api.chat_completions.structs import ChatMessage, ChatRequest
-from app.api.chat_completions.tool_structs import ChatTool, EarlierCall, NamedCustom, NamedFunction, SomeTools
+from app.api.chat_completions.structs import (
+    ChatMessage,
+    ChatRequest,
+    ChatTool,
+    EarlierCall,
+    NamedCustom,
+    NamedFunction,
+    SomeTools,
+)
 from app.api.openai import custom_tools
-from app.api.openai.answer_format import schema_of
-from app.api.openai.constraints import constraint_of
+from app.api.openai.constraints import constraint_of, schema_of
 from app.api.openai.content import ROLES, DroppedImages, newest_user, notes_for, text_of, unreadable
-from app.api.openai.reasoning import reasoning_of
-from app.api.openai.request import sampling_for
+from app.api.openai.request import reasoning_of, sampling_for
 from app.chat.messages import Message, tool_call
 from app.chat.processor import ChatInput
 from app.chat.tools.toolbox import Tool, Toolbox, choose_tools
 from app.errors import ApiError, refuse_unsupported, required, unsupported
-from app.serving.models.served_model import ServedModel
+from app.serving.models.deployment import ServedModel
 
 
 def chat_input(body: ChatRequest, served: ServedModel, dropped: DroppedImages) -> ChatInput:

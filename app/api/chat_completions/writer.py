@@ -10,29 +10,25 @@ from app.api.chat_completions.structs import (
     ChatRequest,
     Choice,
     ChunkChoice,
-    Delta,
-    Logprobs,
-    ReplyMessage,
-)
-from app.api.chat_completions.tool_structs import (
     Custom,
     CustomDelta,
     CustomToolCall,
+    Delta,
     Function,
     FunctionDelta,
+    Logprobs,
+    ReplyMessage,
     ToolCall,
     ToolCallDelta,
 )
-from app.api.openai.audio import by_codebook, interleaved
 from app.api.openai.custom_tools import InputDecoder
 from app.api.openai.errors import ErrorResponse, error_body
-from app.api.openai.logprobs import token_logprobs
-from app.api.openai.usage import timings_of, usage_of
+from app.api.openai.structs import by_codebook, interleaved, timings_of, token_logprobs, usage_of
 from app.chat.reply import AudioFrame, Call, Content, MoreArguments, Part, Reasoning, ReplyParser
 from app.errors import ApiError
 from app.http.reply import Writer
 from app.http.sse import TextFrames
-from app.serving.models.lease import Lease
+from app.serving.models.slot import Lease
 from app.serving.requests.stats import RequestStats
 from engine import Logprob, Output
 

@@ -4,11 +4,9 @@ from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from app.api.openai.answer_format import ResponseFormat
-from app.api.openai.audio import Codes
+from app.api.openai.constraints import ResponseFormat
 from app.api.openai.request import GenerationRequest
-from app.api.openai.structs import StreamOptions
-from app.api.openai.usage import Timings, Usage
+from app.api.openai.structs import Codes, StreamOptions, Timings, Usage
 from app.limits import TopLogprobs
 
 

@@ -7,13 +7,11 @@ from msgspec.structs import replace
 from app import limits
 from app.api.completions.infill import Infill
 from app.api.completions.structs import CompletionRequest
-from app.api.openai.answer_format import schema_of
-from app.api.openai.constraints import constraint_of
-from app.api.openai.reasoning import budgets_in
-from app.api.openai.request import sampling_for
+from app.api.openai.constraints import constraint_of, schema_of
+from app.api.openai.request import budgets_in, sampling_for
 from app.chat.prompt.truncation import reply_room
 from app.errors import ApiError, unsupported
-from app.serving.models.served_model import ServedModel
+from app.serving.models.deployment import ServedModel
 from app.serving.requests import memory
 from app.serving.requests.memory import Allowance
 from engine import PromptTooLong, Request

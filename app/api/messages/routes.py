@@ -5,17 +5,15 @@ from dataclasses import replace
 from litestar.types import ASGIApp
 
 from app.api.messages.errors import ERRORS
-from app.api.messages.reply_structs import MessagesEvent, MessagesReply, MessagesTokenCount
-from app.api.messages.structs import MessagesRequest
-from app.api.messages.tools import ignored_tools
-from app.api.messages.translate import chat_input
+from app.api.messages.structs import MessagesEvent, MessagesReply, MessagesRequest, MessagesTokenCount
+from app.api.messages.translate import chat_input, ignored_tools
 from app.api.messages.writer import MessagesWriter
 from app.api.openai.constraints import naming_guided_field
 from app.api.openai.content import DroppedImages
 from app.http.context import Context
 from app.http.reply import Reply
 from app.http.routing import Router
-from app.serving.models.served_model import ServedModel
+from app.serving.models.deployment import ServedModel
 
 router = Router(ERRORS)
 

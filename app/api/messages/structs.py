@@ -1,14 +1,19 @@
-"""The JSON of a request for a message."""
+"""The JSON of a request for a message, and of the message, whole or as events."""
 
+import base64
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from app import limits
-from app.api.openai.reasoning import ReasoningRequest, ThinkingConfig
+from app.api.openai.request import ReasoningRequest, ThinkingConfig
 from app.api.openai.structs import ToolName
 from app.chat.reasoning import Effort
 from app.limits import Share, Stop, Temperature
+
+StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use", "model_context_window_exceeded"]
+
+PREFIX = "rushlight:"
 
 
 class DocumentSource(Struct):
@@ -109,3 +114,128 @@ class MessagesRequest(ReasoningRequest, kw_only=True):
     compaction: Any = None
     thread: Any = None
     resumption: Any = None
+
+
+class TextBlock(Struct, tag="text"):
+    text: str
+
+
+class ThinkingBlock(Struct, tag="thinking"):
+    thinking: str
+    signature: str
+
+
+class ToolUseBlock(Struct, tag="tool_use"):
+    id: str
+    name: str
+    input: dict[str, Any]
+
+
+Block = TextBlock | ThinkingBlock | ToolUseBlock
+
+
+class ThinkingUsage(Struct):
+    thinking_tokens: int
+
+
+class MessagesUsage(Struct):
+    """`input_tokens` leaves out the cached tokens. Writing to the cache is not counted apart."""
+
+    input_tokens: int
+    cache_read_input_tokens: int
+    output_tokens: int
+    output_tokens_details: ThinkingUsage
+    cache_creation_input_tokens: int = 0
+
+
+class MessagesReply(Struct, tag="message"):
+    id: str
+    model: str
+    content: list[Block]
+    stop_reason: StopReason | None
+    stop_sequence: str | None
+    usage: MessagesUsage
+    role: Literal["assistant"] = "assistant"
+
+
+class MessagesTokenCount(Struct):
+    input_tokens: int
+
+
+class TextBlockDelta(Struct, tag="text_delta"):
+    text: str
+
+
+class ThinkingBlockDelta(Struct, tag="thinking_delta"):
+    thinking: str
+
+
+class SignatureDelta(Struct, tag="signature_delta"):
+    signature: str
+
+
+class InputJsonDelta(Struct, tag="input_json_delta"):
+    partial_json: str
+
+
+BlockDelta = TextBlockDelta | ThinkingBlockDelta | SignatureDelta | InputJsonDelta
+
+
+class Ending(Struct):
+    stop_reason: StopReason
+    stop_sequence: str | None = None
+
+
+class NamedEvent(Struct):
+    @property
+    def type(self) -> str:
+        return str(self.__struct_config__.tag)
+
+
+class MessageStart(NamedEvent, tag="message_start"):
+    message: MessagesReply
+
+
+class ContentBlockStart(NamedEvent, tag="content_block_start"):
+    index: int
+    content_block: Block
+
+
+class ContentBlockDelta(NamedEvent, tag="content_block_delta"):
+    index: int
+    delta: BlockDelta
+
+
+class ContentBlockStop(NamedEvent, tag="content_block_stop"):
+    index: int
+
+
+class MessageDelta(NamedEvent, tag="message_delta"):
+    delta: Ending
+    usage: MessagesUsage
+
+
+class MessageStop(NamedEvent, tag="message_stop"):
+    pass
+
+
+class Ping(NamedEvent, tag="ping"):
+    pass
+
+
+BlockEvent = ContentBlockStart | ContentBlockDelta | ContentBlockStop
+MessagesEvent = MessageStart | BlockEvent | MessageDelta | MessageStop | Ping
+
+
+def signature_for(hidden_thinking: str) -> str:
+    return PREFIX + base64.b64encode(hidden_thinking.encode()).decode()
+
+
+def thinking_in(signature: str) -> str:
+    """Another server's signature holds nothing that can be read."""
+    if not signature.startswith(PREFIX):
+        return ""
+    try:
+        return base64.b64decode(signature.removeprefix(PREFIX), validate=True).decode()
+    except ValueError:
+        return ""

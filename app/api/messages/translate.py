@@ -1,21 +1,244 @@
 """Translates a request for a message into the terms of `app.chat`."""
 
+import json
+from itertools import groupby
+from typing import NamedTuple, TypeVar
+
 from msgspec.structs import replace
 
-from app.api.messages.content import present
-from app.api.messages.structs import MessagesRequest
-from app.api.messages.tools import toolbox_of
-from app.api.messages.turns import messages_of
+from app.api.messages.structs import (
+    DocumentSource,
+    InputBlock,
+    InputTurn,
+    MessagesRequest,
+    MessagesTool,
+    MessagesToolChoice,
+    thinking_in,
+)
 from app.api.openai.constraints import constraint_of
-from app.api.openai.content import DroppedImages
-from app.api.openai.reasoning import reasoning_of
-from app.api.openai.request import GenerationRequest, sampling_for
+from app.api.openai.content import DroppedImages, image_note, newest_user, unreadable
+from app.api.openai.request import GenerationRequest, reasoning_of, sampling_for
+from app.chat.messages import Message, tool_call
 from app.chat.processor import ChatInput
 from app.chat.reasoning import ReasoningChoice
 from app.chat.tools.schemas import Schema
-from app.errors import ApiError, refuse_unsupported
-from app.serving.models.served_model import ServedModel
+from app.chat.tools.toolbox import Tool, Toolbox, choose_tools
+from app.errors import ApiError, refuse_unsupported, required, unsupported
+from app.serving.models.deployment import ServedModel
 from engine import Sampling
+
+T = TypeVar("T")
+
+# Claude Code starts its system prompt with such a line. It varies, so no prefix would ever hit the cache.
+BILLING_HEADER = "x-anthropic-billing-header:"
+
+
+class Placed(NamedTuple):
+    block: InputBlock
+    param: str
+
+
+def blocks_in(content: str | list[InputBlock] | None, param: str) -> list[Placed]:
+    if isinstance(content, str):
+        return [Placed(InputBlock("text", content), param)]
+    return [Placed(block, f"{param}[{index}]") for index, block in enumerate(content or ())]
+
+
+def present(value: T | None, param: str) -> T:
+    if value is None:
+        raise required(param)
+    return value
+
+
+def text_of(blocks: list[Placed], dropped: DroppedImages | None) -> str:
+    return lines(*(text_in(block, param, dropped) for block, param in blocks))
+
+
+def lines(*texts: str | None) -> str:
+    return "\n".join(text for text in texts if text)
+
+
+def text_in(block: InputBlock, param: str, dropped: DroppedImages | None) -> str:
+    match block.type:
+        case "text":
+            return present(block.text, f"{param}.text")
+        case "document":
+            return lines(block.title, block.context, document_text(block, param, dropped))
+        case "search_result":
+            source = block.source if isinstance(block.source, str) else None
+            return lines(block.title, source, text_of(blocks_in(block.content, f"{param}.content"), dropped))
+        case "tool_reference":
+            return f"The tool {present(block.tool_name, f'{param}.tool_name')} is available."
+        case "image":
+            return image_note(dropped, param)
+    raise unreadable(f"A block of type {block.type[:40]!r} cannot be read in this place. Remove it.", param)
+
+
+def document_text(block: InputBlock, param: str, dropped: DroppedImages | None) -> str:
+    match present(block.source, f"{param}.source"):
+        case DocumentSource(type="text", data=data):
+            return present(data, f"{param}.source.data")
+        case DocumentSource(type="content", content=content):
+            place = f"{param}.source.content"
+            return text_of(blocks_in(present(content, place), place), dropped)
+    raise unreadable("This model reads only text, not PDFs or files. Send the document as plain text.", param)
+
+
+def messages_of(body: MessagesRequest, dropped: DroppedImages) -> list[Message]:
+    refuse_newest_images(body.messages)
+    messages = system_messages(blocks_in(body.system, "system"), dropped)
+    # In this API, neighbours of one role are one turn.
+    for role, run in groupby(shown_turns(body.messages), key=lambda numbered: numbered[1].role):
+        blocks = [block for index, turn in run for block in blocks_of_turn(turn, index)]
+        match role:
+            case "system":
+                messages += system_messages(blocks, dropped)
+            case "user":
+                messages += user_messages(blocks, dropped)
+            case "assistant":
+                messages.append(assistant_message(blocks, dropped))
+    # An empty prefill leaves nothing to continue.
+    if messages[-1:] == [{"role": "assistant", "content": ""}]:
+        messages.pop()
+    if not messages:
+        raise ApiError("'messages' holds no text. Add a user's message.", param="messages")
+    return messages
+
+
+def refuse_newest_images(turns: list[InputTurn]) -> None:
+    """Read the user's newest turn with no notes allowed. A tool's result in it is not the user's doing."""
+    newest = newest_user([turn.role for turn in turns])
+    if newest is not None:
+        text_of(without_results(blocks_of_turn(turns[newest], newest)), dropped=None)
+
+
+def without_results(blocks: list[Placed]) -> list[Placed]:
+    return [placed for placed in blocks if placed.block.type != "tool_result"]
+
+
+def shown_turns(turns: list[InputTurn]) -> list[tuple[int, InputTurn]]:
+    """The turns with their indexes, without the system messages that a later user message has cleared."""
+    last_user = newest_user([turn.role for turn in turns]) or 0
+    shown = []
+    for index, turn in enumerate(turns):
+        is_cleared = turn.role == "system" and turn.clear_at == "next_user_message" and index < last_user
+        if not is_cleared:
+            shown.append((index, turn))
+    return shown
+
+
+def blocks_of_turn(turn: InputTurn, index: int) -> list[Placed]:
+    param = f"messages[{index}].content"
+    # A system message may bring only an `output_config`.
+    content = turn.content if turn.role == "system" else present(turn.content, param)
+    images = [Placed(InputBlock("image"), f"messages[{index}].images") for _ in turn.images or ()]
+    return blocks_in(content, param) + images
+
+
+def system_messages(blocks: list[Placed], dropped: DroppedImages) -> list[Message]:
+    text = lines(*(without_billing_header(text_in(block, param, dropped)) for block, param in blocks))
+    return [{"role": "system", "content": text}] if text else []
+
+
+def without_billing_header(text: str) -> str:
+    return text.partition("\n")[2] if text.startswith(BILLING_HEADER) else text
+
+
+def user_messages(blocks: list[Placed], dropped: DroppedImages) -> list[Message]:
+    """Templates want the results right after their calls, so any text comes after them."""
+    messages = [
+        result_message(block, param, dropped) for block, param in blocks if block.type == "tool_result"
+    ]
+    text = text_of(without_results(blocks), dropped)
+    if text or not messages:
+        messages.append({"role": "user", "content": text})
+    return messages
+
+
+def result_message(block: InputBlock, param: str, dropped: DroppedImages) -> Message:
+    if block.status not in (None, "completed", "failed"):
+        raise unsupported(f"{param}.status", "A result must end its call. Send 'completed' or 'failed'.")
+    text = text_of(blocks_in(block.content, f"{param}.content"), dropped)
+    return {
+        "role": "tool",
+        # Templates have no flag for a failed call.
+        "content": f"Error: {text}" if block.is_error or block.status == "failed" else text,
+        "tool_call_id": present(block.tool_use_id, f"{param}.tool_use_id"),
+    }
+
+
+def assistant_message(blocks: list[Placed], dropped: DroppedImages) -> Message:
+    texts = []
+    thoughts = []
+    calls = []
+    for block, param in blocks:
+        match block.type:
+            case "thinking":
+                thoughts.append(block.thinking or thinking_in(block.signature or ""))
+            case "redacted_thinking":
+                pass  # only Anthropic can decrypt it
+            case "tool_use":
+                call_id = present(block.id, f"{param}.id")
+                calls.append(tool_call(call_id, present(block.name, f"{param}.name"), block.input))
+            case _:
+                texts.append(text_in(block, param, dropped))
+
+    message: Message = {"role": "assistant", "content": lines(*texts)}
+    if reasoning := lines(*thoughts):
+        message["reasoning_content"] = reasoning
+    if calls:
+        message["tool_calls"] = calls
+        message["content"] = message["content"].strip()
+    return message
+
+
+def is_usable(tool: MessagesTool) -> bool:
+    """Anthropic's own tools run on its servers, or have schemas that only its models know."""
+    is_clients_own = tool.type in (None, "custom")
+    is_for_the_model = tool.allowed_callers is None or "direct" in tool.allowed_callers
+    return is_clients_own and is_for_the_model
+
+
+def ignored_tools(body: MessagesRequest) -> list[str]:
+    names = [tool.name or tool.type or "" for tool in body.tools or () if not is_usable(tool)]
+    return names + [server.name for server in body.mcp_servers or ()]
+
+
+def toolbox_of(body: MessagesRequest) -> Toolbox:
+    """Deferred tools are shown from the start, since adding one later would change the cached prefix."""
+    offered = enumerate(body.tools or ())
+    tools = [tool_of(tool, f"tools[{index}]") for index, tool in offered if is_usable(tool)]
+    choice = body.tool_choice or MessagesToolChoice("auto")
+    parallel = not choice.disable_parallel_tool_use
+    ignored = ignored_tools(body)
+    match choice.type:
+        case "tool":
+            name = present(choice.name, "tool_choice.name")
+            if name in ignored:
+                raise cannot_require(name)
+            return choose_tools(tools, "required", [name], parallel=False)
+        case "any":
+            if ignored and not tools:
+                raise cannot_require(ignored[0])
+            return choose_tools(tools, "required", None, parallel)
+        case mode:
+            return choose_tools(tools, mode, None, parallel)
+
+
+def tool_of(tool: MessagesTool, param: str) -> Tool:
+    # Templates have no place for examples but the description.
+    examples = [f"Example: {json.dumps(each, ensure_ascii=False)}" for each in tool.input_examples or ()]
+    return Tool(
+        name=present(tool.name, f"{param}.name"),
+        description=lines(tool.description, *examples),
+        parameters=present(tool.input_schema, f"{param}.input_schema"),
+        strict=bool(tool.strict),
+    )
+
+
+def cannot_require(name: str) -> ApiError:
+    message = f"The server tool {name[:128]!r} is not supported. Require a tool that the client runs."
+    return unsupported("tool_choice", message)
 
 
 def chat_input(body: MessagesRequest, served: ServedModel, dropped: DroppedImages) -> ChatInput:

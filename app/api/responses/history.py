@@ -1,15 +1,17 @@
-"""Loads the history that a response follows, and stores the response when it is over."""
+"""Loads the history that a response follows, stores the response, and lists stored items."""
 
 from dataclasses import dataclass
+from typing import Annotated, Literal
 
 import msgspec
+from msgspec import Meta, Struct
 
 from app.api.openai.content import DroppedImages
 from app.api.responses.item_structs import InputItem, Item
 from app.api.responses.items import encode_items, items_of, referenced_ids
 from app.api.responses.structs import ConversationId, Response, ResponseRequest
 from app.errors import ApiError
-from app.history.store import Past, Record, Store
+from app.history.store import PageRange, Past, Record, Store
 from app.http.context import RequestContext
 
 
@@ -70,3 +72,26 @@ async def resolve_items(given: list[InputItem], param: str, context: RequestCont
 def first_output_id(stored_response: bytes) -> str:
     """Every stored response has an output, if only an empty message."""
     return str(msgspec.json.decode(stored_response)["output"][0]["id"])
+
+
+class Page(Struct):
+    after: str | None = None
+    limit: Annotated[int, Meta(ge=1, le=100)] = 20
+    order: Literal["asc", "desc"] = "desc"
+
+    @property
+    def range(self) -> PageRange:
+        return PageRange(self.after, self.limit, newest_first=self.order == "desc")
+
+
+class ItemList(Struct, tag_field="object", tag="list"):
+    data: list[Item]
+    first_id: str | None
+    last_id: str | None
+    has_more: bool
+
+
+def listing(items: list[Item], has_more: bool) -> ItemList:
+    if not items:
+        return ItemList([], None, None, has_more)
+    return ItemList(items, items[0].id, items[-1].id, has_more)

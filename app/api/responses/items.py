@@ -19,11 +19,11 @@ from app.api.responses.item_structs import (
     OutputText,
     ReasoningItem,
     ReasoningText,
+    ResponseTool,
     ToolSearchCall,
     ToolSearchOutput,
     WebSearchCall,
 )
-from app.api.responses.tool_structs import ResponseTool
 from app.api.responses.tools import check_tools
 from app.errors import ApiError, required, unsupported
 from app.history.store import Record

@@ -5,8 +5,7 @@ from litestar.types import ASGIApp
 
 from app.api.openai.constraints import naming_guided_field
 from app.api.openai.errors import openai_errors
-from app.api.responses.history import ResponseHistory, first_output_id
-from app.api.responses.item_list import ItemList, Page, listing
+from app.api.responses.history import ItemList, Page, ResponseHistory, first_output_id, listing
 from app.api.responses.items import decode_items
 from app.api.responses.structs import (
     DeletedResponse,

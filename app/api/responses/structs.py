@@ -4,14 +4,19 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from app.api.openai.answer_format import WrappedSchema
+from app.api.openai.constraints import WrappedSchema
 from app.api.openai.errors import ErrorDetail
-from app.api.openai.logprobs import TokenLogprob
 from app.api.openai.request import GenerationRequest
-from app.api.openai.structs import Metadata
-from app.api.openai.usage import Timings
-from app.api.responses.item_structs import InputItems, OutputItem, OutputText, ReasoningText
-from app.api.responses.tool_structs import ResponseTool, ResponseToolChoice, ResponseTools
+from app.api.openai.structs import Metadata, Timings, TokenLogprob
+from app.api.responses.item_structs import (
+    InputItems,
+    OutputItem,
+    OutputText,
+    ReasoningText,
+    ResponseTool,
+    ResponseToolChoice,
+    ResponseTools,
+)
 from app.chat.reasoning import Effort
 from app.limits import TopLogprobs
 

@@ -1,18 +1,26 @@
 """Translates a request for a response, with the history that it follows, into the terms of `app.chat`."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec.structs import replace
 
-from app.api.openai.answer_format import answer_schema
-from app.api.openai.constraints import constraint_of
-from app.api.openai.reasoning import reasoning_of
-from app.api.openai.request import sampling_for
+from app.api.openai import custom_tools
+from app.api.openai.constraints import answer_schema, constraint_of
+from app.api.openai.content import ROLES
+from app.api.openai.request import reasoning_of, sampling_for
 from app.api.responses.history import ResponseHistory
-from app.api.responses.item_structs import Item
+from app.api.responses.item_structs import (
+    CustomCall,
+    FunctionCall,
+    FunctionOutput,
+    Item,
+    MessageItem,
+    ReasoningItem,
+)
 from app.api.responses.items import decode_items
-from app.api.responses.messages import messages_of
 from app.api.responses.structs import (
     AppliedReasoning,
     ConversationId,
@@ -21,18 +29,55 @@ from app.api.responses.structs import (
     TextFormat,
     TextOptions,
 )
-from app.api.responses.tools import OfferedTools, is_hosted
-from app.chat.messages import Message
+from app.api.responses.tools import FlatNames, OfferedTools, QualifiedName, is_hosted
+from app.chat.messages import Message, tool_call
 from app.chat.processor import ChatInput, PreparedChat
 from app.chat.tools.schemas import Schema
 from app.errors import refuse_unsupported, required, unsupported
 from app.history.store import Past
 from app.ids import new_id
-from app.serving.models.lease import Lease
-from app.serving.models.served_model import ServedModel
+from app.serving.models.deployment import ServedModel
+from app.serving.models.slot import Lease
 
 # Open models have no setting for verbosity, so they are asked in words.
 VERBOSITY_REQUESTS = {"low": "Keep your answers short.", "high": "Give thorough, detailed answers."}
+
+
+def messages_of(items: Sequence[Item], names: FlatNames) -> list[Message]:
+    """The reasoning, the text and the calls of one reply are separate items, but make one message."""
+    messages: list[Message] = []
+
+    def open_reply(*closed_by: str) -> Message:
+        """The last message, or a new one if that is not the assistant's or has one of these fields set."""
+        if not messages or messages[-1]["role"] != "assistant" or any(map(messages[-1].get, closed_by)):
+            messages.append({"role": "assistant", "content": ""})
+        return messages[-1]
+
+    for item in items:
+        match item:
+            case MessageItem(role="assistant"):
+                open_reply("content")["content"] = text_in(item)
+            case MessageItem():
+                messages.append({"role": ROLES.get(item.role, item.role), "content": text_in(item)})
+            case ReasoningItem() if item.content:
+                reply = open_reply("content", "tool_calls", "reasoning_content")
+                reply["reasoning_content"] = text_in(item)
+            case FunctionCall() | CustomCall():
+                open_reply().setdefault("tool_calls", []).append(call_in(item, names))
+            case FunctionOutput():
+                messages.append({"role": "tool", "content": item.output, "tool_call_id": item.call_id})
+    return messages
+
+
+def call_in(item: FunctionCall | CustomCall, names: FlatNames) -> dict[str, Any]:
+    name = names.flat(QualifiedName(item.namespace or None, item.name))
+    if isinstance(item, CustomCall):
+        return tool_call(item.call_id, name, {custom_tools.PARAMETER: item.input})
+    return tool_call(item.call_id, name, item.arguments)
+
+
+def text_in(item: MessageItem | ReasoningItem) -> str:
+    return "\n".join(part.text for part in item.content)
 
 
 @dataclass(frozen=True)

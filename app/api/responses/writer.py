@@ -9,8 +9,7 @@ from msgspec.structs import replace
 
 from app.api.openai.custom_tools import InputDecoder
 from app.api.openai.errors import error_body
-from app.api.openai.logprobs import token_logprobs
-from app.api.openai.usage import timings_of
+from app.api.openai.structs import timings_of, token_logprobs
 from app.api.responses.history import ResponseHistory
 from app.api.responses.item_structs import (
     CustomCall,

@@ -6,17 +6,19 @@ from typing import Any
 
 from msgspec import structs
 
-from app.chat.dialect.call_writers import (
+from app.chat.dialect.calls import (
     EXAMPLE_CALL,
+    KEY,
     KNOWN_WRITERS,
+    NEXT_KEY,
+    STRING,
     CallWriter,
     TemplateWriter,
+    learn_syntax,
     trial_calls,
     write_hermes,
 )
-from app.chat.dialect.calls import KEY, NEXT_KEY, STRING, learn_syntax
-from app.chat.dialect.reasoning import learn_closing, learn_reasoning, markers_in_vocabulary
-from app.chat.dialect.reasoning_controls import learn_controls
+from app.chat.dialect.reasoning import learn_closing, learn_controls, learn_reasoning, markers_in_vocabulary
 from app.chat.dialect.trials import ANSWER, NAMES, PURPOSE, QUESTION, AdaptedTemplate, assistant
 from app.chat.messages import Message
 from app.chat.prompt.template import Template

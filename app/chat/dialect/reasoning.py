@@ -1,14 +1,23 @@
-"""Learns what a template writes around a reply's reasoning and around its answer."""
+"""Learns the markers around a template's reasoning, and the variables that control it."""
 
 import re
 from collections.abc import Collection
+from typing import get_args
 
 from msgspec import structs
 
-from app.chat.dialect.trials import ANSWER, CALL_IDS, NAMES, THOUGHT, AdaptedTemplate, assistant
-from app.chat.dialect.words import common_start, markers_in
+from app.chat.dialect.trials import (
+    ANSWER,
+    CALL_IDS,
+    NAMES,
+    THOUGHT,
+    AdaptedTemplate,
+    assistant,
+    common_start,
+    markers_in,
+)
 from app.chat.messages import Message, tool_call
-from app.chat.reasoning import ReplyMarkers
+from app.chat.reasoning import Effort, ReasoningControls, ReplyMarkers
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 # For templates that never write earlier reasoning, and at most strip it.
@@ -20,6 +29,10 @@ KNOWN_MARKERS = (
 )
 USUAL_CLOSING = "\n</think>\n\n"
 CALL = tool_call(CALL_IDS[0], NAMES[0], {})
+
+EFFORT_VARIABLES = ("reasoning_effort", "reasoning_strength")
+NO_SUCH_EFFORT = "trialeffort"
+USUAL_EFFORTS: tuple[Effort, ...] = ("low", "medium", "high")
 
 
 def learn_reasoning(template: AdaptedTemplate) -> tuple[AdaptedTemplate, ReplyMarkers | None]:
@@ -92,3 +105,32 @@ def with_answer_markers(markers: ReplyMarkers, template: AdaptedTemplate) -> Rep
     turn_end = template.after_question(assistant(ANSWER)).partition(ANSWER)[2]
     closing = common_start(turn_end, markers.close).strip()
     return structs.replace(markers, answer_opens=tuple(dict.fromkeys(openings)), answer_close=closing)
+
+
+def learn_controls(template: AdaptedTemplate) -> ReasoningControls:
+    # DeepSeek's templates call the switch `thinking`.
+    reads_thinking = template.trial(thinking=True) != template.trial(thinking=False)
+    switches = ("enable_thinking", "thinking") if reads_thinking else ("enable_thinking",)
+    for variable in EFFORT_VARIABLES:
+        if variable in template.template.source and (efforts := known_efforts(template, variable)):
+            without_reasoning = template.trial(**{variable: "none"})
+            is_off_by_default = "none" in efforts and template.trial() == without_reasoning
+            return ReasoningControls(switches, variable, efforts, is_off_by_default)
+    return ReasoningControls(switches)
+
+
+def known_efforts(template: AdaptedTemplate, variable: str) -> tuple[Effort, ...]:
+    """A template may refuse an effort that it does not know, replace it with its default, or copy it."""
+
+    def prompt(effort: str) -> str:
+        return template.trial(enable_thinking=True, **{variable: effort}).lower()
+
+    with_unknown = prompt(NO_SUCH_EFFORT)
+    if NO_SUCH_EFFORT in with_unknown:
+        return USUAL_EFFORTS
+    prompts = {effort: prompt(effort) for effort in get_args(Effort)}
+    if len(set(prompts.values())) == 1:
+        return ()
+    return tuple(
+        effort for effort, text in prompts.items() if text and (text != with_unknown or effort in text)
+    )

@@ -1,10 +1,11 @@
-"""The form in which a template wants its messages, and a way to try it out."""
+"""Renders trial conversations in the form that a template wants, and compares what it writes."""
 
 import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 from app.chat.messages import Message
@@ -17,6 +18,10 @@ NAMES = ("trialtool", "trialtoolagain")
 CALL_IDS = ("trialidA1", "trialidB2")
 TRIAL_PARAMETERS = {"type": "object", "properties": {"query": {"type": "string", "description": "A query"}}}
 TRIAL_TOOLS = [Tool(name, PURPOSE, TRIAL_PARAMETERS).described() for name in NAMES]
+
+MARKER = r"<[^<>\n]+>|\[/?[A-Z_]+\]"
+# A marker, the start of a tag that a key or a name interrupts, a run of letters, or any other character.
+WORD = re.compile(rf"{MARKER}|<[^<>\n]*|\w+|.", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -85,3 +90,25 @@ class AdaptedTemplate:
 
 def assistant(content: str = "", **fields: Any) -> Message:
     return {"role": "assistant", "content": content, **fields}
+
+
+def words(text: str) -> list[str]:
+    return WORD.findall(text)
+
+
+def markers_in(text: str) -> list[str]:
+    return re.findall(MARKER, text)
+
+
+def common_start(one: str, other: str) -> str:
+    pairs = takewhile(lambda pair: pair[0] == pair[1], zip(words(one), words(other), strict=False))
+    return "".join(word for word, _ in pairs)
+
+
+def common_end(one: str, other: str) -> str:
+    pairs = zip(reversed(words(one)), reversed(words(other)), strict=False)
+    return "".join(reversed([word for word, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]))
+
+
+def between(text: str, before: str, after: str) -> str:
+    return text.partition(before)[2].partition(after)[0]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from app.chat.dialect.call_writers import EXAMPLE_CALL, CallWriter, write_hermes
+from app.chat.dialect.calls import EXAMPLE_CALL, CallWriter, write_hermes
 from app.chat.dialect.learn import Dialect, OwnCalls
 from app.chat.messages import Message, tool_call
 from app.chat.prompt.reshape import merged

@@ -1,73 +1,48 @@
-"""Readies a JSON schema that must be enforced exactly, for llguidance's own schema compiler."""
+"""Reads a JSON schema, for the grammar and the parser alike.
 
-import json
-from collections.abc import Callable, Iterator
-from typing import Any
+Its references and combinators are flattened into branches: plain alternatives, each of one type.
+"""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import product
+from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
-# One space, or one line break and its indent. With no bound, a small model pads for ever.
-WHITESPACE = r"\x20|\n[\x20\t]{0,16}"
-# Without general escapes, a model that starts to write é as \u00e9 is forced into a control character.
-OPTIONS = {"whitespace_pattern": WHITESPACE, "json_allow_general_unicode_escapes": True}
-# The formats that llguidance enforces. It refuses any other.
-FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
-ENCODED = "%[0-9A-Fa-f]{2}"
-PATH_CHARACTER = f"(?:[0-9A-Za-z._~!$&'()*+,;=:@-]|{ENCODED})"
-SEGMENTS = f"(?:/{PATH_CHARACTER}*)*"
-AUTHORITY_OR_ROOT = f"(?://[0-9A-Za-z._~-]+(?::[0-9]+)?{SEGMENTS}|/(?:{PATH_CHARACTER}+{SEGMENTS})?)"
-URI_REFERENCE = (
-    f"(?:[A-Za-z][0-9A-Za-z+.-]*:(?:{AUTHORITY_OR_ROOT}|{PATH_CHARACTER}+{SEGMENTS})"
-    f"|{AUTHORITY_OR_ROOT}|(?:(?:[0-9A-Za-z._~-]|{ENCODED})+{SEGMENTS})?)"
-    f"(?:[?](?:{PATH_CHARACTER}|[/?])*)?(?:#(?:{PATH_CHARACTER}|[/?])*)?"
-)
-VARIABLE = "[0-9A-Za-z_]+[*]?"
-URI_TEMPLATE = f"(?:[0-9A-Za-z._~!$&()*+,;=:@/?#-]|{ENCODED}|[{{][+#./;?&]?{VARIABLE}(?:,{VARIABLE})*[}}])*"
-JSON_POINTER = "(?:/(?:[^~/]|~[01])*)*"
-# The standard's other formats, each as a constraint that allows no more than it does.
-STAND_INS: dict[str, Schema] = {
-    "idn-email": {"format": "email"},
-    "idn-hostname": {"format": "hostname"},
-    "iri": {"format": "uri"},
-    "uri-reference": {"pattern": f"^{URI_REFERENCE}$"},
-    "iri-reference": {"pattern": f"^{URI_REFERENCE}$"},
-    "uri-template": {"pattern": f"^{URI_TEMPLATE}$"},
-    "json-pointer": {"pattern": f"^{JSON_POINTER}$"},
-    "relative-json-pointer": {"pattern": f"^(?:0|[1-9][0-9]*)(?:#|{JSON_POINTER})$"},
+# The keywords that constrain each type of value.
+KEYWORDS = {
+    "object": (
+        "properties", "required", "additionalProperties", "patternProperties", "propertyNames",
+        "minProperties", "maxProperties",
+    ),
+    "array": ("items", "prefixItems", "additionalItems", "minItems", "maxItems"),
+    "string": ("format", "pattern", "minLength", "maxLength"),
+    "number": ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    "boolean": (),
+    "null": (),
+}  # fmt: skip
+KEYWORDS["integer"] = KEYWORDS["number"]
+CONSTRAINING = {"const", "enum"}.union(*KEYWORDS.values())
+TYPE_NAMES = {
+    dict: "object", list: "array", str: "string", float: "number", int: "integer", bool: "boolean",
+    type(None): "null",
+}  # fmt: skip
+MAX_DEPTH = 48  # of references and combinators
+
+INTEGER = "-?(?:0|[1-9][0-9]*)"
+# What a value of each type looks like, as a regular expression that Python and llguidance read alike.
+LOOKS = {
+    "null": "null|None",
+    "boolean": "[Tt]rue|[Ff]alse",
+    "integer": INTEGER,
+    "number": rf"{INTEGER}(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?",
+    "array": r"\[(?s:.*)",
+    "object": r"\{(?s:.*)",
 }
-# No grammar can hold a text to `regex`, so that is refused. A format that is not here only annotates.
-STANDARD_FORMATS = (*FORMATS, *STAND_INS, "regex")
-HOLD_ONE = ("items", "additionalProperties", "additionalItems")
-HOLD_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
-HOLD_MAPS = ("properties", "patternProperties", "$defs", "definitions")
-# Beside these, an object's `properties` may not be all that it needs.
-WIDENING = {"additionalProperties", "patternProperties", "minProperties", "anyOf", "$ref"}
-
-
-def candidates(schema: Schema) -> Iterator[Schema]:
-    """What to try to compile, best first. None of them allows more than the schema does."""
-    plain = rewritten(schema, without_annotations)
-    text = json.dumps(plain)
-    # Closing a branch of these could change which branches hold.
-    closed = plain if '"oneOf"' in text or '"allOf"' in text else rewritten(plain, without_extra_keys)
-    yield with_enforceable_formats(closed) | {"x-guidance": OPTIONS}
-    if closed != plain:
-        yield with_enforceable_formats(plain) | {"x-guidance": OPTIONS}
-
-
-def with_enforceable_formats(schema: Schema) -> Schema:
-    return rewritten(schema, with_format_replaced)
-
-
-def with_format_replaced(schema: Schema) -> Schema:
-    name = schema.get("format")
-    if not isinstance(name, str) or name not in STAND_INS:
-        return dict(schema)
-    others = {key: value for key, value in schema.items() if key != "format"}
-    stand_in = STAND_INS[name]
-    if others.keys().isdisjoint(stand_in):
-        return others | stand_in
-    return others | {"allOf": [*as_list(others.get("allOf")), stand_in]}
+# A value's type is looked up on the event loop, so the work is bounded.
+FUEL = 2000
 
 
 def as_list(value: Any) -> list[Any]:
@@ -79,39 +54,160 @@ def allows_nothing(schema: Any) -> bool:
     return schema is False or (isinstance(schema, dict) and schema.get("not") in ({}, True))
 
 
-def rewritten(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
-    """A copy of a schema, with `change` applied to it and to all the schemas within it."""
+class Branch(NamedTuple):
+    type: str | None  # None allows any
+    parts: tuple[Schema, ...] = ()  # a value must fit the keywords of all of these
+    is_loose: bool = False  # a constraint that cannot be enforced has been passed over
 
-    def inner(value: Any) -> Any:
-        if allows_nothing(value):
-            return False
-        return rewritten(value, change) if isinstance(value, dict) else value
+    def values_of(self, keyword: str) -> list[Any]:
+        return [part[keyword] for part in self.parts if keyword in part]
 
-    own = change(schema)
-    for key, value in own.items():
-        if isinstance(value, list) and key in HOLD_LISTS:
-            own[key] = [inner(each) for each in value]
-        elif isinstance(value, dict) and key in HOLD_MAPS:
-            own[key] = {name: inner(each) for name, each in value.items()}
-        elif key in HOLD_ONE:
-            own[key] = inner(value)
-    return own
+    def schemas_by_key(self, keyword: str) -> dict[str, list[Any]]:
+        by_key: dict[str, list[Any]] = {}
+        for mapping in self.values_of(keyword):
+            if isinstance(mapping, dict):
+                for key, schema in mapping.items():
+                    by_key.setdefault(key, []).append(schema)
+        return by_key
+
+    @property
+    def is_listed(self) -> bool:
+        return any("const" in part or "enum" in part for part in self.parts)
+
+    def listed_values(self) -> list[Any]:
+        """The values of the branch's type that every `const` and `enum` allows."""
+        lists = [[value] for value in self.values_of("const")] + list(map(as_list, self.values_of("enum")))
+        if not lists:
+            return []
+        # Python takes True for 1, and cannot put a list in a set.
+        allowed = set.intersection(*(set(map(repr, values)) for values in lists))
+        types = ("number", "integer") if self.type == "number" else (self.type,)
+        return [
+            each for each in lists[0] if repr(each) in allowed and (not self.type or type_of(each) in types)
+        ]
 
 
-def without_annotations(schema: Schema) -> Schema:
-    idle = {"uniqueItems": False, "propertyNames": {"type": "string"}}
-    return {
-        key: value
-        for key, value in schema.items()
-        if not (key == "format" and value not in STANDARD_FORMATS)
-        and not (key in idle and value == idle[key])
-    }
+ANY = Branch(None)
+UNKNOWN = Branch(None, is_loose=True)
 
 
-def without_extra_keys(schema: Schema) -> Schema:
-    """A schema allows keys that it does not list, but nobody wants them, and a small model would go on."""
-    listed, required = schema.get("properties", {}), schema.get("required", [])
-    is_plain_object = listed and isinstance(listed, dict) and isinstance(required, list)
-    if is_plain_object and WIDENING.isdisjoint(schema) and all(str(name) in listed for name in required):
-        return schema | {"additionalProperties": False}
-    return dict(schema)
+class Flattener:
+    """References can make a small schema endless, so it stops following them when its `fuel` is spent."""
+
+    def __init__(self, root: Schema, fuel: int) -> None:
+        self._root = root
+        self._fuel = fuel
+
+    def branches(self, schemas: Iterable[Any]) -> list[Branch]:
+        """The alternatives for a value that must fit all of these schemas. There are none if none can."""
+        branches = [ANY]
+        for schema in schemas:
+            branches = self._intersect(branches, self._flatten(schema, depth=0))
+        return list(map(with_implied_type, branches))
+
+    def _flatten(self, schema: Any, depth: int) -> list[Branch]:
+        if allows_nothing(schema):
+            return []
+        if not isinstance(schema, dict):
+            return [ANY]
+        self._fuel -= 1
+        branches = own_branches(schema)
+        if depth > MAX_DEPTH or self._fuel < 0:
+            return self._intersect(branches, [UNKNOWN])
+
+        if "$ref" in schema:
+            target = self._resolve(schema["$ref"])
+            referred = [UNKNOWN] if target is None else self._flatten(target, depth + 1)
+            branches = self._intersect(branches, referred)
+        for part in as_list(schema.get("allOf")):
+            branches = self._intersect(branches, self._flatten(part, depth + 1))
+        for keyword in ("anyOf", "oneOf"):
+            if members := as_list(schema.get(keyword)):
+                options = [option for member in members for option in self._flatten(member, depth + 1)]
+                # An option of which nothing can be enforced would let any value through, so it is left out.
+                enforceable = [option for option in options if option != UNKNOWN]
+                branches = self._intersect(branches, enforceable or options)
+        return branches
+
+    def _intersect(self, first: list[Branch], second: list[Branch]) -> list[Branch]:
+        both = []
+        for one, other in product(first, second):
+            kind = one.type or other.type
+            if {one.type, other.type} == {"integer", "number"}:
+                kind = "integer"
+            elif other.type not in (kind, None):
+                continue
+            both.append(Branch(kind, one.parts + other.parts, one.is_loose or other.is_loose))
+            self._fuel -= 1
+            if self._fuel < 0 and len(both) >= len(first) + len(second):
+                break
+        return both
+
+    def _resolve(self, reference: Any) -> Any:
+        """The target of a JSON pointer into the root, or None."""
+        if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+            return None
+        target: Any = self._root
+        with suppress(LookupError, ValueError, TypeError):
+            for segment in reference.split("/")[1:]:
+                key = unquote(segment).replace("~1", "/").replace("~0", "~")
+                target = target[int(key)] if isinstance(target, list) else target[key]
+            return target
+        return None
+
+
+def own_branches(schema: Schema) -> list[Branch]:
+    """What a schema says apart from its references and combinators."""
+    declared = schema.get("type")
+    names = declared if isinstance(declared, list) else [declared]
+    types: list[str | None] = [name for name in KEYWORDS if name in names]
+    parts = (schema,) if CONSTRAINING.intersection(schema) else ()
+    is_loose = "not" in schema or "if" in schema or (declared is not None and not types)
+    return [Branch(kind, parts, is_loose) for kind in types or [None]]
+
+
+def with_implied_type(branch: Branch) -> Branch:
+    """A schema with `properties` and no type allows a string too, but its author means an object."""
+    if branch.type or branch.is_listed:
+        return branch
+    implied = (kind for kind, keywords in KEYWORDS.items() if any(map(branch.values_of, keywords)))
+    return branch._replace(type=next(implied, None))
+
+
+def type_of(value: Any) -> str:
+    return TYPE_NAMES[type(value)]
+
+
+class RawType(NamedTuple):
+    types: frozenset[str]
+    strings: frozenset[str]  # that an enum lists, so they are strings whatever they look like
+
+    @classmethod
+    def of(cls, branches: Iterable[Branch]) -> "RawType":
+        types: set[str] = set()
+        strings: set[str] = set()
+        for branch in branches:
+            if listed := branch.listed_values():
+                types.update(map(type_of, listed))
+                strings.update(value for value in listed if isinstance(value, str))
+            else:
+                types.update([branch.type] if branch.type else ["string", *LOOKS])
+        return cls(frozenset(types), frozenset(strings))
+
+    @property
+    def other_looks(self) -> str:
+        """A regular expression for the texts that are read as something other than a string. May be empty."""
+        return "|".join(look for kind, look in LOOKS.items() if kind in self.types)
+
+
+def raw_type(parameters: Schema, key: str) -> RawType:
+    flattener = Flattener(parameters, FUEL)
+    objects = flattener.branches([{"type": "object"}, parameters])
+    schemas = [listed for branch in objects if (listed := branch.schemas_by_key("properties").get(key))]
+    schemas = schemas or [unlisted for branch in objects for unlisted in schemas_for_unlisted_keys(branch)]
+    return RawType.of(option for each in schemas or [[]] for option in flattener.branches(each))
+
+
+def schemas_for_unlisted_keys(branch: Branch) -> list[list[Any]]:
+    by_pattern = branch.schemas_by_key("patternProperties")
+    return list(by_pattern.values()) or [branch.values_of("additionalProperties")]

@@ -1,11 +1,16 @@
-"""The tools of one request, whichever protocol it came through."""
+"""The tools of one request, whichever protocol it came through, and how the model may call them."""
 
 from collections import Counter
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from app.chat.tools.syntax import HERMES, TAUGHT, CallSyntax
 from app.errors import InvalidInput, Subject
+
+# A model that was not trained on tools may go on to make up the result of its own call.
+INVENTED_RESULTS = tuple(f"</tool_call>{gap}<tool_response>" for gap in ("", "\n", "\n\n"))
 
 
 class Tool(Struct, frozen=True):
@@ -49,3 +54,17 @@ def choose_tools(
             "The tool choice requires a call, but there is no tool. Add one.", Subject.TOOL_CHOICE
         )
     return Toolbox(allowed, mode == "required", parallel)
+
+
+class ToolPlan(NamedTuple):
+    toolbox: Toolbox
+    syntax: CallSyntax = HERMES
+    stops: tuple[str, ...] = ()
+
+
+def plan_for_taught_model(toolbox: Toolbox, is_constrained: bool) -> ToolPlan:
+    """A model with no syntax of its own has been taught Hermes's in the prompt, and needs more help."""
+    if is_constrained:
+        # When the grammar allows nothing but further calls, such a model goes on calling for ever.
+        return ToolPlan(replace(toolbox, parallel=False), HERMES)
+    return ToolPlan(toolbox, TAUGHT, INVENTED_RESULTS)

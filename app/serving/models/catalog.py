@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from app.config.model_settings import first_model, further_model
-from app.config.settings import ModelEntry, Settings
+from app.config.settings import ModelEntry, Settings, first_model, further_model
 from app.errors import StartupError
 from engine import Task, is_adapter, survey
 

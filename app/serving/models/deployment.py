@@ -1,8 +1,41 @@
 """An engine and the models that it serves: a base and its adapters, which load and retire together."""
 
-from app.config.settings import Settings
-from app.serving.models.served_model import ServedModel
-from engine import Engine
+from contextlib import suppress
+
+from app.chat.processor import ChatProcessor
+from app.chat.prompt.prompter import Prompter
+from app.chat.prompt.template import chat_format
+from app.config.settings import Settings, overridden
+from app.errors import InvalidInput, StartupError
+from engine import Engine, PromptTooLong, QueueFull, Request, Sampling, UnknownCharacter
+
+
+class ServedModel:
+    def __init__(self, engine: Engine, adapter: int, settings: Settings) -> None:
+        self.engine = engine
+        self.adapter = adapter  # its index among the engine's models
+        self.model = model = engine.models[adapter]
+        self.sampling = overridden(model.sampling, settings, list(settings.stop))
+        self.system_prompt = settings.system_prompt
+        self.truncates = settings.overflow == "truncate"
+        self.prompter = Prompter(model, chat_format(settings.chat_template, model), settings.system_prompt)
+        self.chat = ChatProcessor(model, self.prompter)
+        self.public_digests: frozenset[bytes] = frozenset()
+        if settings.system_prompt:
+            self._prefill_system_prompt()
+
+    def _prefill_system_prompt(self) -> None:
+        """Prefill the system prompt, so that each API key's first request finds it in the prefix cache."""
+        try:
+            prompt = self.prompter.prompt([{"role": "user", "content": ""}])
+            self.public_digests = self.model.block_digests(prompt)
+            request = Request(prompts=[prompt], adapter=self.adapter, sampling=Sampling(max_tokens=0))
+            with suppress(QueueFull):  # there may be more adapters than places
+                self.engine.submit(request, lambda _: None)
+        except (InvalidInput, PromptTooLong, UnknownCharacter) as error:
+            raise StartupError(
+                f"The system prompt cannot be used: {error}. Change --system-prompt."
+            ) from None
 
 
 class Deployment:

@@ -4,9 +4,7 @@ import threading
 from collections.abc import Iterator, Sequence
 
 from app.errors import ApiError
-from app.serving.models.lease import Lease
-from app.serving.models.listing import Listing
-from app.serving.models.slot import Slot
+from app.serving.models.slot import Lease, Listing, Slot
 from engine import Engine, Load, Task, Unavailable
 
 # For each task: what a model does, and how a client asks for it.

@@ -1,22 +1,134 @@
 """The place of one configured model and its adapters: what is loaded there, and who is using it."""
 
+import asyncio
 import math
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Literal
 
+from msgspec.structs import replace
+
+from app.config.settings import Settings
 from app.errors import ApiError
 from app.serving.metrics import Metrics, ModelMetrics
-from app.serving.models.catalog import PlannedModel
-from app.serving.models.deployment import Deployment
-from app.serving.models.lease import Lease
-from app.serving.models.listing import Listing
-from engine import Engine, Load, Unavailable
+from app.serving.models.catalog import Names, PlannedModel
+from app.serving.models.deployment import Deployment, ServedModel
+from app.serving.requests.generation import Generation
+from app.serving.requests.stats import RequestStats
+from engine import Engine, Load, Model, Request, Sampling, Task, Unavailable
 
 Status = Literal["loaded", "loading", "unloaded", "failed"]
 # Clients retry at once, and each attempt to load a broken model could unload a working one.
 RETRY_LOAD_SECONDS = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFacts:
+    """What a load has shown. It outlives the weights, so it refers to nothing large."""
+
+    created: int = field(default_factory=lambda: int(time.time()))
+    context: int | None = None
+    parameters: int | None = None
+    precision: str | None = None
+    dimensions: int | None = None
+    sampling: Sampling | None = None
+    system_prompt: str | None = None
+    reversed_words: bool = False
+    step: int | None = None
+    base: str | None = None
+    notices: tuple[str, ...] = ()
+
+
+@dataclass(eq=False)
+class Listing:
+    names: Names
+    adapter: int  # its index among its engine's models
+    task: Task
+    metrics: ModelMetrics
+    facts: ModelFacts = field(default_factory=ModelFacts)
+
+    def learn_from(self, deployment: Deployment) -> None:
+        model = deployment.engine.models[self.adapter]
+        served = deployment.models[self.adapter] if deployment.models else None
+        self.task = model.task
+        self.facts = ModelFacts(
+            context=model.context,
+            parameters=model.parameters,
+            precision=model.precision,
+            dimensions=model.dimensions if model.task == "embed" else None,
+            sampling=served.sampling if served else None,
+            system_prompt=served.system_prompt if served else None,
+            reversed_words=served.prompter.format.reversed_words if served else False,
+            step=model.step,
+            base=model.base,
+            notices=model.notices + (served.prompter.format.notices if served else ()),
+        )
+
+
+class Lease:
+    """It keeps the model loaded. Whatever it started on the model ends when it is released."""
+
+    def __init__(
+        self, listing: Listing, name: str, settings: Settings, on_release: Callable[["Lease"], None]
+    ) -> None:
+        self.listing = listing
+        self.name = name  # the one that the request used, which its reply repeats
+        self.settings = settings
+        self.asked_at = time.monotonic()
+        self.deployment: Deployment | None = None  # until the model has loaded
+        self.generation: Generation | None = None
+        self._on_release = on_release
+        self._answer: Future[None] = Future()
+        self._answer.set_running_or_notify_cancel()  # so that a cancelled request cannot cancel it
+
+    @property
+    def is_waiting(self) -> bool:
+        return not self._answer.done()
+
+    @property
+    def needs_engine(self) -> bool:
+        """A finished reply does not, however long its client takes to read it."""
+        return self.deployment is not None and not (self.generation and self.generation.outcome)
+
+    @property
+    def engine(self) -> Engine:
+        assert self.deployment
+        return self.deployment.engine
+
+    @property
+    def model(self) -> Model:
+        return self.engine.models[self.listing.adapter]
+
+    @property
+    def served(self) -> ServedModel:
+        """Only for a model that generates."""
+        assert self.deployment
+        return self.deployment.models[self.listing.adapter]
+
+    def grant(self, deployment: Deployment) -> None:
+        self.deployment = deployment
+        self._answer.set_result(None)
+
+    def refuse(self, error: Exception) -> None:
+        self._answer.set_exception(error)
+
+    async def wait_until_loaded(self) -> None:
+        if not self.deployment:
+            await asyncio.wrap_future(self._answer)
+
+    def generate(self, request: Request, arrived: float) -> Generation:
+        stats = RequestStats(self.listing.metrics, arrived, sum(map(len, request.prompts)))
+        self.generation = Generation(self.engine, replace(request, adapter=self.listing.adapter), stats)
+        return self.generation
+
+    def release(self) -> None:
+        if self.generation:
+            self.generation.cancel()
+        self._on_release(self)
 
 
 class Slot:

@@ -6,7 +6,7 @@ import pytest
 
 from app import limits
 from app.batch import dispatch
-from app.batch.throttle import Throttle
+from app.batch.dispatch import Throttle
 from app.errors import StartupError
 from app.serving.models.registry import ModelRegistry
 from engine import QueueFull

@@ -3,7 +3,7 @@ import json
 import pytest
 from jsonschema import validate
 
-from app.api.openai.reasoning import BUDGET_FIELDS
+from app.api.openai.request import BUDGET_FIELDS
 from tests.app.chat.tools.test_calls import HERMES, OSLO, prompt_for
 from tests.app.chat.tools.test_schemas import held_to
 from tests.support.models import engine_for

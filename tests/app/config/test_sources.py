@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from app.cli import rushlight
-from app.config.model_settings import first_model, further_model
+from app.config.settings import first_model, further_model
 from app.config.sources import configure
 from app.config.values import SETTINGS
 from app.errors import StartupError

@@ -5,18 +5,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from app.serving.requests import courier
-from app.serving.requests.courier import Courier
+from app.serving.requests import generation
+from app.serving.requests.generation import Courier
 from tests.support.models import engine_for
 from tests.support.puppets import Gate
 from tests.support.serving import events_in, read_until, serving
 
 
 def test_no_call_is_lost_when_threads_race_with_the_rounds(monkeypatch):
-    monkeypatch.setattr(courier, "LONGEST_PAUSE_SECONDS", courier.SHORTEST_PAUSE_SECONDS)
+    monkeypatch.setattr(generation, "LONGEST_PAUSE_SECONDS", generation.SHORTEST_PAUSE_SECONDS)
 
     async def count(threads=3, each=3000):
-        own, called = courier.courier_of(asyncio.get_running_loop()), asyncio.Queue()
+        own, called = generation.courier_of(asyncio.get_running_loop()), asyncio.Queue()
 
         def post(name):
             for number in range(each):
@@ -47,7 +47,7 @@ def test_many_streams_get_the_chunks_that_one_gets_alone(tiny, path):
 
 
 def test_a_first_and_a_last_token_never_wait_for_a_round(tiny, monkeypatch):
-    monkeypatch.setattr(courier.Courier, "call_in_next_round", lambda *_: None)
+    monkeypatch.setattr(generation.Courier, "call_in_next_round", lambda *_: None)
     engine = engine_for(tiny, draft_tokens=0)
     gate = Gate(engine)
     with serving(engine) as client, client.open_socket(stream=True, ignore_eos=True) as link:

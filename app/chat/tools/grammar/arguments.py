@@ -9,11 +9,9 @@ import json
 from collections import deque
 from typing import Any
 
-from app.chat.tools.branches import KEYWORDS, Branch, Flattener, type_of
-from app.chat.tools.grammar.keyed_spellings import spellings
-from app.chat.tools.grammar.spellings import JsonSpelling, either
+from app.chat.tools.grammar.spellings import JsonSpelling, either, spellings
 from app.chat.tools.grammar.values import SharedRules
-from app.chat.tools.schemas import Schema, as_list
+from app.chat.tools.schemas import KEYWORDS, Branch, Flattener, Schema, as_list, type_of
 from app.chat.tools.syntax import Json, Notation
 
 # The parameter of an llguidance rule has this many bits, and each key that has been seen takes one.

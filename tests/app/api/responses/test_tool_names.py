@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.api.responses.tool_names import MAX_FLAT_LENGTH, FlatNames, QualifiedName
+from app.api.responses.tools import MAX_FLAT_LENGTH, FlatNames, QualifiedName
 
 PARTS = st.sampled_from(["a", "b", "a__b", "b__a", "a__b__a", "functions", "x" * 64, "y" + "x" * 64])
 

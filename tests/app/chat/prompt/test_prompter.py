@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from app import limits
-from app.chat.prompt.formats import ChatFormat, chat_format, named_format
 from app.chat.prompt.prompter import Prompter
+from app.chat.prompt.template import ChatFormat, chat_format, named_format
 from app.errors import InvalidInput, Subject
 from engine import PromptTooLong
 from engine.text.json_tokenizer import JsonTokenizer

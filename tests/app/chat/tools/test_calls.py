@@ -6,8 +6,8 @@ from jsonschema import validate
 from app.api.chat_completions.structs import ChatRequest
 from app.api.chat_completions.translate import messages_of, toolbox_of
 from app.api.openai.content import DroppedImages
-from app.chat.prompt.formats import chat_format
 from app.chat.prompt.prompter import Prompter
+from app.chat.prompt.template import chat_format
 from app.http.body import decode
 from tests.support.models import engine_for
 from tests.support.serving import serving, user

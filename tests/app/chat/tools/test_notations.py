@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
-from app.chat.tools.schemas import FORMATS
+from app.chat.tools.grammar.exact_schemas import FORMATS
 from app.chat.tools.toolbox import Tool
 from app.errors import InvalidInput
 from engine.sampling.grammar import GrammarState

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 import pytest
 from jsonschema import Draft202012Validator, validate
 
-from app.chat.tools.schemas import FORMATS
+from app.chat.tools.grammar.exact_schemas import FORMATS
 from tests.support.checkpoints import save_checkpoint, write_tokenizer
 from tests.support.home_made import Config, NanoGpt
 from tests.support.models import engine_for

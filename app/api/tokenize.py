@@ -1,25 +1,64 @@
-"""The routes that show a text's tokens, and the exact prompt that a conversation makes."""
+"""`/tokenize` and `/detokenize`: a text's tokens, and the exact prompt that a conversation makes."""
 
 from dataclasses import replace
+from typing import Annotated
 
 import msgspec
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 
+from app import limits
 from app.api.chat_completions.routes import FIELDS
+from app.api.chat_completions.structs import ChatMessage, ChatRequest
 from app.api.chat_completions.translate import chat_input
 from app.api.openai.content import DroppedImages
 from app.api.openai.errors import openai_errors
-from app.api.tokenize.structs import Detokenized, DetokenizeRequest, Piece, Tokenized, TokenizeRequest
 from app.chat.prompt.prompter import SLICE_CHARACTERS
 from app.errors import ApiError
 from app.http.context import Context
 from app.http.routing import Router
-from app.serving.models.lease import Lease
+from app.serving.models.slot import Lease
 from app.serving.requests import memory
 from app.serving.requests.memory import Allowance
 from engine import Model
 
 SEND_LESS = "Send the text in parts."
 router = Router(openai_errors(FIELDS))
+
+
+class TokenizeRequest(ChatRequest, kw_only=True):
+    """It has one of `messages`, `prompt` and `content`. The body of a chat completion will do as it is."""
+
+    messages: Annotated[list[ChatMessage], Meta(max_length=limits.MESSAGES)] = field(default_factory=list)
+    add_generation_prompt: bool | None = None
+    prompt: str | None = None
+    add_special_tokens: bool | None = None  # on for `prompt`
+    return_token_strs: bool | None = None
+    content: str | None = None
+    add_special: bool | None = None  # off for `content`
+    parse_special: bool | None = None
+    with_pieces: bool | None = None
+
+
+class Piece(Struct):
+    id: int
+    piece: str | list[int]  # its bytes, if they are not whole characters
+
+
+class Tokenized(Struct):
+    count: int
+    max_model_len: int
+    tokens: list[int | Piece]
+    token_strs: list[str] | UnsetType = UNSET
+
+
+class DetokenizeRequest(Struct):
+    tokens: list[int]
+    model: str | None = None
+
+
+class Detokenized(Struct):
+    prompt: str
+    content: str  # the same text
 
 
 @router.route("POST", "/tokenize", request=TokenizeRequest, response=Tokenized)

@@ -1,21 +1,15 @@
-"""The routes of stored conversations and their items."""
+"""`/v1/conversations`: stored conversations and their items."""
 
 import time
 
 import msgspec
 from litestar.params import FromPath
+from msgspec import Struct
 
-from app.api.conversations.structs import (
-    Conversation,
-    ConversationRequest,
-    ConversationUpdate,
-    DeletedConversation,
-    ItemsRequest,
-)
 from app.api.openai.errors import openai_errors
-from app.api.responses.history import resolve_items
-from app.api.responses.item_list import ItemList, Page, listing
-from app.api.responses.item_structs import Item
+from app.api.openai.structs import Metadata
+from app.api.responses.history import ItemList, Page, listing, resolve_items
+from app.api.responses.item_structs import InputItems, Item
 from app.api.responses.items import decode_items, encode_items
 from app.history.store import Record
 from app.http.context import Context
@@ -26,6 +20,30 @@ CONVERSATION = "/v1/conversations/{conversation_id:str}"
 ITEMS = f"{CONVERSATION}/items"
 ITEM = f"{ITEMS}/{{item_id:str}}"
 router = Router(openai_errors())
+
+
+class ConversationRequest(Struct):
+    items: InputItems | None = None
+    metadata: Metadata | None = None
+
+
+class ItemsRequest(Struct):
+    items: InputItems
+
+
+class ConversationUpdate(Struct):
+    metadata: Metadata | None
+
+
+class Conversation(Struct, tag_field="object", tag="conversation"):
+    id: str
+    created_at: int
+    metadata: dict[str, str]
+
+
+class DeletedConversation(Struct, tag_field="object", tag="conversation.deleted"):
+    id: str
+    deleted: bool = True
 
 
 @router.route("POST", "/v1/conversations", request=ConversationRequest, response=Conversation)
