@@ -19,8 +19,8 @@ from app.http.factory import create_app
 from app.process.banner import start_up_notices
 from app.process.server import set_up_process
 from app.ray_history import RemoteHistory, history_deployment
-from app.serving.lifetime import RunningService
 from app.serving.metrics import Metrics
+from app.serving.service import Service
 
 log = logging.getLogger("rushlight")
 ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
@@ -53,8 +53,8 @@ class Replica:
         # Replicas on one machine would each count all its cores as their own.
         cores = int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1))
         settings = replace(settings, threads=settings.threads or max(cores, 1))
-        self._running = RunningService(settings, RemoteHistory(history))
-        self._service = self._running.service
+        self._service = Service(settings, RemoteHistory(history))
+        self._service.models.start(settings)
         for notice in start_up_notices(self._service):
             log.warning(notice)
         self._exporter = asyncio.create_task(export(self._service.metrics))
@@ -67,8 +67,8 @@ class Replica:
             raise RuntimeError("The engine has stopped.")
 
     def __del__(self) -> None:
-        if hasattr(self, "_running"):
-            self._running.close()
+        if hasattr(self, "_service"):
+            self._service.models.close()
 
 
 async def export(metrics: Metrics) -> None:

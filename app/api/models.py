@@ -125,7 +125,7 @@ async def retrieve_model(model: FromPath[str], context: Context) -> ModelCard:
 
 def card(name: str, models: ModelRegistry) -> ModelCard:
     listing = models.find(name)
-    slot, facts = models.slot_of(listing), listing.facts
+    slot, facts = listing.slot, listing.facts
     parent = facts.base
     if listing.adapter and not slot.listings[0].facts.base:
         parent = slot.name  # the base is served too, perhaps under another name

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -13,22 +13,21 @@ from app.batch.results import Results
 from app.config.settings import Settings
 from app.errors import ApiError, StartupError
 from app.serving.models.registry import ModelRegistry
-from app.serving.models.slot import Lease, Listing, Slot
+from app.serving.models.slot import Lease, Listing
 from engine import CheckpointPin
 
 
 class PinnedModels:
     """A batch's models. Their pins keep each on one set of files for the whole run."""
 
-    def __init__(self, models: ModelRegistry, pins: Mapping[Slot, CheckpointPin]) -> None:
+    def __init__(self, models: ModelRegistry) -> None:
         self._models = models
-        self._pins = pins
         self._digests: dict[Listing, str] = {}
 
     def provenance(self, lease: Lease) -> Provenance:
         listing, model = lease.listing, lease.model
         if listing not in self._digests:
-            digest = xxh3_128(self._pin_of(listing).digest(listing.adapter).encode())
+            digest = xxh3_128(pin_of(listing).digest(listing.adapter).encode())
             for path in files_named_by(lease.settings):
                 digest.update(xxh3_128(path.read_bytes()).digest())
             self._digests[listing] = digest.hexdigest()
@@ -49,7 +48,7 @@ class PinnedModels:
         """Format 1 does not say which weights made a result."""
         for listing in self._models:
             async with self._loaded(listing.names[0]):
-                weights = self._pin_of(listing).weights(listing.adapter)
+                weights = pin_of(listing).weights(listing.adapter)
             if newer := [path for path in weights if path.stat().st_mtime > written_at]:
                 raise results.refusal(
                     f"results that are older than the weights in {newer[0]}",
@@ -69,8 +68,10 @@ class PinnedModels:
             if lease:
                 lease.release()
 
-    def _pin_of(self, listing: Listing) -> CheckpointPin:
-        return self._pins[self._models.slot_of(listing)]
+
+def pin_of(listing: Listing) -> CheckpointPin:
+    assert listing.slot.files.pin
+    return listing.slot.files.pin
 
 
 def change_between(earlier: Provenance, now: Provenance) -> str | None:

@@ -35,13 +35,12 @@ def run_batch(requests: BinaryIO, output: Path, settings: Settings, from_flags: 
         with (
             closing(Ledger(requests, settings)) as ledger,
             closing(Results(output, ledger)) as results,
-            running_service(for_batch(settings), pins_every_model=True) as running,
+            running_service(for_batch(settings), pins_every_model=True) as service,
         ):
-            service = running.service
             for notice in start_up_notices(service):
                 console.print(notice)
             check_all_are_used(service.models, ledger.names_model, from_flags, warn=console.print)
-            models = PinnedModels(service.models, running.pins)
+            models = PinnedModels(service.models)
             asyncio.run(models.check_against(results))
 
             results.begin()
@@ -96,7 +95,7 @@ def check_all_are_used(
     """A settings file may be a server's too, so an adapter that it lists gets only a warning."""
     for listing in models:
         is_default = listing is next(each for each in models if each.task == listing.task)
-        name, slot = listing.names[0], models.slot_of(listing)
+        name, slot = listing.names[0], listing.slot
         users = [listing] if listing.adapter else slot.listings  # a base is used through its adapters too
         if is_default or any(is_named_by_a_line(each) for user in users for each in user.names):
             continue

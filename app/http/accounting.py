@@ -119,13 +119,14 @@ class Accounting:
         listing = exchange.lease.listing if exchange.lease else self._service.models.default
         if exchange.route and exchange.route.runs_model:
             facts["outcome"] = exchange.outcome
-            listing.metrics.requests[exchange.outcome].inc()
-        if exchange.lease and len(self._service.models) > 1:
-            facts["model"] = listing.names[0]
+            if listing:
+                listing.metrics.requests[exchange.outcome].inc()
+        if exchange.lease and self._service.models.has_several:
+            facts["model"] = exchange.lease.listing.names[0]
         if exchange.lease and exchange.generation:
             if exchange.lease.model.step is not None:
                 facts["step"] = exchange.lease.model.step
-            listing.metrics.request.observe(seconds)
+            exchange.lease.listing.metrics.request.observe(seconds)
             facts |= token_facts(exchange.generation.stats)
         exchange.release()
 

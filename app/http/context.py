@@ -85,8 +85,7 @@ class RequestContext:
         """Or a busy model would be drained and unloaded for a client that has left."""
         while (await self.http.receive())["type"] != "http.disconnect":
             pass
-        slot = self.service.models.slot_of(lease.listing)
-        slot.refuse_if_waiting(lease, ApiError("The client has left.", status=499))
+        lease.listing.slot.refuse_if_waiting(lease, ApiError("The client has left.", status=499))
 
     async def prepare(self, work: Callable[[*Ts], T], *arguments: *Ts) -> T:
         """Run work that grows with the size of the request, off the event loop."""

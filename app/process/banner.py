@@ -23,7 +23,7 @@ def address(settings: Settings, port: int) -> str:
 
 
 def banner(service: Service, url: str) -> str:
-    route, example = EXAMPLES[service.models.default.task]
+    route, example = EXAMPLES[service.models.slots[0].listings[0].task]
     key = ' -H "Authorization: Bearer $KEY"' if service.settings.api_key else ""
     has_chat = any(listing.task == "generate" for listing in service.models)
     lines = [

@@ -20,8 +20,7 @@ from app.http.factory import create_app
 from app.process.banner import address, banner
 from app.process.connections import GuardedConnection, bind, port_errors, raise_descriptor_limit
 from app.process.logs import set_up_logging
-from app.serving.lifetime import RunningService
-from app.serving.models.registry import ModelRegistry
+from app.serving.models.manager import ModelManager
 from app.serving.service import Service
 from engine import release_memory
 
@@ -41,7 +40,7 @@ OBJECTS_PER_COLLECTION = 20_000
 class DrainingServer(uvicorn.Server):
     """Keeps listening while it drains, so that a load balancer sees `/ready` fail."""
 
-    def __init__(self, config: uvicorn.Config, models: ModelRegistry, drain_seconds: float) -> None:
+    def __init__(self, config: uvicorn.Config, models: ModelManager, drain_seconds: float) -> None:
         super().__init__(config)
         self._models = models
         self._drain_seconds = drain_seconds
@@ -83,8 +82,7 @@ def print_banner(service: Service, url: str) -> None:
 def serve(settings: Settings, on_ready: Callable[[Service, str], None] = print_banner) -> None:
     set_up_process(settings)
     # A port in use is reported now, and not after the model has loaded.
-    with bind(settings) as listener, running_service(settings) as running:
-        service = running.service
+    with bind(settings) as listener, running_service(settings) as service:
         config = uvicorn_config(service)
         with port_errors(settings):
             listener.listen(config.backlog)
@@ -94,18 +92,19 @@ def serve(settings: Settings, on_ready: Callable[[Service, str], None] = print_b
 
 
 @contextmanager
-def running_service(settings: Settings, pins_every_model: bool = False) -> Iterator[RunningService]:
+def running_service(settings: Settings, pins_every_model: bool = False) -> Iterator[Service]:
     for name in (settings.chat_template, *(entry.own.get("chat_template") for entry in settings.models)):
         if name:  # a bad template is reported before any model is downloaded
             Template(named_format(name).template, {})
+    service = Service(settings)
     with collector_paused():
-        running = RunningService(settings, pins_every_model=pins_every_model)
-    with closing(running):
+        service.models.start(settings, pins_every_model)
+    with closing(service.models):
         # Later collections skip all that start-up made, or each would pause every stream.
         release_memory()
         gc.freeze()
-        yield running
-    if running.stuck:
+        yield service
+    if service.models.stuck:
         os._exit(0)  # the interpreter would wait for the stuck step or load, or crash under it
 
 

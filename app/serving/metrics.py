@@ -29,6 +29,8 @@ class Metrics:
         ProcessCollector(registry=self._registry)
         self._histograms: dict[str, Histogram] = {}
         self._counters: dict[str, Counter] = {}
+        # By model: each metric in which it has a series, with that series' label values.
+        self._series = defaultdict[str, set[tuple[Counter | Gauge | Histogram, tuple[str, ...]]]](set)
         about = "Whether the model is in memory."
         self._loaded = Gauge("model_loaded", about, ["model"], "rushlight", registry=self._registry)
         self.inter_token = InterTokenCollector()
@@ -38,7 +40,14 @@ class Metrics:
         self._registry.register(EngineCollector(by_model))
 
     def report_loaded(self, model: str, is_loaded: Callable[[], bool]) -> None:
+        self._series[model].add((self._loaded, (model,)))
         self._loaded.labels(model).set_function(is_loaded)
+
+    def forget(self, model: str) -> None:
+        """Drop every series of a model that has been removed."""
+        for metric, label_values in self._series.pop(model, ()):
+            metric.remove(*label_values)
+        self.inter_token.by_model.pop(model, None)
 
     def model_loads(self, model: str) -> dict[str, Counter]:
         """By outcome."""
@@ -64,11 +73,13 @@ class Metrics:
             self._histograms[name] = Histogram(
                 name, about, ["model"], "rushlight", registry=self._registry, buckets=buckets
             )
+        self._series[model].add((self._histograms[name], (model,)))
         return self._histograms[name].labels(model)
 
     def counter(self, name: str, about: str, **labels: str) -> Counter:
         if name not in self._counters:
             self._counters[name] = Counter(name, about, list(labels), "rushlight", registry=self._registry)
+        self._series[labels["model"]].add((self._counters[name], tuple(labels.values())))
         return self._counters[name].labels(**labels)
 
     def samples(self) -> list[Sample]:

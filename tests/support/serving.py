@@ -15,7 +15,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from app.config.settings import Settings
 from app.config.sources import configure
 from app.process.server import DrainingServer, uvicorn_config
-from app.serving.lifetime import RunningService
+from app.serving.models.catalog import PlannedModel
+from app.serving.models.deployment import Deployment
+from app.serving.models.files import ModelFiles
 from app.serving.service import Service
 
 CHAT = "/v1/chat/completions"
@@ -91,7 +93,10 @@ class Client(httpx.Client):
 
 @contextmanager
 def serving(engine, settings=None, port=0, **changes):
-    service = Service(settings or Settings(**changes), engine)
+    settings = settings or Settings(**changes)
+    service = Service(settings)
+    slot = service.models.add(PlannedModel.of_engine(settings, engine), ModelFiles())
+    slot.switch_to(Deployment(engine, settings))
     with engine, running_server(service, port) as client:
         yield client
 
@@ -99,8 +104,10 @@ def serving(engine, settings=None, port=0, **changes):
 @contextmanager
 def serving_models(*names, **flags):
     """As the command would serve them, but in this process."""
-    running = RunningService(configure({"models": list(map(str, names)), "device": "cpu"} | flags, {}))
-    with closing(running), running_server(running.service) as client:
+    settings = configure({"models": list(map(str, names)), "device": "cpu"} | flags, {})
+    service = Service(settings)
+    service.models.start(settings)
+    with closing(service.models), running_server(service) as client:
         yield client
 
 

@@ -1,4 +1,4 @@
-"""Settles at start-up which models are served, and under which names. A request can name no others."""
+"""Works out which models the settings name, and the names under which they are served."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from app.config.settings import ModelEntry, Settings, first_model, further_model
 from app.errors import StartupError
-from engine import Task, is_adapter, survey
+from engine import Engine, Task, is_adapter, survey
 
 Names = tuple[str, ...]
 
@@ -25,6 +25,11 @@ class PlannedModel(NamedTuple):
         """The hub's commit is pinned, or a model that loads again could change under its users."""
         served = [settings.served_name or (names[0],), *((name,) for name in names[1:])]
         return cls(replace(settings, revision=revision), served, task)
+
+    @classmethod
+    def of_engine(cls, settings: Settings, engine: Engine) -> "PlannedModel":
+        names = [model.name for model in engine.models]
+        return cls.of(settings, names, engine.model.task, engine.model.revision)
 
 
 def plan_models(settings: Settings) -> tuple[Settings, list[PlannedModel]]:
@@ -55,8 +60,8 @@ def with_adapter(settings: Settings, name: str) -> Settings:
     return replace(settings, adapter=(*settings.adapter, name))
 
 
-def check_names(models: Iterable[PlannedModel]) -> None:
-    counts = Counter(name for model in models for own in model.names for name in set(own))
+def check_names(models: Iterable[Names]) -> None:
+    counts = Counter(name for own in models for name in set(own))
     for name, count in counts.items():
         if count > 1:
             raise StartupError(

@@ -1,100 +1,181 @@
-"""The thread that loads a model when a request wants it, and unloads the idle ones."""
+"""Adds and removes models, loads one when a request wants it, follows --watch, and unloads idle ones."""
 
 import gc
 import logging
 import threading
 import time
+from collections.abc import Sequence
+from contextlib import ExitStack
 
+from app.config.settings import Settings
 from app.errors import StartupError
-from app.serving.models.reloader import Reloader, cause_of, deploy
+from app.serving.metrics import Metrics
+from app.serving.models.catalog import PlannedModel, check_names, plan_models
+from app.serving.models.deployment import Deployment
+from app.serving.models.files import ModelFiles, WatchedFiles, files_of
+from app.serving.models.registry import ModelRegistry
 from app.serving.models.slot import Slot
-from app.serving.models.swap import Swap
-from app.serving.service import Service
-from engine import (
-    CheckpointPin,
-    CheckpointWatch,
-    LoadError,
-    NoRoom,
-    SharedMemory,
-    UnfinishedSave,
-    load_engine,
-    release_memory,
-)
+from engine import Engine, LoadError, NoRoom, SharedMemory, UnfinishedSave, load_engine, release_memory
 
 log = logging.getLogger("rushlight.models")
 POLL_SECONDS = 0.25
 # A load gives up on a drain in which no request has ended for this long. It is the OpenAI SDK's timeout.
 ROOM_SECONDS = 600
 NO_ROOM = "Busy models hold the memory that it needs. Try again shortly, or raise the server's --memory-mb."
-# How long a request waits for a trainer to finish saving its model.
+# How long a request, or the start, waits for a trainer to finish saving its model.
 SAVE_SECONDS = 20
+# Long replies keep old weights in memory. With this many such copies, a newer checkpoint has to wait.
+MAX_RETIRING = 2
 CLOSING_SECONDS = 1.0
 
 
-class Keeper:
-    """Models load one at a time, so that each is measured against what the others really hold."""
+class Eviction:
+    """Makes room for one load by draining busy models. Until it ends, no other load may unload a model."""
 
-    def __init__(
-        self,
-        service: Service,
-        memory: SharedMemory | None,
-        watches: list[CheckpointWatch | None],
-        pins: list[CheckpointPin | None],
-    ) -> None:
-        """Both lists have an entry for each slot. A model that may be unloaded has a watch or a pin."""
-        self._models = service.models
-        self._memory = memory
-        self._reloaders = {
-            slot: Reloader(slot, watch, memory, service.metrics)
-            for slot, watch in zip(self._models.slots, watches, strict=True)
-            if watch
-        }
-        self._pins = {slot: pin for slot, pin in zip(self._models.slots, pins, strict=True) if pin}
-        self._kept_loaded: set[Slot] = set()  # because their files have changed
+    def __init__(self, incoming: Slot) -> None:
+        self.incoming = incoming
+        self.unloaded: set[Slot] = set()  # these may not take back the room that they gave up
+        self._draining: Slot | None = None
+        self._draining_since = time.monotonic()
+
+    @property
+    def last_progress(self) -> float:
+        """When the drain began, or the last of its requests ended."""
+        return max(self._draining_since, self._draining.last_used if self._draining else 0)
+
+    def drain_one_of(self, in_the_way: Sequence[Slot]) -> None:
+        """Pause the least recently used of these, unless one of them is draining already."""
+        if self._draining in in_the_way or not in_the_way:
+            return
+        self.end()
+        self._draining = min(in_the_way, key=lambda slot: slot.last_used)
+        self._draining_since = time.monotonic()
+        self._draining.pause()
+
+    def end(self) -> None:
+        if self._draining:
+            self._draining.resume()
+
+
+class ModelManager(ModelRegistry):
+    """It starts empty. Any thread may `add` and `remove`.
+
+    After `start`, one thread does all the loading, so that each load is measured against what the other
+    models really hold.
+    """
+
+    def __init__(self, metrics: Metrics) -> None:
+        super().__init__()
+        self._metrics = metrics
+        self._membership = threading.Lock()  # guards changes to `slots` and `_removed`
+        self._removed: tuple[Slot, ...] = ()  # until their engines have been closed
+        self._memory: SharedMemory | None = None
         self._loading: Slot | None = None
-        self._swap: Swap | None = None
+        self._eviction: Eviction | None = None
         self._full_device = ""  # the one on which a load last lacked memory
         self._lacking_room: set[Slot] = set()
         self._is_closed = False
-        self._thread = threading.Thread(target=self._run, name="keeper", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="models", daemon=True)
+        metrics.report_loads(self.loads)
 
     @property
-    def busy(self) -> bool:
-        return self._thread.is_alive()
+    def stuck(self) -> bool:
+        """It has been closed, but a step or a load has not returned."""
+        return self._thread.is_alive() or any(engine.stuck for engine in self.engines())
 
-    def start(self) -> None:
-        for reloader in self._reloaders.values():
-            reloader.announce()
+    def engines(self) -> list[Engine]:
+        return [engine for slot in (*self.slots, *self._removed) for engine in slot.engines()]
+
+    def start(self, settings: Settings, pins_every_model: bool = False) -> None:
+        """Add the models that the settings name, and load the first one now."""
+        first, others = plan_models(settings)
+        files = files_of([first, *(each.settings for each in others)], pins_every_model)
+        if others or settings.memory_mb:
+            generators = 1 + sum(each.task == "generate" for each in others)
+            self._memory = SharedMemory(settings.memory_mb, generators, self._unload_least_recently_used)
+        deployment = self._deploy_once_saved(first, files[0])
+        with ExitStack() as on_failure:
+            on_failure.callback(deployment.engine.close)
+            planned = [PlannedModel.of_engine(first, deployment.engine), *others]
+            slots = [self.add(each, its_files) for each, its_files in zip(planned, files, strict=True)]
+            on_failure.pop_all()
+        slots[0].switch_to(deployment)
+        for slot in slots:
+            if isinstance(slot.files, WatchedFiles):
+                log_steps(slot, "Watching for a newer checkpoint")
         self._thread.start()
 
-    def stop(self) -> None:
-        """A load cannot be interrupted, so this may leave it `busy`."""
+    def close(self) -> None:
+        """Remove every model, and fail the open requests. A load cannot be interrupted, so see `stuck`."""
+        self.drain()
         self._is_closed = True
-        self._models.load_wanted.set()
-        self._thread.join(CLOSING_SECONDS)
+        self._load_wanted.set()
+        if self._thread.is_alive():
+            self._thread.join(CLOSING_SECONDS)
+        for slot in self.slots:
+            self.remove(slot)
+        for engine in self.engines():
+            engine.__exit__()
 
-    def unload_least_recently_used(self, device: str) -> bool:
-        """A load calls this when memory is short. Returns False if nothing could be freed."""
-        self._full_device = device
-        if self._close_unused():
-            return True
-        if self._swap and self._swap.incoming is not self._loading:
-            return False
-        for slot in self._idle_slots():
-            is_in_the_way = any(engine.model.device == device for engine in slot.engines())
-            if is_in_the_way and slot is not self._loading and slot.unload_if_idle():
-                self._finish_unloading(slot, "memory")
-                return True
-        return False
+    def add(self, planned: PlannedModel, files: ModelFiles) -> Slot:
+        """Offer a model and its adapters. They load when a request first names one of them."""
+        with self._membership:
+            check_names([*(listing.names for listing in self), *planned.names])
+            slot = Slot(planned, files, self._metrics)
+            self.slots = (*self.slots, slot)
+        return slot
+
+    def remove(self, slot: Slot) -> None:
+        """Stop offering a model. Its running requests go on, and its engine is closed after the last."""
+        with self._membership:
+            slot.retire()
+            self._removed = (*self._removed, slot)
+            self.slots = tuple(each for each in self.slots if each is not slot)
+            for listing in slot.listings:
+                self._metrics.forget(listing.names[0])
+
+    def deploy(self, settings: Settings, files: ModelFiles, replacing: Engine | None = None) -> Deployment:
+        """Check the files, load them and start an engine. Every engine starts here."""
+        try:
+            files.check_before_load()
+            options = files.options_to_load(settings)
+            engine = load_engine(options, replacing, self._memory, files.pin, files.tests_assumptions)
+            with ExitStack() as on_failure:
+                on_failure.callback(engine.__enter__().close)
+                # This comes first, because the prefills of the system prompt may fill the queue.
+                files.check_engine(engine)
+                deployment = Deployment(engine, settings)
+                files.accept(engine)
+                on_failure.pop_all()
+        except (NoRoom, UnfinishedSave):
+            raise
+        except Exception:
+            files.note_failed_load()
+            raise
+        return deployment
+
+    def _deploy_once_saved(self, settings: Settings, files: ModelFiles) -> Deployment:
+        deadline = None
+        while True:
+            try:
+                return self.deploy(settings, files)
+            except UnfinishedSave:
+                deadline = deadline or time.monotonic() + SAVE_SECONDS
+                if time.monotonic() >= deadline:
+                    raise
+            collect_all()
+            time.sleep(POLL_SECONDS)
+            if isinstance(files, WatchedFiles):
+                files.watch.poll()
 
     def _run(self) -> None:
         next_poll = 0.0
         while not self._is_closed:
-            self._models.load_wanted.wait(POLL_SECONDS)
-            self._models.load_wanted.clear()
+            self._load_wanted.wait(POLL_SECONDS)
+            self._load_wanted.clear()
             try:
                 self._close_unused()
-                self._load_wanted()
+                self._load_waiting()
                 # A checkpoint counts as whole once two polls agree, so they must not come in a burst.
                 if time.monotonic() >= next_poll and not self._is_closed:
                     self._unload_unused_for_long()
@@ -103,135 +184,183 @@ class Keeper:
             except Exception:
                 log.exception("Keeping the models failed, and goes on")
 
-    def _load_wanted(self) -> None:
-        """Loads go first come, first served. Each one may put the models that it unloads in the line."""
-        tried: set[Slot] = set()
-        while not self._is_closed and (line := [slot for slot in self._line() if slot not in tried]):
-            tried.add(line[0])
-            if self._may_load(line[0]):
-                self._load(line[0])
-        if self._swap and time.monotonic() > self._swap.last_progress + ROOM_SECONDS:
-            self._swap.incoming.refuse_waiting(NO_ROOM, code="no_room")
-        if self._swap and self._swap.incoming.wanted_since is None:
-            self._end_swap_for(self._swap.incoming)
+    # Loading on demand
 
-    def _line(self) -> list[Slot]:
-        """The models that requests are waiting for, by the longest wait."""
-        wanted = {slot: since for slot in self._models.slots if (since := slot.wanted_since) is not None}
+    def _load_waiting(self) -> None:
+        """Loads go first come, first served. A model that one of them unloads may join the queue."""
+        tried: set[Slot] = set()
+        while not self._is_closed and (queue := [slot for slot in self._load_queue() if slot not in tried]):
+            tried.add(queue[0])
+            if self._may_load(queue[0]):
+                self._load(queue[0])
+        if self._eviction and time.monotonic() > self._eviction.last_progress + ROOM_SECONDS:
+            self._eviction.incoming.refuse_waiting(NO_ROOM, code="no_room")
+        if self._eviction and self._eviction.incoming.wanted_since is None:
+            self._end_eviction_for(self._eviction.incoming)
+
+    def _load_queue(self) -> list[Slot]:
+        """The models that requests are waiting for, longest wait first."""
+        wanted = {slot: since for slot in self.slots if (since := slot.wanted_since) is not None}
         self._lacking_room &= wanted.keys()
         return sorted(wanted, key=wanted.__getitem__)
 
     def _may_load(self, slot: Slot) -> bool:
-        if not self._swap:
+        if not self._eviction:
             return True
-        if slot is self._swap.incoming:
+        if slot is self._eviction.incoming:
             return slot not in self._lacking_room or bool(self._idle_slots())
         # A small model that fits in the free memory need not wait for the drain.
-        return slot not in self._lacking_room and slot not in self._swap.unloaded
+        return slot not in self._lacking_room and slot not in self._eviction.unloaded
 
     def _load(self, slot: Slot) -> None:
         began, self._loading = time.perf_counter(), slot
         self._lacking_room.discard(slot)
         try:
-            self._deploy(slot)
+            switch(slot, self.deploy(slot.settings, slot.files))
         except NoRoom:
             self._wait_for_room(slot)
         except UnfinishedSave as error:
             asked_before = time.monotonic() - SAVE_SECONDS
             slot.refuse_waiting(cause_of(error), code="checkpoint_incomplete", asked_before=asked_before)
-            self._end_swap_for(slot)
+            self._end_eviction_for(slot)
             return  # it is tried again at each poll, which is too often to collect garbage
         except Exception as error:
             is_explained = isinstance(error, LoadError | StartupError)
             log.error("%s could not be loaded. %s", slot.name, cause_of(error), exc_info=not is_explained)
             slot.fail_load(cause_of(error) if is_explained else "The server's log has the cause.")
-            if slot in self._pins:
-                self._pins[slot].note_failure()
-            self._end_swap_for(slot)
+            self._end_eviction_for(slot)
         else:
             facts = {"model": slot.name, "seconds": round(time.perf_counter() - began, 2)}
             log.info("Loaded a model", extra={"facts": facts})
-            self._end_swap_for(slot)
+            self._end_eviction_for(slot)
         collect_all()
-
-    def _deploy(self, slot: Slot) -> None:
-        if slot in self._reloaders:
-            self._reloaders[slot].load_on_demand()
-        else:
-            pin = self._pins[slot]
-            engine = load_engine(
-                slot.settings, memory=self._memory, pin=pin, tests_assumptions=not slot.loads
-            )
-            deploy(slot, engine, lambda _: pin.accept())
 
     def _wait_for_room(self, slot: Slot) -> None:
         self._lacking_room.add(slot)
-        self._swap = self._swap or Swap(slot)
-        if self._swap.incoming is slot:
-            in_the_way = [each for each in self._models.slots if each.is_working_on(self._full_device)]
-            self._swap.drain_one_of(in_the_way)
+        self._eviction = self._eviction or Eviction(slot)
+        if self._eviction.incoming is slot:
+            self._eviction.drain_one_of(
+                [each for each in self.slots if each.is_working_on(self._full_device)]
+            )
 
-    def _end_swap_for(self, slot: Slot) -> None:
-        if self._swap and self._swap.incoming is slot:
-            self._swap.end()
-            self._swap = None
+    def _end_eviction_for(self, slot: Slot) -> None:
+        if self._eviction and self._eviction.incoming is slot:
+            self._eviction.end()
+            self._eviction = None
+
+    # --watch
+
+    def _follow_checkpoints(self) -> None:
+        for slot in self.slots:
+            files = slot.files
+            if not isinstance(files, WatchedFiles) or slot.retiring >= MAX_RETIRING or not files.watch.poll():
+                continue
+            if slot.current:
+                self._reload(slot, files, slot.current.engine)
+                if files.reload_failure:
+                    collect_all()
+            else:
+                slot.allow_retry()  # its next load takes the newest files
+
+    def _reload(self, slot: Slot, files: WatchedFiles, old: Engine) -> None:
+        """Load the newer checkpoint beside the served one, and switch to it."""
+        began, self._loading = time.perf_counter(), slot
+        files.reload_failure = None
+        try:
+            if not files.watch.is_stale(old.models):
+                return
+            if not switch(slot, self.deploy(slot.settings, files, replacing=old)):
+                return
+        except Exception as error:  # a half-written file can make a reader raise anything
+            message = "The new checkpoint was not loaded, and is tried again when it changes: %s"
+            log.warning(message, cause_of(error), extra={"facts": {"model": slot.name}})
+            slot.reloads_by_outcome["failed"].inc()
+            files.reload_failure = type(error)
+            return
+        slot.reloads_by_outcome["loaded"].inc()
+        log_steps(slot, "Serving the new checkpoint", seconds=round(time.perf_counter() - began, 2))
+
+    # Unloading
 
     def _idle_slots(self) -> list[Slot]:
         """The least recently used comes first."""
-        idle = {slot: since for slot in self._models.slots if (since := slot.idle_since) is not None}
+        idle = {slot: since for slot in self.slots if (since := slot.idle_since) is not None}
         return sorted(idle, key=idle.__getitem__)
+
+    def _unload_least_recently_used(self, device: str) -> bool:
+        """A load calls this when memory is short. Returns False if nothing could be freed."""
+        self._full_device = device
+        if self._close_unused():
+            return True
+        if self._eviction and self._eviction.incoming is not self._loading:
+            return False
+        for slot in self._idle_slots():
+            is_in_the_way = any(engine.model.device == device for engine in slot.engines())
+            if is_in_the_way and slot is not self._loading and slot.unload_if_idle():
+                self._finish_unloading(slot, "memory")
+                return True
+        return False
 
     def _unload_unused_for_long(self) -> None:
         for slot in self._idle_slots():
             seconds = slot.settings.idle_seconds
             if not seconds or slot.last_used > (used_before := time.monotonic() - seconds):
                 continue
-            if self._can_load_again(slot) and slot.unload_if_idle(used_before):
+            if slot.files.can_load_again(slot.name) and slot.unload_if_idle(used_before):
                 self._finish_unloading(slot, "idle")
 
-    def _can_load_again(self, slot: Slot) -> bool:
-        """If not, the weights in memory are the only good copy."""
-        if slot in self._reloaders:
-            return not self._reloaders[slot].has_broken_files
-        try:
-            self._pins[slot].check_unchanged()
-        except LoadError as error:
-            if slot not in self._kept_loaded:
-                log.warning("%s stays loaded although it is idle. %s", slot.name, error)
-            self._kept_loaded.add(slot)
-            return False
-        self._kept_loaded.discard(slot)
-        return True
-
     def _finish_unloading(self, slot: Slot, reason: str) -> None:
-        if self._swap:
-            self._swap.unloaded.add(slot)
+        if self._eviction:
+            self._eviction.unloaded.add(slot)
         self._close_unused()
         slot.unloads_by_reason[reason].inc()
         log.info("Unloaded a model", extra={"facts": {"model": slot.name, "reason": reason}})
 
-    def _follow_checkpoints(self) -> None:
-        for slot, reloader in self._reloaders.items():
-            self._loading = slot
-            if reloader.poll() == "failed":
-                collect_all()
-
     def _close_unused(self) -> bool:
-        unused = [engine for slot in self._models.slots for engine in slot.take_unused()]
+        """Close the retired engines that no request needs. Returns whether there were any."""
+        with self._membership:
+            unused = [engine for slot in (*self.slots, *self._removed) for engine in slot.take_unused()]
+            self._removed = tuple(slot for slot in self._removed if slot.retiring)
         if not unused:
             return False
         while unused:
             unused.pop().close()
         collect_all()
-        # Memory may be all that these lacked.
+        # The loads that failed may only have lacked this memory.
         self._lacking_room.clear()
-        for reloader in self._reloaders.values():
-            reloader.retry_if_failed()
+        for slot in self.slots:
+            if isinstance(slot.files, WatchedFiles) and slot.files.reload_failure:
+                slot.files.watch.retry()
         return True
 
 
+def switch(slot: Slot, deployment: Deployment) -> bool:
+    """Serve what loaded after the start. Returns False, and closes the engine, if the slot is draining."""
+    shown = [listing.facts.notices for listing in slot.listings]
+    if not slot.switch_to(deployment):
+        deployment.engine.close()
+        return False
+    # `batch` and `chat` show only warnings, and no banner follows this load.
+    for listing, before in zip(slot.listings, shown, strict=True):
+        for notice in listing.facts.notices:
+            if notice not in before:
+                log.warning(notice, extra={"facts": {"model": listing.names[0]}})
+    return True
+
+
+def log_steps(slot: Slot, message: str, **facts: object) -> None:
+    for listing in slot.listings:
+        step = {} if listing.facts.step is None else {"step": listing.facts.step}
+        log.info(message, extra={"facts": {"model": listing.names[0], **step, **facts}})
+
+
+def cause_of(error: Exception) -> str:
+    is_explained = isinstance(error, LoadError | StartupError)
+    return " ".join((str(error) if is_explained else repr(error)).split())
+
+
 def collect_all() -> None:
-    """What start-up made is frozen to keep collections short, and the first engine is among it."""
+    """Collect frozen objects too. Start-up freezes all that it made, the first engine included."""
     was_frozen = gc.get_freeze_count() > 0
     gc.unfreeze()
     release_memory()

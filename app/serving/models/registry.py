@@ -1,11 +1,11 @@
 """Finds a served model by the name in a request, and leases it to that request."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from app.errors import ApiError
 from app.serving.models.slot import Lease, Listing, Slot
-from engine import Engine, Load, Task, Unavailable
+from engine import Load, Task, Unavailable
 
 # For each task: what a model does, and how a client asks for it.
 ABILITIES: dict[Task, tuple[str, str]] = {
@@ -13,24 +13,28 @@ ABILITIES: dict[Task, tuple[str, str]] = {
     "embed": ("make embeddings", "/v1/embeddings"),
     "rerank": ("rerank documents", "/v1/rerank"),
 }
+NO_MODEL = "No model is served here."
 
 
 class ModelRegistry:
-    """Any thread may use it."""
+    """The part of `ModelManager` that requests use. Any thread may use it."""
 
-    def __init__(self, slots: Sequence[Slot]) -> None:
-        self.slots = slots
-        self.default = slots[0].listings[0]
-        self.load_wanted = threading.Event()  # set when a request names a model that is not loaded
-        self._slot_of = {listing: slot for slot in slots for listing in slot.listings}
-        self._by_name = {name: listing for listing in self for name in listing.names}
+    def __init__(self) -> None:
+        self.slots: tuple[Slot, ...] = ()  # it is replaced whole, so that a reader needs no lock
+        self._load_wanted = threading.Event()  # set when a request names a model that is not loaded
         self._is_draining = False
 
     def __iter__(self) -> Iterator[Listing]:
-        return iter(self._slot_of)
+        return (listing for slot in self.slots for listing in slot.listings)
 
-    def __len__(self) -> int:
-        return len(self._slot_of)
+    @property
+    def default(self) -> Listing | None:
+        return next(iter(self), None)
+
+    @property
+    def has_several(self) -> bool:
+        """An adapter counts as a model."""
+        return sum(len(slot.listings) for slot in self.slots) > 1
 
     @property
     def healthy(self) -> bool:
@@ -40,45 +44,45 @@ class ModelRegistry:
     def admitting(self) -> bool:
         return not self._is_draining and all(slot.admitting for slot in self.slots)
 
-    def slot_of(self, listing: Listing) -> Slot:
-        return self._slot_of[listing]
-
-    def engines(self) -> list[Engine]:
-        return [engine for slot in self.slots for engine in slot.engines()]
-
     def find(self, name: str) -> Listing:
-        if name not in self._by_name:
-            names = " or ".join(map(repr, self._by_name))
-            message = f"The model {name[:200]!r} is not served here. Use {names}."
-            raise ApiError(message, status=404, param="model", code="model_not_found")
-        return self._by_name[name]
+        for listing in self:
+            if name in listing.names:
+                return listing
+        names = " or ".join(dict.fromkeys(repr(each) for listing in self for each in listing.names))
+        raise not_found(f"The model {name[:200]!r} is not served here. Use {names}." if names else NO_MODEL)
 
     def check_room(self, owner: str) -> None:
         """Raise if any request of this owner would be refused now, whichever model it names."""
         if self._is_draining:
             raise Unavailable
-        if len(self.slots) == 1:
-            self.slots[0].check_room(owner)
+        if len(slots := self.slots) == 1:
+            slots[0].check_room(owner)
 
     def lease(self, name: str | None, task: Task | None) -> Lease:
         """With no name, it is the first model that does the task. With no task, any will do."""
         able = next((listing for listing in self if task in (None, listing.task)), None)
         listing = self.find(name) if name else able or self.default
+        if not listing:
+            raise not_found(NO_MODEL)
         if task and listing.task != task:
             raise wrong_task(name or listing.names[0], listing.task, task, able)
-        lease = self._slot_of[listing].lease(listing, name or listing.names[0])
+        lease = listing.slot.lease(listing, name or listing.names[0])
         if lease.is_waiting:
-            self.load_wanted.set()
+            self._load_wanted.set()
         return lease
 
     def loads(self) -> dict[str, Load]:
         """By model."""
-        return {listing.names[0]: slot.load(listing.adapter) for listing, slot in self._slot_of.items()}
+        return {listing.names[0]: listing.slot.load(listing.adapter) for listing in self}
 
     def drain(self) -> None:
         self._is_draining = True
         for slot in self.slots:
             slot.drain()
+
+
+def not_found(message: str) -> ApiError:
+    return ApiError(message, status=404, param="model", code="model_not_found")
 
 
 def wrong_task(name: str, own: Task, wanted: Task, able: Listing | None) -> ApiError:

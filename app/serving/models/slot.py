@@ -5,18 +5,17 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Literal
 
 from msgspec.structs import replace
 
-from app.config.settings import Settings
 from app.errors import ApiError
 from app.serving.metrics import Metrics, ModelMetrics
 from app.serving.models.catalog import Names, PlannedModel
 from app.serving.models.deployment import Deployment, ServedModel
+from app.serving.models.files import ModelFiles, WatchedFiles
 from app.serving.requests.generation import Generation
 from app.serving.requests.stats import RequestStats
 from engine import Engine, Load, Model, Request, Sampling, Task, Unavailable
@@ -28,7 +27,7 @@ RETRY_LOAD_SECONDS = 10
 
 @dataclass(frozen=True, kw_only=True)
 class ModelFacts:
-    """What a load has shown. It outlives the weights, so it refers to nothing large."""
+    """What is known of a model once it has loaded. It outlives the weights, so it holds nothing large."""
 
     created: int = field(default_factory=lambda: int(time.time()))
     context: int | None = None
@@ -45,6 +44,9 @@ class ModelFacts:
 
 @dataclass(eq=False)
 class Listing:
+    """A model or an adapter as requests name it, whether or not it is loaded."""
+
+    slot: "Slot" = field(repr=False)
     names: Names
     adapter: int  # its index among its engine's models
     task: Task
@@ -70,18 +72,15 @@ class Listing:
 
 
 class Lease:
-    """It keeps the model loaded. Whatever it started on the model ends when it is released."""
+    """One request's use of a model, which keeps it loaded. Releasing it cancels the request's generation."""
 
-    def __init__(
-        self, listing: Listing, name: str, settings: Settings, on_release: Callable[["Lease"], None]
-    ) -> None:
+    def __init__(self, listing: Listing, name: str) -> None:
         self.listing = listing
         self.name = name  # the one that the request used, which its reply repeats
-        self.settings = settings
+        self.settings = listing.slot.settings
         self.asked_at = time.monotonic()
         self.deployment: Deployment | None = None  # until the model has loaded
         self.generation: Generation | None = None
-        self._on_release = on_release
         self._answer: Future[None] = Future()
         self._answer.set_running_or_notify_cancel()  # so that a cancelled request cannot cancel it
 
@@ -128,7 +127,7 @@ class Lease:
     def release(self) -> None:
         if self.generation:
             self.generation.cancel()
-        self._on_release(self)
+        self.listing.slot.forget(self)
 
 
 class Slot:
@@ -137,15 +136,17 @@ class Slot:
     Any thread may use it.
     """
 
-    def __init__(self, planned: PlannedModel, metrics: Metrics) -> None:
+    def __init__(self, planned: PlannedModel, files: ModelFiles, metrics: Metrics) -> None:
         self.settings = planned.settings
+        self.files = files
         self.listings = [
-            Listing(names, adapter, planned.task, ModelMetrics(metrics, names[0]))
+            Listing(self, names, adapter, planned.task, ModelMetrics(metrics, names[0]))
             for adapter, names in enumerate(planned.names)
         ]
         self.name = planned.names[0][0]
         self.loads_by_outcome = metrics.model_loads(self.name)
         self.unloads_by_reason = metrics.model_unloads(self.name)
+        self.reloads_by_outcome = metrics.reloads(self.name) if isinstance(files, WatchedFiles) else {}
         for listing in self.listings:
             metrics.report_loaded(listing.names[0], lambda: self.current is not None)
         self._lock = threading.Lock()  # guards all of the below
@@ -153,7 +154,6 @@ class Slot:
         self._retiring: list[Deployment] = []
         self._leases: set[Lease] = set()
         self.last_used = time.monotonic()
-        self.loads = 0  # the deployments that it has had
         self._is_paused = False
         self._failure: str | None = None  # of the last load
         self._retry_at = 0.0
@@ -211,7 +211,7 @@ class Slot:
                 self.current.engine.check_room(owner)
 
     def lease(self, listing: Listing, name: str) -> Lease:
-        lease = Lease(listing, name, self.settings, self._forget)
+        lease = Lease(listing, name)
         with self._lock:
             if self.current and not self._is_paused:
                 lease.grant(self.current)
@@ -222,6 +222,12 @@ class Slot:
                 lease.refuse(self._load_error())
             self._leases.add(lease)
         return lease
+
+    def forget(self, lease: Lease) -> None:
+        with self._lock:
+            self._leases.discard(lease)
+            if lease.deployment:
+                self.last_used = time.monotonic()
 
     def load(self, adapter: int) -> Load:
         """Requests that wait for a load count too, as do those that are finishing on replaced weights."""
@@ -236,7 +242,7 @@ class Slot:
             )
 
     def switch_to(self, deployment: Deployment) -> bool:
-        """Returns False, and changes nothing, if the server has begun to shut down."""
+        """Returns False, and changes nothing, if the slot is draining."""
         with self._lock:
             if self._is_draining:
                 return False
@@ -245,7 +251,6 @@ class Slot:
             self._retire_current()
             self.current, self._failure, self.last_used = deployment, None, time.monotonic()
             self._retry_at = 0.0
-            self.loads += 1
             for listing in self.listings:
                 listing.learn_from(deployment)
             self._grant_waiting()
@@ -286,7 +291,7 @@ class Slot:
                 lease.refuse(error)
 
     def unload_if_idle(self, last_used_before: float = math.inf) -> bool:
-        """The engine is then among those of `take_unused`."""
+        """Returns whether it did. `take_unused` then returns the engine."""
         with self._lock:
             may_unload = self._is_idle() and self.last_used < last_used_before
             if may_unload:
@@ -315,6 +320,12 @@ class Slot:
         for engine in self.engines():
             engine.drain()
 
+    def retire(self) -> None:
+        """Drain for good. `take_unused` then returns each engine once its last request has ended."""
+        self.drain()
+        with self._lock:
+            self._retire_current()
+
     def _deployments(self) -> list[Deployment]:
         return [self.current, *self._retiring] if self.current else self._retiring
 
@@ -338,9 +349,3 @@ class Slot:
     def _load_error(self) -> ApiError:
         message = f"The model {self.name!r} could not be loaded. {self._failure}"
         return ApiError(message, status=500, param="model", code="model_load_failed")
-
-    def _forget(self, lease: Lease) -> None:
-        with self._lock:
-            self._leases.discard(lease)
-            if lease.deployment:
-                self.last_used = time.monotonic()

@@ -1,12 +1,10 @@
 import openai
 import pytest
 
-from app.config.settings import Settings
 from app.errors import StartupError
-from app.serving.lifetime import RunningService
 from tests.support.adapters import save_adapter
 from tests.support.models import byte_level_tokenizer, engine_for, random_model, save_model
-from tests.support.serving import command, serving, user
+from tests.support.serving import command, serving, serving_models, user
 
 
 @pytest.fixture(scope="module")
@@ -45,8 +43,11 @@ def test_each_is_served_under_its_own_name_with_its_own_tokens(tiny, adapters):
 
 
 def test_two_models_cannot_have_one_name(tiny, adapters):
-    with pytest.raises(StartupError, match="Two models would be served as sql"):
-        RunningService(Settings(model=str(tiny), adapter=adapters, served_name=("sql",), device="cpu"))
+    with (
+        pytest.raises(StartupError, match="Two models would be served as sql"),
+        serving_models(tiny, adapter=adapters, served_name="sql"),
+    ):
+        pass
 
 
 @pytest.mark.slow

@@ -11,9 +11,7 @@ import psutil
 import pytest
 import torch
 
-from app.config.settings import Settings
-from app.serving.lifetime import RunningService
-from app.serving.models import manager, reloader
+from app.serving.models import manager
 from engine import LoadError
 from tests.support import nanochat
 from tests.support.adapters import save_adapter
@@ -31,14 +29,14 @@ SAVING = threading.Lock()
 
 @pytest.fixture(autouse=True)
 def quick_polls(monkeypatch):
-    poll = reloader.Reloader.poll
+    poll = manager.ModelManager._follow_checkpoints
 
     def poll_between_saves(self):
         with SAVING:
             return poll(self)
 
     monkeypatch.setattr(manager, "POLL_SECONDS", 0.02)
-    monkeypatch.setattr(reloader.Reloader, "poll", poll_between_saves)
+    monkeypatch.setattr(manager.ModelManager, "_follow_checkpoints", poll_between_saves)
 
 
 @pytest.fixture(scope="module")
@@ -202,23 +200,23 @@ def test_the_context_stays_when_less_memory_is_free(model, versions, monkeypatch
 
 
 def test_a_load_that_ends_during_shutdown_is_not_served(model, versions, monkeypatch):
-    loaded, load_engine = [], reloader.load_engine
+    loaded, load_engine = [], manager.load_engine
 
     def load_then_drain(*arguments, **options):
         client.service.models.drain()
         loaded.append(load_engine(*arguments, **options))
         return loaded[0]
 
-    monkeypatch.setattr(reloader, "load_engine", load_then_drain)
     with watching(model) as client:
+        monkeypatch.setattr(manager, "load_engine", load_then_drain)
         overwrite(model, versions[1])
         eventually(lambda: loaded and not loaded[0].admitting)
         assert (client.get("/ready").status_code, client.chat().status_code, reloads(client)) == (503, 503, 0)
 
 
 def test_a_model_on_the_hub_cannot_be_watched():
-    with pytest.raises(LoadError, match="--watch follows a local file or folder"):
-        RunningService(Settings(model="owner/model", watch=True))
+    with pytest.raises(LoadError, match="--watch follows a local file or folder"), watching("owner/model"):
+        pass
 
 
 def test_twenty_reloads_under_load_fail_no_request_and_hold_memory_flat(tmp_path):

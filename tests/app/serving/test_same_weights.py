@@ -62,9 +62,9 @@ def wait_until_unloaded(client):
 
 
 def wait_for_polls(monkeypatch):
-    polls, follow = [], manager.Keeper._follow_checkpoints
+    polls, follow = [], manager.ModelManager._follow_checkpoints
     with monkeypatch.context() as patch:
-        patch.setattr(manager.Keeper, "_follow_checkpoints", lambda self: polls.append(follow(self)))
+        patch.setattr(manager.ModelManager, "_follow_checkpoints", lambda self: polls.append(follow(self)))
         eventually(lambda: len(polls) >= 3)
 
 

@@ -10,7 +10,6 @@ import psutil
 import pytest
 
 from app.errors import StartupError
-from app.serving import lifetime
 from app.serving.models import manager, slot
 from engine import LoadError
 from tests.support.adapters import save_adapter
@@ -212,7 +211,7 @@ def test_a_drain_ends_when_nobody_waits_for_the_load(models, replies, monkeypatc
 
 
 def test_an_idle_model_is_freed_and_comes_back(models, replies, monkeypatch):
-    runners, load_engine = [], lifetime.load_engine
+    runners, load_engine = [], manager.load_engine
 
     # The model may be unloaded before the server answers, so its runner is noted as it loads.
     def load_and_note(*arguments, **options):
@@ -220,7 +219,7 @@ def test_an_idle_model_is_freed_and_comes_back(models, replies, monkeypatch):
         runners.append(weakref.ref(engine._loop._runner))
         return engine
 
-    monkeypatch.setattr(lifetime, "load_engine", load_and_note)
+    monkeypatch.setattr(manager, "load_engine", load_and_note)
     with serving_models(models[0], idle_seconds=0.5) as client:
         eventually(lambda: runners[0]() is None)
         assert [client.get(path).status_code for path in ("/health", "/ready")] == [200, 200]
