@@ -1,4 +1,4 @@
-"""The other end of `rushlight.serve`: a server that reports to its parent, and ends when that does."""
+"""The other end of launcher.py: a server that reports to its parent, and ends when that does."""
 
 import json
 import os

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-import rushlight
+from app import launcher
 from app.config.settings import SHARED, TYPED_HISTORY, Settings, first_model
 from app.errors import StartupError
 from app.terminal.client import ChatClient, ChatError
@@ -33,7 +33,7 @@ def run_chat(url: str | None, settings: Settings, flags: dict[str, Any]) -> None
                 session.answer_once(piped)
             else:
                 session.converse(settings.data_folder / TYPED_HISTORY)
-    except (ChatError, rushlight.StartupError) as error:
+    except (ChatError, launcher.StartupError) as error:
         raise StartupError(str(error)) from None
 
 
@@ -71,7 +71,7 @@ def connect(
         # A long chat may lose its start, but a piped document must be read whole.
         flags = {"overflow": "truncate"} | flags
     # This server stores nothing, and has no business with the history of those that do.
-    with TemporaryDirectory() as empty, rushlight.serve(**flags | own | {"data_dir": empty}) as server:
+    with TemporaryDirectory() as empty, launcher.serve(**flags | own | {"data_dir": empty}) as server:
         client = ChatClient(server.base_url, None, own["api_key"], {})
         if "adapter" in flags:
             # The adapter is listed straight after the names of its base.

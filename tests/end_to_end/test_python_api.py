@@ -1,6 +1,7 @@
 """`rushlight.serve`, and the command beside a user's own modules."""
 
 import os
+import pickle
 import subprocess
 import sys
 import textwrap
@@ -45,6 +46,16 @@ def test_a_start_up_error_is_raised(model, settings, cause):
     with pytest.raises(rushlight.StartupError, match=cause):
         rushlight.serve(model, **settings)
     assert psutil.Process().children() == before
+
+
+def test_importing_it_takes_only_the_standard_library():
+    program = "import sys; before = {*sys.modules}; import rushlight; print(*{*sys.modules} - before)"
+    imported = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names == {"rushlight"}
+
+
+def test_its_error_can_come_back_from_another_process():
+    assert type(pickle.loads(pickle.dumps(rushlight.StartupError("cause")))) is rushlight.StartupError
 
 
 @pytest.fixture
