@@ -12,8 +12,9 @@ from rich.table import Table
 from rich.text import Text
 
 from app.bench.race import Percentiles, Result, race
-from app.bench.timing import BenchError, Server
+from app.bench.timing import Server
 from app.bench.workloads import WORKLOADS
+from app.client import ClientError
 
 LISTING = "\b\nWorkloads, and what their throughput counts:\n" + "\n".join(
     f"  {name:9}{workload.__doc__}" for name, workload in WORKLOADS.items()
@@ -45,7 +46,7 @@ def bench(
         servers = [Server(url, api_key) for url in urls]
         for server in servers:  # some load their model on first use
             server.chat([{"role": "user", "content": "Hello"}], 4)
-    except BenchError as error:
+    except ClientError as error:
         raise click.ClickException(str(error)) from None
 
     results = run(servers, workloads, rounds)

@@ -8,8 +8,9 @@ from statistics import median
 
 from msgspec import Struct
 
-from app.bench.timing import BenchError, Server
+from app.bench.timing import Server
 from app.bench.workloads import WORKLOADS, Outcome
+from app.client import ClientError
 
 
 class Percentiles(Struct):
@@ -41,7 +42,7 @@ def race(
             try:
                 if server not in errors:
                     outcomes[server].append(WORKLOADS[workload](server, Random(seed)))
-            except BenchError as error:
+            except ClientError as error:
                 errors[server] = str(error)
             advance()
     results = [

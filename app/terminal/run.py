@@ -11,9 +11,10 @@ from typing import Any
 import click
 
 from app import launcher
+from app.client import ClientError
 from app.config.settings import SHARED, TYPED_HISTORY, Settings, first_model
 from app.errors import StartupError
-from app.terminal.client import ChatClient, ChatError
+from app.terminal.replies import ChatClient
 from app.terminal.session import Session
 
 # The settings that a client can send. The others shape a server.
@@ -33,7 +34,7 @@ def run_chat(url: str | None, settings: Settings, flags: dict[str, Any]) -> None
                 session.answer_once(piped)
             else:
                 session.converse(settings.data_folder / TYPED_HISTORY)
-    except (ChatError, launcher.StartupError) as error:
+    except (ClientError, launcher.StartupError) as error:
         raise StartupError(str(error)) from None
 
 

@@ -11,7 +11,8 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings
 
 from app.chat.messages import Message
-from app.terminal.client import ChatClient, ChatError, Delta
+from app.client import ClientError
+from app.terminal.replies import ChatClient, ReplyPiece
 
 # A model's text must not be able to move the cursor, or to give the terminal any other command.
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -32,13 +33,13 @@ class Screen:
         self._is_in_line = False
         self._is_reasoning = False
 
-    def show(self, delta: Delta) -> None:
-        if delta.reasoning and self._shows_reasoning:
-            self._write(delta.reasoning, is_reasoning=True)
-        if delta.text:
-            self._write(delta.text, is_reasoning=False)
-        if delta.note:
-            self.note(delta.note)
+    def show(self, piece: ReplyPiece) -> None:
+        if piece.reasoning and self._shows_reasoning:
+            self._write(piece.reasoning, is_reasoning=True)
+        if piece.text:
+            self._write(piece.text, is_reasoning=False)
+        if piece.note:
+            self.note(piece.note)
 
     def note(self, text: str) -> None:
         self.end_line()
@@ -67,8 +68,8 @@ class Session:
     def answer_once(self, text: str) -> None:
         screen = Screen(shows_reasoning=False)
         try:
-            for delta in self._client.reply(self._messages([{"role": "user", "content": text}])):
-                screen.show(delta)
+            for piece in self._client.reply(self._messages([{"role": "user", "content": text}])):
+                screen.show(piece)
         finally:
             screen.end_line()
 
@@ -110,13 +111,13 @@ class Session:
         """A message that gets no answer leaves the chat as it was. A stopped reply stays as it is."""
         answer = ""
         try:
-            with closing(self._client.reply(self._messages(turns))) as deltas:
-                for delta in deltas:
-                    answer += delta.text
-                    screen.show(delta)
+            with closing(self._client.reply(self._messages(turns))) as pieces:
+                for piece in pieces:
+                    answer += piece.text
+                    screen.show(piece)
         except KeyboardInterrupt:
             screen.note("Stopped.")
-        except ChatError as error:
+        except ClientError as error:
             screen.note(str(error))
         screen.end_line()
         if answer:

@@ -7,12 +7,12 @@ import select
 import subprocess
 import sys
 from contextlib import contextmanager
+from urllib.request import HTTPErrorProcessor
 
-import httpx
 import psutil
 import pytest
 
-from app.terminal.client import ChatClient
+from app.terminal.replies import ChatClient
 from tests.support.models import engine_for
 from tests.support.notices import WRONG_BASE, adapter_of_another_base
 from tests.support.programs import free_port
@@ -161,9 +161,9 @@ def test_ctrl_c_just_as_the_headers_arrive_stops_the_reply_on_the_server(tiny, m
     gate = Gate(engine)
     with serving(engine) as client:
         chat = ChatClient(client.url, None, None, {})
-        # httpx reads the cookies before it has taken on the closing of the response.
+        # urllib looks at the status before any `with` block has taken on the closing of the response.
         with monkeypatch.context() as patch:
-            patch.setattr(httpx.Cookies, "extract_cookies", interrupt)
+            patch.setattr(HTTPErrorProcessor, "http_response", interrupt)
             with pytest.raises(KeyboardInterrupt):
                 next(chat.reply(user("Hello")))
         eventually(lambda: client.metric("requests_total", outcome="cancelled") == 1)
