@@ -12,7 +12,7 @@ from ray.serve.handle import DeploymentHandle
 from app import limits
 from app.config.settings import Settings
 from app.errors import ApiError
-from app.history.history import LocalHistory, keep_up_for_ever
+from app.history.history import LocalHistory, maintain_forever
 from app.history.store import Store
 from app.process.logs import set_up_logging
 
@@ -43,7 +43,7 @@ class HistoryOwner:
     def __init__(self, settings: Settings) -> None:
         set_up_logging(settings)
         self._history = LocalHistory(settings.data_folder, settings.retention_days)
-        self._upkeep = asyncio.create_task(keep_up_for_ever(self._history))
+        self._upkeep = asyncio.create_task(maintain_forever(self._history))
 
     async def call(
         self, owner: str, loaded_bytes: int, method: str, *arguments: Any, **named: Any
@@ -64,7 +64,7 @@ class RemoteHistory:
     def store_for(self, owner: str, charge: Callable[[int], None]) -> Store:
         return cast(Store, RemoteStore(self._handle, owner, charge))
 
-    async def keep_up(self) -> None:
+    async def maintain(self) -> None:
         """The deployment does this itself."""
 
 

@@ -10,7 +10,7 @@ import httpx
 import msgspec
 
 from app.api.table import ROUTES
-from app.batch.ledger import Line
+from app.batch.index import Line
 from app.batch.lines import (
     FORMAT,
     LineError,
@@ -23,7 +23,7 @@ from app.batch.lines import (
 )
 from app.batch.provenance import PinnedModels
 from app.errors import ApiError, StartupError
-from app.http.accounting import Exchange
+from app.http.accounting import RequestState
 from app.http.factory import create_app
 from app.serving.service import Service
 
@@ -45,7 +45,7 @@ class Attempt:
     was_alone: bool = False  # from its start to its end
 
 
-class Throttle:
+class ConcurrencyLimiter:
     """A refusal lowers the limit to the number of lines that did fit, and replies slowly raise it again."""
 
     def __init__(self, most: int) -> None:
@@ -81,7 +81,7 @@ class Throttle:
         return max(0, int(self._limit) - self._in_flight)
 
 
-class Reply(NamedTuple):
+class LineReply(NamedTuple):
     response: httpx.Response
     provenance: Provenance | None  # if the request reached a model
 
@@ -94,7 +94,7 @@ class LocalClient:
     """Calls the server's routes with no socket."""
 
     def __init__(self, service: Service, models: PinnedModels, most_in_flight: int) -> None:
-        self.throttle = Throttle(most_in_flight)
+        self.limiter = ConcurrencyLimiter(most_in_flight)
         self._service = service
         self._models = models
         self._app: Any = create_app(service, ROUTES)
@@ -104,14 +104,14 @@ class LocalClient:
         """They have work of their own at times, such as the prefill of the system prompt."""
         return not any(load.running or load.waiting for load in self._service.models.loads().values())
 
-    async def post(self, url: str, body: bytes) -> Reply:
+    async def post(self, url: str, body: bytes) -> LineReply:
         provenance = None
 
         async def app(scope: Any, receive: Any, send: Any) -> None:
             async def send_noting_the_model(message: Any) -> None:
                 nonlocal provenance
                 # The request holds its lease only until its response has been sent.
-                if (lease := Exchange.of(scope).lease) and lease.deployment:
+                if (lease := RequestState.of(scope).lease) and lease.deployment:
                     provenance = self._models.provenance(lease)
                 await send(message)
 
@@ -120,7 +120,7 @@ class LocalClient:
         request = httpx.Request("POST", f"http://localhost{url}", content=body)
         response = await httpx.ASGITransport(app).handle_async_request(request)
         await response.aread()
-        return Reply(response, provenance)
+        return LineReply(response, provenance)
 
 
 async def run_lines(
@@ -169,10 +169,10 @@ def checked_request(line: Line) -> RequestLine:
     return request
 
 
-async def send_when_there_is_room(client: LocalClient, url: str, body: bytes) -> Reply:
+async def send_when_there_is_room(client: LocalClient, url: str, body: bytes) -> LineReply:
     refusals_alone = 0
     while True:
-        async with client.throttle.attempt() as attempt:
+        async with client.limiter.attempt() as attempt:
             reply = await client.post(url, body)
             attempt.was_refused = reply.lacked_room
         if not attempt.was_refused:
@@ -187,7 +187,7 @@ async def send_when_there_is_room(client: LocalClient, url: str, body: bytes) ->
     return reply
 
 
-def error_in(reply: Reply) -> LineError | None:
+def error_in(reply: LineReply) -> LineError | None:
     if reply.response.is_success:
         return None
     error = reply.response.json()["error"]

@@ -67,7 +67,7 @@ class ResultLine(Struct):
         return None
 
 
-class Names(Struct):
+class LineNames(Struct):
     """What even a line that is no request may have."""
 
     custom_id: CustomId = None
@@ -128,8 +128,8 @@ def is_utf_8(line: bytes) -> bool:
         return False
 
 
-def names_in(line: bytes) -> Names:
+def names_in(line: bytes) -> LineNames:
     try:
-        return decode(line.decode(errors="replace").encode(), Names)
+        return decode(line.decode(errors="replace").encode(), LineNames)
     except ApiError:
-        return Names()
+        return LineNames()

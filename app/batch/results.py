@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from app.batch.ledger import Ledger
+from app.batch.index import LineIndex
 from app.batch.lines import FORMAT, ID_PREFIX, Provenance, ResultLine
 from app.errors import StartupError
 from app.http.sse import LINE_BREAKS
@@ -18,13 +18,13 @@ RESULT_START = f'{{"id":"{ID_PREFIX}'.encode()
 
 
 class Results:
-    def __init__(self, path: Path, ledger: Ledger) -> None:
-        """What an earlier run has left in the file goes into the ledger. Nothing is written until `begin`."""
+    def __init__(self, path: Path, index: LineIndex) -> None:
+        """What an earlier run has left in the file goes into the index. Nothing is written until `begin`."""
         self.provenances: set[Provenance] = set()  # of the earlier results that are kept
         self.format_1_written_at: float | None = None  # if any of those is of that format
         self.first_failure: str | None = None  # its message
         self._path = path
-        self._ledger = ledger
+        self._index = index
         self._cut_off_at: int | None = None
         self._lacks_line_break = False
         self._removes_at_close = not os.path.lexists(path)
@@ -55,7 +55,7 @@ class Results:
         offset = self._file.seek(0, os.SEEK_END) if self._is_file else 0
         self._file.write(on_one_line(msgspec.json.encode(result)))
         self._file.flush()
-        self._ledger.record(number, offset, failed=result.error is not None)
+        self._index.record(number, offset, failed=result.error is not None)
         if result.error and not self.first_failure:
             self.first_failure = result.error.message
 
@@ -67,7 +67,7 @@ class Results:
         descriptor, name = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
         try:
             with os.fdopen(descriptor, "wb") as ordered:
-                for offset in self._ledger.offsets():
+                for offset in self._index.offsets():
                     self._file.seek(offset)
                     ordered.write(self._file.readline().removeprefix(codecs.BOM_UTF8))
                 ordered.flush()
@@ -103,13 +103,13 @@ class Results:
             raise self.refusal("results of a later release of Rushlight")
         if result.error and result.id.startswith(ID_PREFIX):
             return
-        number = self._ledger.number_of(result.id)
+        number = self._index.number_of(result.id)
         if number is None:
             raise self.refusal(
                 f"a result for {result.custom_id!r}, whose request is changed or gone, "
                 "or was run with another model or other settings"
             )
-        self._ledger.record(number, offset, failed=False)
+        self._index.record(number, offset, failed=False)
         if result.provenance:
             self.provenances.add(result.provenance)
         if result.format == 1 and self.format_1_written_at is None:

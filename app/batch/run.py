@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from app.batch.dispatch import run_lines
-from app.batch.ledger import Ledger
+from app.batch.index import LineIndex
 from app.batch.lines import ResultLine
 from app.batch.provenance import PinnedModels
 from app.batch.results import Results
@@ -33,21 +33,21 @@ def run_batch(requests: BinaryIO, output: Path, settings: Settings, from_flags: 
     set_up_process(settings)
     try:
         with (
-            closing(Ledger(requests, settings)) as ledger,
-            closing(Results(output, ledger)) as results,
+            closing(LineIndex(requests, settings)) as index,
+            closing(Results(output, index)) as results,
             running_service(for_batch(settings), pins_every_model=True) as service,
         ):
             for notice in start_up_notices(service):
                 console.print(notice)
-            check_all_are_used(service.models, ledger.names_model, from_flags, warn=console.print)
+            check_all_are_used(service.models, index.names_model, from_flags, warn=console.print)
             models = PinnedModels(service.models)
             asyncio.run(models.check_against(results))
 
             results.begin()
-            if done := ledger.tally().done:
+            if done := index.tally().done:
                 console.print(f"{output} has the results of {done:,} lines already.")
-            run_with_progress(service, models, ledger, results, console)
-            finish(ledger, results, console)
+            run_with_progress(service, models, index, results, console)
+            finish(index, results, console)
     except OSError as error:
         raise StartupError(f"Cannot write the results to {output}: {error.strerror}.") from None
 
@@ -58,11 +58,11 @@ def for_batch(settings: Settings) -> Settings:
 
 
 def run_with_progress(
-    service: Service, models: PinnedModels, ledger: Ledger, results: Results, console: Console
+    service: Service, models: PinnedModels, index: LineIndex, results: Results, console: Console
 ) -> None:
     # From here on Ctrl-C must unwind, so that the progress bar gives the terminal its cursor back.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    lines, done, _ = ledger.tally()
+    lines, done, _ = index.tally()
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, refresh_per_second=2, redirect_stdout=False) as progress:
         task = progress.add_task("Lines", total=lines, completed=done)
@@ -72,15 +72,15 @@ def run_with_progress(
             progress.advance(task)
 
         try:
-            asyncio.run(run_lines(service, models, ledger.unanswered(), save))
+            asyncio.run(run_lines(service, models, index.unanswered(), save))
         except KeyboardInterrupt:
             console.print("Stopped. Run the same command again to go on from here.")
             raise
 
 
-def finish(ledger: Ledger, results: Results, console: Console) -> None:
+def finish(index: LineIndex, results: Results, console: Console) -> None:
     results.put_in_order()
-    lines, _, failed = ledger.tally()
+    lines, _, failed = index.tally()
     console.print(f"{lines - failed:,} succeeded, {failed:,} failed.")
     if results.first_failure:
         console.print(f"The `error` of each of those results says why. One says: {results.first_failure}")

@@ -14,7 +14,7 @@ Message = dict[str, str]
 
 
 @dataclass(frozen=True)
-class Reply:
+class TimedReply:
     text: str
     prompt_tokens: int
     tokens: int
@@ -35,7 +35,7 @@ class Server:
         with self._client.expecting_openai():
             self.model: str = model or str(self._client.model_cards(TIMEOUT_SECONDS)[0]["id"])
 
-    def chat(self, messages: list[Message], max_tokens: int, temperature: float = 0.8) -> Reply:
+    def chat(self, messages: list[Message], max_tokens: int, temperature: float = 0.8) -> TimedReply:
         body = {
             "model": self.model, "messages": messages, "max_tokens": max_tokens, "temperature": temperature,
             "top_p": 0.95, "stream": True, "stream_options": {"include_usage": True},
@@ -49,6 +49,6 @@ class Server:
                     pieces.append(piece)
                     arrivals.append(time.perf_counter())
         tokens = usage.get("completion_tokens", len(pieces))
-        return Reply(
+        return TimedReply(
             "".join(pieces), usage.get("prompt_tokens", 0), tokens, sent, arrivals or [time.perf_counter()]
         )

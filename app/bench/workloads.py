@@ -7,9 +7,9 @@ from functools import cache, partial
 from itertools import accumulate
 from random import Random
 
-from app.bench.timing import Message, Reply, Server
+from app.bench.timing import Message, Server, TimedReply
 
-Outcome = tuple[list[Reply], float]
+Outcome = tuple[list[TimedReply], float]
 ESSAYS = (
     "how bridges carry their load", "the history of tea", "why the seasons change", "how bees find flowers",
     "learning an instrument", "what makes a city pleasant", "the invention of printing", "how rivers form",
@@ -36,12 +36,12 @@ def question(random: Random, words_before: int = 0) -> Message:
     return {"role": "user", "content": f"{before}Write a long, detailed essay on {random.choice(ESSAYS)}."}
 
 
-def decoding(replies: list[Reply]) -> Outcome:
+def decoding(replies: list[TimedReply]) -> Outcome:
     seconds = sum(reply.arrivals[-1] - reply.arrivals[0] for reply in replies)
     return replies, sum(max(reply.tokens - 1, 0) for reply in replies) / seconds if seconds else 0.0
 
 
-def together(users: Sequence[Callable[[], list[Reply]]]) -> Outcome:
+def together(users: Sequence[Callable[[], list[TimedReply]]]) -> Outcome:
     began = time.perf_counter()
     with ThreadPoolExecutor(len(users)) as pool:
         replies = [reply for own in pool.map(lambda user: user(), users) for reply in own]
@@ -50,7 +50,7 @@ def together(users: Sequence[Callable[[], list[Reply]]]) -> Outcome:
 
 def converse(
     server: Server, history: list[Message], turns: list[Message], max_tokens: int, delay: float = 0
-) -> list[Reply]:
+) -> list[TimedReply]:
     time.sleep(delay)
     replies = []
     for turn in turns:

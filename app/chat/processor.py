@@ -143,7 +143,7 @@ class ChatProcessor:
         prompt: list[int],
         may_reason: bool,
         budget: int | None,
-    ) -> tuple[reasoning.Block, Thinking | None]:
+    ) -> tuple[reasoning.ReasoningStart, Thinking | None]:
         markers = dialect.markers
         if chat.continues:
             block = reasoning.block_in_continued(chat.messages[-1], markers)

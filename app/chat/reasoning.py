@@ -12,7 +12,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 # After this many tokens of reasoning, the block is closed for the model. Other efforts have no limit.
 BUDGETS: dict[Effort | None, int] = {"minimal": 64, "low": 512, "medium": 2048, "high": 8192}
 # Whether the reply starts with reasoning: never, if the model chooses to, or because the prompt does.
-Block = Literal["none", "may_open", "open"]
+ReasoningStart = Literal["none", "may_open", "open"]
 # A marker at the end of a prompt lies within this many tokens, even if it is spelt a byte at a time.
 PROMPT_TAIL_TOKENS = 64
 
@@ -94,7 +94,9 @@ def without_earlier_reasoning(messages: list[Message]) -> list[Message]:
     return earlier + messages[asked:]
 
 
-def block_after_prompt(prompt: list[int], model: Model, markers: ReplyMarkers, may_reason: bool) -> Block:
+def block_after_prompt(
+    prompt: list[int], model: Model, markers: ReplyMarkers, may_reason: bool
+) -> ReasoningStart:
     tail = b"".join(map(model.tokenizer.token_bytes, prompt[-PROMPT_TAIL_TOKENS:]))
     ending = tail.decode(errors="replace").rstrip()
     if ending.endswith(markers.open):
@@ -104,7 +106,7 @@ def block_after_prompt(prompt: list[int], model: Model, markers: ReplyMarkers, m
     return "may_open" if may_reason and not is_closed else "none"
 
 
-def block_in_continued(message: Message, markers: ReplyMarkers) -> Block:
+def block_in_continued(message: Message, markers: ReplyMarkers) -> ReasoningStart:
     text = message["content"].lstrip()
     return "open" if text.startswith(markers.open) and markers.close not in text else "none"
 

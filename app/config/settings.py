@@ -30,7 +30,7 @@ OF_ONE_MODEL = (
 OF_GENERATORS = ("context", "cache_mb")
 
 # The settings and the requests both have these fields, under the engine's own names.
-SHARED = (
+SAMPLING_FIELDS = (
     "temperature", "top_p", "top_k", "min_p", "max_tokens", "frequency_penalty", "presence_penalty",
     "repetition_penalty", "repeat_last_n", "no_repeat_ngram_size",
 )  # fmt: skip
@@ -131,7 +131,7 @@ def further_model(settings: Settings, entry: ModelEntry, generates: bool = True)
 def overridden(base: Sampling, source: Struct, stops: list[str]) -> Sampling:
     """`base`, with the values that `source` gives. The stops are added to its own."""
     given = {}
-    for name in SHARED:
+    for name in SAMPLING_FIELDS:
         value = getattr(source, name)
         if value is not None and not (name in ABSENT_UNLESS_POSITIVE and value <= 0):
             given[name] = value

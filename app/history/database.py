@@ -86,7 +86,7 @@ class Database:
     async def erase(self, work: Callable[[Connection], T]) -> T:
         return await self._run(self._writer, lambda wait: self._erase(work, wait))
 
-    async def keep_up(self) -> None:
+    async def maintain(self) -> None:
         """Call this every second or so. It expires and checkpoints, even if no request comes."""
         if self._needs_checkpoint or self._is_expiry_due():
             await asyncio.get_running_loop().run_in_executor(self._readers, self._keep_up)

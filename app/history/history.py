@@ -15,7 +15,7 @@ class History(Protocol):
     def store_for(self, owner: str, charge: Callable[[int], None]) -> Store:
         """One request's view. `charge` is told of the bytes that it loads, and may raise."""
 
-    async def keep_up(self) -> None:
+    async def maintain(self) -> None:
         """Expire what is due, and overwrite erased text, even if no request comes."""
 
 
@@ -27,11 +27,11 @@ class LocalHistory:
     def store_for(self, owner: str, charge: Callable[[int], None]) -> Store:
         return Store(self._database, owner, charge)
 
-    async def keep_up(self) -> None:
-        await self._database.keep_up()
+    async def maintain(self) -> None:
+        await self._database.maintain()
 
 
-async def keep_up_for_ever(history: History) -> None:
+async def maintain_forever(history: History) -> None:
     while True:
-        await history.keep_up()
+        await history.maintain()
         await asyncio.sleep(UPKEEP_SECONDS)

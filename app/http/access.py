@@ -12,7 +12,7 @@ from litestar.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.config.settings import Settings
 from app.errors import ApiError
-from app.http.accounting import Exchange
+from app.http.accounting import RequestState
 from app.http.sending import send_whole
 
 LOCAL_ORIGIN = re.compile(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
@@ -35,7 +35,7 @@ def fingerprint(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
 
 
-class Access:
+class AccessMiddleware:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
         self._keys = [fingerprint(key.encode()) for key in settings.api_key]
@@ -48,7 +48,7 @@ class Access:
             await self._app(scope, receive, send)
             return
         headers = Headers.from_scope(scope)
-        exchange = Exchange.of(scope)
+        state = RequestState.of(scope)
         try:
             if origin := headers.get("origin"):
                 self._check_origin(origin, headers.get("host", ""))
@@ -57,11 +57,11 @@ class Access:
                     await send_whole(send, 204, b"", preflight_headers(headers))
                     return
             self._check_host(headers.get("host", "localhost"))
-            is_public = exchange.route is not None and exchange.route.is_public
+            is_public = state.route is not None and state.route.is_public
             if self._keys and not is_public:
-                exchange.owner = self._owner_of(headers)
+                state.owner = self._owner_of(headers)
         except ApiError as error:
-            body = msgspec.json.encode(exchange.errors.render(error))
+            body = msgspec.json.encode(state.errors.render(error))
             await send_whole(send, error.status, body, error.headers)
             return
         await self._app(scope, receive, send)

@@ -26,7 +26,7 @@ log = logging.getLogger("rushlight.requests")
 
 
 @dataclass
-class Exchange:
+class RequestState:
     id: str
     route: Route | None
     errors: ErrorFormat
@@ -39,9 +39,9 @@ class Exchange:
     headers: dict[str, str] = field(default_factory=dict)  # added to the response's
 
     @staticmethod
-    def of(scope: Scope) -> "Exchange":
-        exchange: Exchange = scope["state"]["exchange"]
-        return exchange
+    def of(scope: Scope) -> "RequestState":
+        state: RequestState = scope["state"]["request_state"]
+        return state
 
     @property
     def generation(self) -> Generation | None:
@@ -56,7 +56,7 @@ class Exchange:
     def release(self) -> None:
         if self.lease:
             self.lease.release()
-            self.lease = None  # an idle connection keeps its last exchange, and must not keep a model
+            self.lease = None  # an idle connection keeps its last state, and must not keep a model
         if self.allowance:
             self.allowance.release()
 
@@ -65,7 +65,7 @@ class Exchange:
         return as_api_error(error, self.errors.fields)
 
 
-class Accounting:
+class AccountingMiddleware:
     def __init__(self, app: ASGIApp, routes: RouteTable, service: Service) -> None:
         self._app = app
         self._routes = routes
@@ -75,20 +75,20 @@ class Accounting:
         if scope["type"] != ScopeType.HTTP:
             await self._app(scope, receive, send)
             return
-        exchange = self._open(scope)
+        state = self._open(scope)
 
         async def watched_receive() -> Any:
             message = await receive()
             if message["type"] == "http.disconnect":
-                exchange.client_left = True
+                state.client_left = True
             return message
 
         async def watched_send(message: Message) -> None:
             if message["type"] == "http.response.start":
-                exchange.status = message["status"]
-                added = exchange.headers | {
-                    "x-request-id": exchange.id,
-                    exchange.errors.id_header: exchange.id,
+                state.status = message["status"]
+                added = state.headers | {
+                    "x-request-id": state.id,
+                    state.errors.id_header: state.id,
                 }
                 encoded = [(name.encode(), value.encode()) for name, value in added.items()]
                 message["headers"] = [*message["headers"], *encoded]
@@ -97,40 +97,40 @@ class Accounting:
         try:
             await self._app(scope, watched_receive, watched_send)
         except asyncio.CancelledError:  # this is how Ray Serve says that the client has left
-            exchange.client_left = True
+            state.client_left = True
             raise
         finally:
-            self._close(exchange, scope)
+            self._close(state, scope)
 
-    def _open(self, scope: HTTPScope) -> Exchange:
+    def _open(self, scope: HTTPScope) -> RequestState:
         route = self._routes.find(scope["method"], scope["path"])
         errors = route.errors if route else self._routes.errors_near(scope["path"])
-        exchange = Exchange(request_id(scope), route, errors)
-        scope.setdefault("state", {})["exchange"] = exchange
-        return exchange
+        state = RequestState(request_id(scope), route, errors)
+        scope.setdefault("state", {})["request_state"] = state
+        return state
 
-    def _close(self, exchange: Exchange, scope: HTTPScope) -> None:
-        seconds = time.perf_counter() - exchange.arrived
+    def _close(self, state: RequestState, scope: HTTPScope) -> None:
+        seconds = time.perf_counter() - state.arrived
         facts: dict[str, object] = {
-            "id": exchange.id,
-            "status": exchange.status,
+            "id": state.id,
+            "status": state.status,
             "ms": round(seconds * 1000, 1),
         }
-        listing = exchange.lease.listing if exchange.lease else self._service.models.default
-        if exchange.route and exchange.route.runs_model:
-            facts["outcome"] = exchange.outcome
+        listing = state.lease.listing if state.lease else self._service.models.default
+        if state.route and state.route.runs_model:
+            facts["outcome"] = state.outcome
             if listing:
-                listing.metrics.requests[exchange.outcome].inc()
-        if exchange.lease and self._service.models.has_several:
-            facts["model"] = exchange.lease.listing.names[0]
-        if exchange.lease and exchange.generation:
-            if exchange.lease.model.step is not None:
-                facts["step"] = exchange.lease.model.step
-            exchange.lease.listing.metrics.request.observe(seconds)
-            facts |= token_facts(exchange.generation.stats)
-        exchange.release()
+                listing.metrics.requests[state.outcome].inc()
+        if state.lease and self._service.models.has_several:
+            facts["model"] = state.lease.listing.names[0]
+        if state.lease and state.generation:
+            if state.lease.model.step is not None:
+                facts["step"] = state.lease.model.step
+            state.lease.listing.metrics.request.observe(seconds)
+            facts |= token_facts(state.generation.stats)
+        state.release()
 
-        level = logging.DEBUG if exchange.route and exchange.route.is_polled else logging.INFO
+        level = logging.DEBUG if state.route and state.route.is_polled else logging.INFO
         # The path is quoted, so that it cannot forge a line of the log.
         path = quote(scope["path"][:200], errors="replace")
         log.log(level, "%s %s", scope["method"], path, extra={"facts": facts})

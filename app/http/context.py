@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from app.errors import ApiError
 from app.history.store import Store
-from app.http.accounting import Exchange
+from app.http.accounting import RequestState
 from app.http.body import decode, name_field
 from app.http.sending import header_list
 from app.serving.models.slot import Lease
@@ -38,10 +38,10 @@ class RequestContext:
     def __init__(self, http: HttpRequest[Any, Any, Any], service: Service) -> None:
         self.http = http
         self.service = service
-        self._exchange = Exchange.of(http.scope)
-        self._owner = self._exchange.owner
+        self._state = RequestState.of(http.scope)
+        self._owner = self._state.owner
         self.allowance = Allowance(service.memory, self._owner)
-        self._exchange.allowance = self.allowance
+        self._state.allowance = self.allowance
 
     @cached_property
     def store(self) -> Store:
@@ -72,7 +72,7 @@ class RequestContext:
 
     async def lease(self, model: str | None, task: Task | None) -> Lease:
         """Lease a model until the request ends. It is loaded first if need be."""
-        lease = self._exchange.lease = self.service.models.lease(model, task)
+        lease = self._state.lease = self.service.models.lease(model, task)
         watcher = asyncio.create_task(self._give_up_on_disconnect(lease)) if lease.is_waiting else None
         try:
             await lease.wait_until_loaded()
@@ -93,7 +93,7 @@ class RequestContext:
 
     def add_header(self, name: str, value: str) -> None:
         """Add a header to the response. A value made of a client's text must be escaped first."""
-        self._exchange.headers[name] = value
+        self._state.headers[name] = value
 
     def report_ignored_tools(self, names: Iterable[str]) -> None:
         """Tell the client which of the tools that it offered were not shown to the model."""
@@ -114,7 +114,7 @@ class RequestContext:
         request = replace(request, owner=self._owner)
         if lease.model.task == "generate":
             request = replace(request, public_digests=lease.served.public_digests)
-        generation = lease.generate(request, self._exchange.arrived)
+        generation = lease.generate(request, self._state.arrived)
         if dropped_tokens is not None:
             self.add_header("x-dropped-prompt-tokens", str(dropped_tokens))
         return generation

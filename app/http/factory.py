@@ -11,9 +11,9 @@ from litestar.types import ASGIApp
 from msgspec import Struct
 
 from app import limits
-from app.history.history import keep_up_for_ever
-from app.http.access import Access
-from app.http.accounting import Accounting, Exchange
+from app.history.history import maintain_forever
+from app.http.access import AccessMiddleware
+from app.http.accounting import AccountingMiddleware, RequestState
 from app.http.context import RequestContext
 from app.http.reply import CLIENT_LEFT
 from app.http.routing import RouteTable
@@ -26,7 +26,7 @@ def create_app(service: Service, routes: RouteTable) -> ASGIApp:
 
     @asynccontextmanager
     async def history_upkeep(_: Litestar) -> AsyncIterator[None]:
-        task = asyncio.create_task(keep_up_for_ever(service.history))
+        task = asyncio.create_task(maintain_forever(service.history))
         yield
         task.cancel()
 
@@ -42,12 +42,12 @@ def create_app(service: Service, routes: RouteTable) -> ASGIApp:
         openapi_config=None,
         logging_config=None,
     )
-    return Accounting(Access(handlers, service.settings), routes, service)
+    return AccountingMiddleware(AccessMiddleware(handlers, service.settings), routes, service)
 
 
 def error_response(request: Request[Any, Any, Any], error: Exception) -> Response[Struct | None]:
-    exchange = Exchange.of(request.scope)
-    if exchange.client_left:
+    state = RequestState.of(request.scope)
+    if state.client_left:
         return Response(None, status_code=CLIENT_LEFT)
-    failure = exchange.explain(error)
-    return Response(exchange.errors.render(failure), status_code=failure.status, headers=failure.headers)
+    failure = state.explain(error)
+    return Response(state.errors.render(failure), status_code=failure.status, headers=failure.headers)

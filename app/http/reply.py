@@ -11,7 +11,7 @@ from litestar.types import ASGIApp, Receive, Scope, Send
 from msgspec import Struct
 
 from app.errors import ApiError
-from app.http.accounting import Exchange
+from app.http.accounting import RequestState
 from app.http.sending import send_whole
 from app.http.sse import EventStream, TextFrames, encode_frames
 from app.serving.requests import memory
@@ -80,11 +80,11 @@ class WholeReply:
         self._generation.waits_for_client = False
         return self._while_connected(lambda _, send: self._send_whole(send))
 
-    def _while_connected(self, sending: Callable[[Exchange, Send], Awaitable[None]]) -> ASGIApp:
+    def _while_connected(self, sending: Callable[[RequestState, Send], Awaitable[None]]) -> ASGIApp:
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
             watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
             try:
-                await sending(Exchange.of(scope), send)
+                await sending(RequestState.of(scope), send)
             except Exception as error:
                 self._generation.fail(error)
                 raise
@@ -136,7 +136,7 @@ class Reply(WholeReply):
             self._check_certain_size()
         return self._while_connected(self._send_stream)
 
-    async def _send_stream(self, exchange: Exchange, send: Send) -> None:
+    async def _send_stream(self, state: RequestState, send: Send) -> None:
         async with EventStream(send, self._keep_alive_frames) as stream:
             ending = b""
             try:
@@ -150,7 +150,7 @@ class Reply(WholeReply):
             except Exception as error:
                 # The status has been sent already, and clients take a silent end for success.
                 self._generation.fail(error)
-                ending = self._frames(self._writer.failure_chunks(exchange.explain(error)))
+                ending = self._frames(self._writer.failure_chunks(state.explain(error)))
             await stream.end(ending)
 
     async def _stream_outputs(self, stream: EventStream) -> None:

@@ -5,7 +5,7 @@ import shlex
 
 from app.config.settings import Settings
 from app.serving.models.deployment import Deployment
-from app.serving.models.slot import Listing, Slot
+from app.serving.models.slot import Listing, ModelSlot
 from app.serving.service import Service
 from engine import Task
 
@@ -35,7 +35,7 @@ def banner(service: Service, url: str) -> str:
     return "\n".join(lines)
 
 
-def describe_slot(slot: Slot) -> list[str]:
+def describe_slot(slot: ModelSlot) -> list[str]:
     if deployment := slot.current:
         return [line for listing in slot.listings for line in describe(listing, deployment)]
     return [model_line(listing, ["loads on first use"]) for listing in slot.listings]

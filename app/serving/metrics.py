@@ -140,7 +140,7 @@ class EngineCollector(Collector):
         yield from (running, waiting, usage, preemptions)
 
 
-class Gaps:
+class InterTokenHistogram:
     """One model's times between tokens. Only the event loop adds to it, so it needs no lock."""
 
     def __init__(self) -> None:
@@ -157,14 +157,16 @@ class InterTokenCollector(Collector):
     """This histogram is fed by every token, and the library's own takes several times as long for each."""
 
     def __init__(self) -> None:
-        self.by_model = defaultdict[str, Gaps](Gaps)
+        self.by_model = defaultdict[str, InterTokenHistogram](InterTokenHistogram)
 
     def collect(self) -> Iterator[Metric]:
         family = HistogramMetricFamily(
             "rushlight_inter_token_seconds", "Between two tokens of a choice.", labels=["model"]
         )
         bounds = [*(str(float(bound)) for bound in SECONDS), "+Inf"]
-        for model, gaps in self.by_model.copy().items():
-            family.add_metric([model], list(zip(bounds, accumulate(gaps.counts), strict=True)), gaps.total)
-            family.add_sample(f"{family.name}_created", {"model": model}, gaps.created)
+        for model, histogram in self.by_model.copy().items():
+            family.add_metric(
+                [model], list(zip(bounds, accumulate(histogram.counts), strict=True)), histogram.total
+            )
+            family.add_sample(f"{family.name}_created", {"model": model}, histogram.created)
         yield family

@@ -19,7 +19,7 @@ THREADS = 16
 THREADS_PER_OWNER = 12
 
 
-class Workers:
+class WorkerThreads:
     """The threads that prepare requests, so that the event loop never does slow work."""
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ class Service:
     def __init__(self, settings: Settings, history: History | None = None) -> None:
         self.settings = settings
         self.metrics = Metrics()
-        self.workers = Workers()
+        self.workers = WorkerThreads()
         self.memory = MemoryBudget()
         self.models = ModelManager(self.metrics)
         self.history = history or LocalHistory(settings.data_folder, settings.retention_days)

@@ -12,13 +12,13 @@ import click
 
 from app import launcher
 from app.client import ClientError
-from app.config.settings import SHARED, TYPED_HISTORY, Settings, first_model
+from app.config.settings import SAMPLING_FIELDS, TYPED_HISTORY, Settings, first_model
 from app.errors import StartupError
 from app.terminal.replies import ChatClient
 from app.terminal.session import Session
 
 # The settings that a client can send. The others shape a server.
-REQUEST_SETTINGS = (*SHARED, "stop")
+REQUEST_SETTINGS = (*SAMPLING_FIELDS, "stop")
 CLIENT_SETTINGS = (*REQUEST_SETTINGS, "model", "api_key", "system_prompt", "data_dir")
 NOT_UTF_8 = "The input is not UTF-8 text. Save it in that encoding."
 

@@ -102,8 +102,8 @@ def learn_dialect(source: Template, added_tokens: Collection[str]) -> Dialect:
 def first_that_shows(
     text: str, template: AdaptedTemplate, options: list[dict[str, Any]], *replies: Message
 ) -> AdaptedTemplate | None:
-    """The template with the first of these changes to its habits with which a trial shows the text."""
-    candidates = (template.with_habits(**changes) for changes in options)
+    """The template with the first of these changes to its quirks with which a trial shows the text."""
+    candidates = (template.with_quirks(**changes) for changes in options)
     return next((each for each in candidates if text in each.trial(*replies)), None)
 
 

@@ -38,7 +38,7 @@ USUAL_EFFORTS: tuple[Effort, ...] = ("low", "medium", "high")
 def learn_reasoning(template: AdaptedTemplate) -> tuple[AdaptedTemplate, ReplyMarkers | None]:
     """The template, set to the key under which it reads reasoning, and the markers if it shows any."""
     for key in REASONING_KEYS:
-        keyed = template.with_habits(reasoning_key=key)
+        keyed = template.with_quirks(reasoning_key=key)
         # Some keep reasoning only where it leads to a call.
         for reply in (assistant(ANSWER), assistant(tool_calls=[CALL])):
             if markers := markers_around_thought(keyed, reply):

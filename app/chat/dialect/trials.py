@@ -25,7 +25,7 @@ WORD = re.compile(rf"{MARKER}|<[^<>\n]*|\w+|.", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Habits:
+class TemplateQuirks:
     content_as_parts: bool = False  # it ignores content that is a plain string
     reasoning_key: str = "reasoning_content"
     tools_variable: str = "tools"
@@ -66,15 +66,15 @@ def arguments_text(arguments: Any) -> str:
 @dataclass(frozen=True)
 class AdaptedTemplate:
     template: Template
-    habits: Habits = Habits()
+    quirks: TemplateQuirks = TemplateQuirks()
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any], opens_reply: bool) -> str:
-        tools = {self.habits.tools_variable: variables["tools"]} if variables.get("tools") else {}
-        adapted = list(map(self.habits.adapt, messages))
+        tools = {self.quirks.tools_variable: variables["tools"]} if variables.get("tools") else {}
+        adapted = list(map(self.quirks.adapt, messages))
         return self.template.render(adapted, {**variables, **tools}, opens_reply)
 
-    def with_habits(self, **changes: Any) -> "AdaptedTemplate":
-        return AdaptedTemplate(self.template, replace(self.habits, **changes))
+    def with_quirks(self, **changes: Any) -> "AdaptedTemplate":
+        return AdaptedTemplate(self.template, replace(self.quirks, **changes))
 
     def trial(self, *replies: Message, **variables: Any) -> str:
         """A question and these messages, or else the generation prompt. Empty if the template refuses."""

@@ -13,7 +13,7 @@ from app.chat.tools.syntax import Json
 
 RESULT = "<tool_response>\n%s\n</tool_response>"
 # What a model is told when its template lists no tools.
-LESSON = """\
+TOOL_INSTRUCTIONS = """\
 You can use these tools:
 {tools}
 
@@ -39,7 +39,7 @@ def forms_for(
     """The forms of the messages to offer the template, least changed first."""
     own = dialect.calls
     if tools and not (own and dialect.lists_tools):
-        messages = with_lesson(messages, tools, own.write if own else write_hermes, requires_call)
+        messages = with_tool_instructions(messages, tools, own.write if own else write_hermes, requires_call)
     if not any("tool_calls" in message or message["role"] == "tool" for message in messages):
         yield messages
     elif own:
@@ -55,13 +55,15 @@ def split_system(messages: list[Message]) -> tuple[list[Message], list[Message]]
     return messages[:start], messages[start:]
 
 
-def with_lesson(
+def with_tool_instructions(
     messages: list[Message], tools: list[dict[str, Any]], write: CallWriter, requires_call: bool
 ) -> list[Message]:
     system, turns = split_system(messages)
     listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    lesson = LESSON.format(tools=listing, example=write([EXAMPLE_CALL]), rule=RULES[requires_call])
-    return merged([*system, {"role": "system", "content": lesson}]) + turns
+    instructions = TOOL_INSTRUCTIONS.format(
+        tools=listing, example=write([EXAMPLE_CALL]), rule=RULES[requires_call]
+    )
+    return merged([*system, {"role": "system", "content": instructions}]) + turns
 
 
 def own_forms(messages: list[Message], own: OwnCalls) -> Iterator[list[Message]]:

@@ -14,7 +14,7 @@ from app.serving.models.catalog import PlannedModel, check_names, plan_models
 from app.serving.models.deployment import Deployment
 from app.serving.models.files import ModelFiles, WatchedFiles, files_of
 from app.serving.models.registry import ModelRegistry
-from app.serving.models.slot import Slot
+from app.serving.models.slot import ModelSlot
 from engine import Engine, LoadError, NoRoom, SharedMemory, UnfinishedSave, load_engine, release_memory
 
 log = logging.getLogger("rushlight.models")
@@ -32,10 +32,10 @@ CLOSING_SECONDS = 1.0
 class Eviction:
     """Makes room for one load by draining busy models. Until it ends, no other load may unload a model."""
 
-    def __init__(self, incoming: Slot) -> None:
+    def __init__(self, incoming: ModelSlot) -> None:
         self.incoming = incoming
-        self.unloaded: set[Slot] = set()  # these may not take back the room that they gave up
-        self._draining: Slot | None = None
+        self.unloaded: set[ModelSlot] = set()  # these may not take back the room that they gave up
+        self._draining: ModelSlot | None = None
         self._draining_since = time.monotonic()
 
     @property
@@ -43,7 +43,7 @@ class Eviction:
         """When the drain began, or the last of its requests ended."""
         return max(self._draining_since, self._draining.last_used if self._draining else 0)
 
-    def drain_one_of(self, in_the_way: Sequence[Slot]) -> None:
+    def drain_one_of(self, in_the_way: Sequence[ModelSlot]) -> None:
         """Pause the least recently used of these, unless one of them is draining already."""
         if self._draining in in_the_way or not in_the_way:
             return
@@ -68,12 +68,12 @@ class ModelManager(ModelRegistry):
         super().__init__()
         self._metrics = metrics
         self._membership = threading.Lock()  # guards changes to `slots` and `_removed`
-        self._removed: tuple[Slot, ...] = ()  # until their engines have been closed
+        self._removed: tuple[ModelSlot, ...] = ()  # until their engines have been closed
         self._memory: SharedMemory | None = None
-        self._loading: Slot | None = None
+        self._loading: ModelSlot | None = None
         self._eviction: Eviction | None = None
         self._full_device = ""  # the one on which a load last lacked memory
-        self._lacking_room: set[Slot] = set()
+        self._lacking_room: set[ModelSlot] = set()
         self._is_closed = False
         self._thread = threading.Thread(target=self._run, name="models", daemon=True)
         metrics.report_loads(self.loads)
@@ -117,15 +117,15 @@ class ModelManager(ModelRegistry):
         for engine in self.engines():
             engine.__exit__()
 
-    def add(self, planned: PlannedModel, files: ModelFiles) -> Slot:
+    def add(self, planned: PlannedModel, files: ModelFiles) -> ModelSlot:
         """Offer a model and its adapters. They load when a request first names one of them."""
         with self._membership:
             check_names([*(listing.names for listing in self), *planned.names])
-            slot = Slot(planned, files, self._metrics)
+            slot = ModelSlot(planned, files, self._metrics)
             self.slots = (*self.slots, slot)
         return slot
 
-    def remove(self, slot: Slot) -> None:
+    def remove(self, slot: ModelSlot) -> None:
         """Stop offering a model. Its running requests go on, and its engine is closed after the last."""
         with self._membership:
             slot.retire()
@@ -188,7 +188,7 @@ class ModelManager(ModelRegistry):
 
     def _load_waiting(self) -> None:
         """Loads go first come, first served. A model that one of them unloads may join the queue."""
-        tried: set[Slot] = set()
+        tried: set[ModelSlot] = set()
         while not self._is_closed and (queue := [slot for slot in self._load_queue() if slot not in tried]):
             tried.add(queue[0])
             if self._may_load(queue[0]):
@@ -198,13 +198,13 @@ class ModelManager(ModelRegistry):
         if self._eviction and self._eviction.incoming.wanted_since is None:
             self._end_eviction_for(self._eviction.incoming)
 
-    def _load_queue(self) -> list[Slot]:
+    def _load_queue(self) -> list[ModelSlot]:
         """The models that requests are waiting for, longest wait first."""
         wanted = {slot: since for slot in self.slots if (since := slot.wanted_since) is not None}
         self._lacking_room &= wanted.keys()
         return sorted(wanted, key=wanted.__getitem__)
 
-    def _may_load(self, slot: Slot) -> bool:
+    def _may_load(self, slot: ModelSlot) -> bool:
         if not self._eviction:
             return True
         if slot is self._eviction.incoming:
@@ -212,7 +212,7 @@ class ModelManager(ModelRegistry):
         # A small model that fits in the free memory need not wait for the drain.
         return slot not in self._lacking_room and slot not in self._eviction.unloaded
 
-    def _load(self, slot: Slot) -> None:
+    def _load(self, slot: ModelSlot) -> None:
         began, self._loading = time.perf_counter(), slot
         self._lacking_room.discard(slot)
         try:
@@ -235,7 +235,7 @@ class ModelManager(ModelRegistry):
             self._end_eviction_for(slot)
         collect_all()
 
-    def _wait_for_room(self, slot: Slot) -> None:
+    def _wait_for_room(self, slot: ModelSlot) -> None:
         self._lacking_room.add(slot)
         self._eviction = self._eviction or Eviction(slot)
         if self._eviction.incoming is slot:
@@ -243,7 +243,7 @@ class ModelManager(ModelRegistry):
                 [each for each in self.slots if each.is_working_on(self._full_device)]
             )
 
-    def _end_eviction_for(self, slot: Slot) -> None:
+    def _end_eviction_for(self, slot: ModelSlot) -> None:
         if self._eviction and self._eviction.incoming is slot:
             self._eviction.end()
             self._eviction = None
@@ -262,7 +262,7 @@ class ModelManager(ModelRegistry):
             else:
                 slot.allow_retry()  # its next load takes the newest files
 
-    def _reload(self, slot: Slot, files: WatchedFiles, old: Engine) -> None:
+    def _reload(self, slot: ModelSlot, files: WatchedFiles, old: Engine) -> None:
         """Load the newer checkpoint beside the served one, and switch to it."""
         began, self._loading = time.perf_counter(), slot
         files.reload_failure = None
@@ -282,7 +282,7 @@ class ModelManager(ModelRegistry):
 
     # Unloading
 
-    def _idle_slots(self) -> list[Slot]:
+    def _idle_slots(self) -> list[ModelSlot]:
         """The least recently used comes first."""
         idle = {slot: since for slot in self.slots if (since := slot.idle_since) is not None}
         return sorted(idle, key=idle.__getitem__)
@@ -309,7 +309,7 @@ class ModelManager(ModelRegistry):
             if slot.files.can_load_again(slot.name) and slot.unload_if_idle(used_before):
                 self._finish_unloading(slot, "idle")
 
-    def _finish_unloading(self, slot: Slot, reason: str) -> None:
+    def _finish_unloading(self, slot: ModelSlot, reason: str) -> None:
         if self._eviction:
             self._eviction.unloaded.add(slot)
         self._close_unused()
@@ -334,7 +334,7 @@ class ModelManager(ModelRegistry):
         return True
 
 
-def switch(slot: Slot, deployment: Deployment) -> bool:
+def switch(slot: ModelSlot, deployment: Deployment) -> bool:
     """Serve what loaded after the start. Returns False, and closes the engine, if the slot is draining."""
     shown = [listing.facts.notices for listing in slot.listings]
     if not slot.switch_to(deployment):
@@ -348,7 +348,7 @@ def switch(slot: Slot, deployment: Deployment) -> bool:
     return True
 
 
-def log_steps(slot: Slot, message: str, **facts: object) -> None:
+def log_steps(slot: ModelSlot, message: str, **facts: object) -> None:
     for listing in slot.listings:
         step = {} if listing.facts.step is None else {"step": listing.facts.step}
         log.info(message, extra={"facts": {"model": listing.names[0], **step, **facts}})

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 
 from app.errors import ApiError
-from app.serving.models.slot import Lease, Listing, Slot
+from app.serving.models.slot import Lease, Listing, ModelSlot
 from engine import Load, Task, Unavailable
 
 # For each task: what a model does, and how a client asks for it.
@@ -20,7 +20,7 @@ class ModelRegistry:
     """The part of `ModelManager` that requests use. Any thread may use it."""
 
     def __init__(self) -> None:
-        self.slots: tuple[Slot, ...] = ()  # it is replaced whole, so that a reader needs no lock
+        self.slots: tuple[ModelSlot, ...] = ()  # it is replaced whole, so that a reader needs no lock
         self._load_wanted = threading.Event()  # set when a request names a model that is not loaded
         self._is_draining = False
 

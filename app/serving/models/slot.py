@@ -46,7 +46,7 @@ class ModelFacts:
 class Listing:
     """A model or an adapter as requests name it, whether or not it is loaded."""
 
-    slot: "Slot" = field(repr=False)
+    slot: "ModelSlot" = field(repr=False)
     names: Names
     adapter: int  # its index among its engine's models
     task: Task
@@ -130,7 +130,7 @@ class Lease:
         self.listing.slot.forget(self)
 
 
-class Slot:
+class ModelSlot:
     """New requests go to the current deployment. One that was replaced retires once its leases have ended.
 
     Any thread may use it.

@@ -30,7 +30,7 @@ FAILURES = {
 }
 
 
-class Courier:
+class OutputBatcher:
     """Wakes the event loop for many streams at once, and less often the more of them there are.
 
     A write to a socket costs several times what the rest of a token does. So when many streams run, each gets
@@ -66,8 +66,8 @@ class Courier:
 
 
 @cache
-def courier_of(loop: asyncio.AbstractEventLoop) -> Courier:
-    return Courier(loop)
+def batcher_of(loop: asyncio.AbstractEventLoop) -> OutputBatcher:
+    return OutputBatcher(loop)
 
 
 def outcome_of(error_status: int) -> str:
@@ -86,7 +86,7 @@ class Generation:
         self._unfinished_choices = len(request.prompts) * request.choices
         self._unread: list[Output | Queued] = []
         self._changed = asyncio.Event()
-        self._courier = courier_of(asyncio.get_running_loop())
+        self._batcher = batcher_of(asyncio.get_running_loop())
         self._inbox: deque[Event] = deque()  # filled on the engine's thread, and emptied on the event loop
         self._awaits_round = False
         self._has_begun = False
@@ -117,14 +117,14 @@ class Generation:
             raise self._failure
 
     def _post(self, event: Event) -> None:
-        """Runs on the engine's thread. Only a token in mid-reply waits for the courier's round."""
+        """Runs on the engine's thread. Only a token in mid-reply waits for the batcher's next round."""
         self._inbox.append(event)
         if not (self._has_begun and isinstance(event, Output) and not event.finish_reason):
             self._has_begun |= isinstance(event, Output)
-            self._courier.call_now(self._receive)
+            self._batcher.call_now(self._receive)
         elif not self._awaits_round:
             self._awaits_round = True
-            self._courier.call_in_next_round(self._receive)
+            self._batcher.call_in_next_round(self._receive)
 
     def _receive(self) -> None:
         # This is cleared before the inbox is read, so an event that comes later asks for its own round.

@@ -8,7 +8,7 @@ from hashlib import sha256
 
 import pytest
 
-from app.batch.ledger import Ledger
+from app.batch.index import LineIndex
 from app.config.settings import Settings
 from app.config.sources import configure
 from app.errors import StartupError
@@ -171,7 +171,7 @@ def test_lines_that_a_setting_refused_are_run_once_it_is_mended(batch):
 
 def test_a_lines_id_is_the_same_in_every_release():
     settings = configure({"model": "owner/repo", "top_p": 0.5, "stop": "END", "threads": 1}, {})
-    [line] = Ledger(io.BytesIO(b"the line\n"), settings).unanswered()
+    [line] = LineIndex(io.BytesIO(b"the line\n"), settings).unanswered()
     hashed = b'{"model":"owner/repo","models":[],"stop":["END"],"top_p":0.5}the line'
     assert line.id == f"batch_req_{sha256(hashed).hexdigest()[:32]}"
 
@@ -188,7 +188,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
     (tmp_path / "in").write_text("\n".join(request(number, "a" * 2000) for number in range(5000)))
     tracemalloc.start()
     with (tmp_path / "in").open("rb") as requests:
-        assert sum(1 for _ in Ledger(requests, Settings()).unanswered()) == 5000
+        assert sum(1 for _ in LineIndex(requests, Settings()).unanswered()) == 5000
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 300_000

@@ -6,7 +6,7 @@ import pytest
 
 from app import limits
 from app.batch import dispatch
-from app.batch.dispatch import Throttle
+from app.batch.dispatch import ConcurrencyLimiter
 from app.errors import StartupError
 from app.serving.models.registry import ModelRegistry
 from engine import QueueFull
@@ -65,10 +65,10 @@ def test_a_line_that_is_refused_even_alone_fails_and_the_next_run_retries_it(bat
 
 def test_the_limit_falls_to_what_fits_and_rises_again():
     async def peaks():
-        throttle, running, seen = Throttle(8), set(), []
+        limiter, running, seen = ConcurrencyLimiter(8), set(), []
 
         async def send(number):
-            async with throttle.attempt() as attempt:
+            async with limiter.attempt() as attempt:
                 running.add(number)
                 seen.append(len(running))
                 await asyncio.sleep(0)

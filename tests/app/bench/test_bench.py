@@ -5,7 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from app.bench.race import Percentiles, percentiles
-from app.bench.timing import Reply
+from app.bench.timing import TimedReply
 from app.bench.workloads import WORKLOADS, decoding
 from app.cli import rushlight
 from tests.support.models import engine_for, random_model, save_model
@@ -50,5 +50,5 @@ def test_mistakes_are_named(client):
 
 def test_the_arithmetic():
     assert percentiles([at / 1000 for at in range(200, 0, -1)]) == Percentiles(100.5, 198)
-    replies = [Reply("", 5, 11, 0, [1, 1.5]), Reply("", 5, 31, 0, [7, 8, 8.5])]
+    replies = [TimedReply("", 5, 11, 0, [1, 1.5]), TimedReply("", 5, 31, 0, [7, 8, 8.5])]
     assert decoding(replies)[1] == pytest.approx(20)

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from app import limits
-from app.chat.reasoning import Block, ReplyMarkers
+from app.chat.reasoning import ReasoningStart, ReplyMarkers
 from app.chat.tools.grammar.arguments import ArgumentRules
 from app.chat.tools.grammar.exact_schemas import candidates, with_enforceable_formats
 from app.chat.tools.grammar.frame import (
@@ -36,7 +36,7 @@ NO_READING_AHEAD = '%llguidance {"no_forcing": true}\n'
 ONE_LEXEME = re.compile(r"start: /(?:[^/\\]|\\.)*+/")
 
 
-class Owner(NamedTuple):
+class RequestPart(NamedTuple):
     """A part of the request that is enforced in full, or else refused."""
 
     description: str  # as an error names it
@@ -52,7 +52,7 @@ class Trial(NamedTuple):
     """Grammars that come from the client, best first. This process must not compile them untried."""
 
     grammars: list[str]
-    owner: Owner | None  # if None, the last is known to compile
+    part: RequestPart | None  # if None, the last is known to compile
     # If the first grammar that compiles decides a rule: its name, and its body for each grammar.
     name: str = ""
     bodies: tuple[str, ...] = ()
@@ -63,7 +63,7 @@ class ValueRules:
         self._notation = notation
         self._shared = SharedRules()
         self._trials: list[Trial] = []
-        self._strict_values: dict[str, Owner] = {}
+        self._strict_values: dict[str, RequestPart] = {}
 
     def add_tool(self, name: str, tool: Tool) -> None:
         parameters = parameters_of(tool)
@@ -75,18 +75,18 @@ class ValueRules:
             self._shared.rules[name] = writer.write()
         else:
             self._add_strict_tool(
-                name, Owner(f"The schema of the tool {tool.name!r}", Subject.TOOLS), parameters, writer
+                name, RequestPart(f"The schema of the tool {tool.name!r}", Subject.TOOLS), parameters, writer
             )
 
     def add_answer(self, name: str, schema: Schema | None, lark: str | None) -> None:
         if schema is not None:
             self._trials.append(
-                rule_trial(name, json_bodies(schema), Owner("The schema of the answer", Subject.SCHEMA))
+                rule_trial(name, json_bodies(schema), RequestPart("The schema of the answer", Subject.SCHEMA))
             )
         elif lark is not None:
-            owner = Owner("The grammar of the answer", Subject.SCHEMA, "invalid_grammar")
+            part = RequestPart("The grammar of the answer", Subject.SCHEMA, "invalid_grammar")
             # One that compiles by itself has no stray brace, so it stays inside its own rule.
-            self._trials += [Trial([lark], owner), rule_trial(name, [nested(lark)], owner)]
+            self._trials += [Trial([lark], part), rule_trial(name, [nested(lark)], part)]
 
     def compiled(self) -> Rules:
         rules = self._shared.rules
@@ -94,42 +94,44 @@ class ValueRules:
         for name, bodies in self._shared.values.items():
             rules[name] = bodies[-1]
             if len(bodies) > 1:  # a value with nothing but a type always compiles
-                owner = self._strict_values.get(name)
-                trials.append(rule_trial(name, bodies[:1] if owner else bodies, owner))
+                part = self._strict_values.get(name)
+                trials.append(rule_trial(name, bodies[:1] if part else bodies, part))
         for trial, verdict in zip(
             trials, first_that_compile([each.grammars for each in trials]), strict=True
         ):
-            if isinstance(verdict, str) and trial.owner:
-                raise trial.owner.refusal(verdict)
+            if isinstance(verdict, str) and trial.part:
+                raise trial.part.refusal(verdict)
             if isinstance(verdict, int) and trial.name:
                 rules[trial.name] = trial.bodies[verdict]
         return rules
 
-    def _add_strict_tool(self, name: str, owner: Owner, parameters: Schema, writer: ArgumentRules) -> None:
-        as_json = rule_trial(name, json_bodies(parameters), owner)
+    def _add_strict_tool(
+        self, name: str, part: RequestPart, parameters: Schema, writer: ArgumentRules
+    ) -> None:
+        as_json = rule_trial(name, json_bodies(parameters), part)
         if isinstance(self._notation, Json):
             self._trials.append(as_json)
             return
         # llguidance still judges the schema, so that what the writer does not know of is refused.
-        self._trials.append(Trial(as_json.grammars, owner))
+        self._trials.append(Trial(as_json.grammars, part))
         self._shared.used_values.clear()
         self._shared.rules[name] = writer.write()
-        self._strict_values |= dict.fromkeys(self._shared.used_values, owner)
+        self._strict_values |= dict.fromkeys(self._shared.used_values, part)
         if writer.passed_over:
-            raise owner.refusal(f"this model's syntax for calls cannot hold {writer.passed_over}")
+            raise part.refusal(f"this model's syntax for calls cannot hold {writer.passed_over}")
 
     def _add_text_input(self, name: str, tool_name: str, lark: str, writer: ArgumentRules) -> None:
-        owner = Owner(f"The grammar of the tool {tool_name!r}", Subject.TOOLS, "invalid_grammar")
+        part = RequestPart(f"The grammar of the tool {tool_name!r}", Subject.TOOLS, "invalid_grammar")
         try:
             self._shared.rules[name] = writer.write_text_input(lark)
         except ValueError as error:
-            raise owner.refusal(str(error)) from None
+            raise part.refusal(str(error)) from None
         nested_grammar = self._shared.nested_grammars.pop()
-        self._trials += [Trial([lark], owner), Trial([f"start: {nested_grammar}"], owner)]
+        self._trials += [Trial([lark], part), Trial([f"start: {nested_grammar}"], part)]
 
 
-def rule_trial(name: str, bodies: list[str], owner: Owner | None) -> Trial:
-    return Trial([f"start: {name}\n{name}: {body}" for body in bodies], owner, name, tuple(bodies))
+def rule_trial(name: str, bodies: list[str], part: RequestPart | None) -> Trial:
+    return Trial([f"start: {name}\n{name}: {body}" for body in bodies], part, name, tuple(bodies))
 
 
 def json_bodies(schema: Schema) -> list[str]:
@@ -153,7 +155,7 @@ class GrammarSpec(Struct, frozen=True):
     toolbox: Toolbox = Toolbox()
     syntax: CallSyntax = HERMES
     schema: Schema | None = None  # of the answer
-    thinking: Block = "none"
+    thinking: ReasoningStart = "none"
     drops_space: bool = False
     markers: ReplyMarkers = ReplyMarkers()
     lark: str | None = None  # the answer's grammar, if it has no schema
@@ -193,7 +195,7 @@ class GrammarCache:
         try:
             return self._compiler.compile(NO_READING_AHEAD + lark if spec.has_clients_rules else lark)
         except BadGrammar as error:
-            raise Owner("The schema of the request", spec.subject).refusal(str(error)) from None
+            raise RequestPart("The schema of the request", spec.subject).refusal(str(error)) from None
 
 
 def rules_for(spec: GrammarSpec) -> Rules:

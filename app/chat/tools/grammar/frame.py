@@ -3,7 +3,7 @@
 The values inside that frame are rules of their own: `arguments0` and so on for the tools, and `answer`.
 """
 
-from app.chat.reasoning import Block, ReplyMarkers
+from app.chat.reasoning import ReasoningStart, ReplyMarkers
 from app.chat.tools.syntax import GAP, CallSyntax, Json, escaped, lexeme, lexemes, split_at_name
 from app.chat.tools.toolbox import Toolbox
 
@@ -11,7 +11,7 @@ Rules = dict[str, str]  # each rule's body, by its name
 ANYTHING = "(?s:.*)"
 
 
-def free_start_rules(answers: list[str], block: Block, markers: ReplyMarkers) -> Rules:
+def free_start_rules(answers: list[str], block: ReasoningStart, markers: ReplyMarkers) -> Rules:
     """For a reply that may be free text. `answers` names the rules of which one follows the reasoning."""
     opening = GAP + escaped(markers.open) if block == "may_open" else ""
     text = f"/{ANYTHING}/"
@@ -23,7 +23,7 @@ def free_start_rules(answers: list[str], block: Block, markers: ReplyMarkers) ->
 
 
 def constrained_start_rules(
-    answers: list[str], block: Block, markers: ReplyMarkers, drops_space: bool
+    answers: list[str], block: ReasoningStart, markers: ReplyMarkers, drops_space: bool
 ) -> Rules:
     """For a reply that must be calls, or fit a schema or a grammar."""
     opening = escaped(markers.open) if block == "may_open" else ""

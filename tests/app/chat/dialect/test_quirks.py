@@ -1,4 +1,4 @@
-"""Habits of real templates that trl does not ship, each in a small template of its own."""
+"""Quirks of real templates that trl does not ship, each in a small template of its own."""
 
 import pytest
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from app.serving.requests import generation
-from app.serving.requests.generation import Courier
+from app.serving.requests.generation import OutputBatcher
 from tests.support.models import engine_for
 from tests.support.puppets import Gate
 from tests.support.serving import events_in, read_until, serving
@@ -16,7 +16,7 @@ def test_no_call_is_lost_when_threads_race_with_the_rounds(monkeypatch):
     monkeypatch.setattr(generation, "LONGEST_PAUSE_SECONDS", generation.SHORTEST_PAUSE_SECONDS)
 
     async def count(threads=3, each=3000):
-        own, called = generation.courier_of(asyncio.get_running_loop()), asyncio.Queue()
+        own, called = generation.batcher_of(asyncio.get_running_loop()), asyncio.Queue()
 
         def post(name):
             for number in range(each):
@@ -47,7 +47,7 @@ def test_many_streams_get_the_chunks_that_one_gets_alone(tiny, path):
 
 
 def test_a_first_and_a_last_token_never_wait_for_a_round(tiny, monkeypatch):
-    monkeypatch.setattr(generation.Courier, "call_in_next_round", lambda *_: None)
+    monkeypatch.setattr(generation.OutputBatcher, "call_in_next_round", lambda *_: None)
     engine = engine_for(tiny, draft_tokens=0)
     gate = Gate(engine)
     with serving(engine) as client, client.open_socket(stream=True, ignore_eos=True) as link:
@@ -60,5 +60,5 @@ def test_a_first_and_a_last_token_never_wait_for_a_round(tiny, monkeypatch):
 def test_an_event_that_comes_after_the_loop_has_closed_is_dropped():
     loop, calls = asyncio.new_event_loop(), []
     loop.close()
-    Courier(loop).call_now(lambda: calls.append("late"))
+    OutputBatcher(loop).call_now(lambda: calls.append("late"))
     assert calls == []

@@ -62,7 +62,7 @@ class Tally(NamedTuple):
     failed: int
 
 
-class Ledger:
+class LineIndex:
     def __init__(self, requests: BinaryIO, settings: Settings) -> None:
         self._fingerprints = fingerprints(settings)
         self._database = sqlite3.connect("")  # SQLite's name for a temporary file
