@@ -18,7 +18,7 @@ from app.process.logs import set_up_logging
 
 # The file is on one machine's disk, so the deployment must come back to that machine after a restart.
 ON_THE_HEAD_NODE = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
-# Enough that writes which wait for the file's lock never hold up the reads.
+# This is high, so that writes which wait for the file's lock never hold up the reads.
 MAX_ONGOING_CALLS = 1024
 CALL_SECONDS = 60
 

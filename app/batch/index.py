@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 from app.batch.lines import ID_PREFIX, CustomId, names_in, request_lines
 from app.config.settings import SERVER_WIDE, Settings
 
-# These say how the work is done, and not what is asked of which model, so a resumed run may change them.
+# A resumed run may change these settings, since they affect how the work is done and not its results.
 MAY_CHANGE = (
     *SERVER_WIDE, "device", "instruction_set", "gpu_kernels", "max_batch", "max_queue", "draft_tokens",
     "draft_model", "stall_seconds", "cache_mb", "weights_cache", "weights_cache_mb", "idle_seconds", "watch",
@@ -30,7 +30,7 @@ CREATE TABLE models (name TEXT PRIMARY KEY) WITHOUT ROWID;
 
 
 def fingerprints(settings: Settings) -> list[bytes]:
-    """This run's own, and then that of any other run whose results it may keep."""
+    """The fingerprint of this run's settings, and then that of another run whose results it may keep."""
     without_room = fingerprint(settings, (*MAY_CHANGE, *OF_ROOM))
     with_room = fingerprint(settings, MAY_CHANGE)  # results of format 1 always have this one
     overflows = (settings.overflow, *(entry.own.get("overflow") for entry in settings.models))
@@ -74,7 +74,7 @@ class LineIndex:
         self._database.close()
 
     def number_of(self, line_id: str) -> int | None:
-        """Of the line whose result an earlier run may have written with this id."""
+        """The number of the line whose result an earlier run may have written with this id."""
         found = self._database.execute("SELECT number FROM earlier_ids WHERE id = ?", [line_id]).fetchone()
         return found[0] if found else None
 
@@ -95,7 +95,7 @@ class LineIndex:
             number = row[0]
 
     def offsets(self) -> Iterator[int]:
-        """Of the results, in the order of their requests."""
+        """The results' offsets in their file, in the order of their requests."""
         return (offset for [offset] in self._database.execute("SELECT offset FROM results ORDER BY number"))
 
     def tally(self) -> Tally:

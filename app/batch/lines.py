@@ -51,7 +51,7 @@ class ResultLine(Struct):
     custom_id: CustomId
     response: LineResponse | None  # None if the line was no request
     error: LineError | None
-    format: int = 1  # which had only the fields above
+    format: int = 1  # format 1 has only the fields above
 
     # Its provenance. They are None if the line reached no model.
     model: str | None = None
@@ -68,7 +68,7 @@ class ResultLine(Struct):
 
 
 class LineNames(Struct):
-    """What even a line that is no request may have."""
+    """The custom id and the model, which can often be read even from an invalid line."""
 
     custom_id: CustomId = None
     body: Any = None

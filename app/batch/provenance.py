@@ -85,7 +85,7 @@ def change_between(earlier: Provenance, now: Provenance) -> str | None:
 
 
 def files_named_by(settings: Settings) -> list[Path]:
-    """Those that shape a result, beyond the model's own. A built-in name or a hub id is no file."""
+    """The files that shape a result, beyond the model's own. A built-in name or a hub id is no file."""
     class_file = settings.model_class and re.sub(r":\w+$", "", settings.model_class)
     names = (settings.chat_template, settings.tokenizer, class_file, *settings.model_config)
     paths = [Path(os.path.expanduser(name)) for name in names if name]  # noqa: PTH111

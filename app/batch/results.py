@@ -21,7 +21,7 @@ class Results:
     def __init__(self, path: Path, index: LineIndex) -> None:
         """What an earlier run has left in the file goes into the index. Nothing is written until `begin`."""
         self.provenances: set[Provenance] = set()  # of the earlier results that are kept
-        self.format_1_written_at: float | None = None  # if any of those is of that format
+        self.format_1_written_at: float | None = None  # the file's time, if it has results of format 1
         self.first_failure: str | None = None  # its message
         self._path = path
         self._index = index
@@ -39,7 +39,7 @@ class Results:
             self._read_earlier()
 
     def begin(self) -> None:
-        """Mend the end of the file. A run that is refused before this leaves even its age as it was."""
+        """Mend a last line that was cut off. Until this call, the file and its time are untouched."""
         self._removes_at_close = False
         if self._cut_off_at is not None:
             self._file.truncate(self._cut_off_at)
@@ -98,7 +98,7 @@ class Results:
             self._lacks_line_break = not line.endswith(b"\n")
 
     def _recall(self, result: ResultLine, offset: int) -> None:
-        """Every failure is tried again, since it may have lacked only room. Most cost no work to repeat."""
+        """A failed line is run again. It may only have lacked room, and most failures are quick."""
         if result.format > FORMAT:
             raise self.refusal("results of a later release of Rushlight")
         if result.error and result.id.startswith(ID_PREFIX):

@@ -34,7 +34,7 @@ class ChatInput:
     reasoning: ReasoningChoice = field(default_factory=ReasoningChoice)
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     continues: bool = False  # the reply continues the last message
-    opens_reply: bool = True  # only a prompt that is to be shown, and not answered, goes without
+    opens_reply: bool = True  # the template's `add_generation_prompt`
     choices: int = 1
     top_logprobs: int | None = None
     prediction: str = ""

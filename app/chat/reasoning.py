@@ -52,7 +52,7 @@ class ReasoningControls(Struct, frozen=True):
     is_off_by_default: bool = False  # its default effort is `none`
 
     def nearest_effort(self, wanted: Effort) -> Effort:
-        """Of two that are as near, the higher, since the budget holds the model to the wanted one."""
+        """A tie goes to the higher effort, since the token budget still enforces the wanted one."""
         scale = get_args(Effort)
         usable = [effort for effort in reversed(self.efforts) if effort != "none" or wanted == "none"]
         return min(usable, key=lambda effort: abs(scale.index(effort) - scale.index(wanted)))
@@ -101,7 +101,7 @@ def block_after_prompt(
     ending = tail.decode(errors="replace").rstrip()
     if ending.endswith(markers.open):
         return "open"
-    # Where messages have headers, reasoning ends as every prompt does.
+    # In a format with headers, every prompt ends with the closing marker, so that proves nothing.
     is_closed = ending.endswith(markers.close) and not markers.answer_opens
     return "may_open" if may_reason and not is_closed else "none"
 

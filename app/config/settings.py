@@ -29,7 +29,7 @@ OF_ONE_MODEL = (
 # Outside a table, these are meant for the models that generate, whose windows are much longer.
 OF_GENERATORS = ("context", "cache_mb")
 
-# The settings and the requests both have these fields, under the engine's own names.
+# The settings and the requests both have these sampling fields, under the engine's own names.
 SAMPLING_FIELDS = (
     "temperature", "top_p", "top_k", "min_p", "max_tokens", "frequency_penalty", "presence_penalty",
     "repetition_penalty", "repeat_last_n", "no_repeat_ngram_size",

@@ -112,7 +112,7 @@ def check_keys(text: str, variable: str) -> None:
 
 
 def check_for_stray_history(in_working_directory: Path, beside_file: Path) -> None:
-    """Whoever has history under the working directory would otherwise find it gone."""
+    """A relative data_dir is beside its file, so history under the working directory would seem lost."""
     stray, own = history_files(in_working_directory), history_files(beside_file)
     if not stray or in_working_directory.resolve() == beside_file.resolve():
         return

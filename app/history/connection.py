@@ -33,7 +33,7 @@ MIGRATIONS = [
     ALTER TABLE responses ADD COLUMN retention_seconds REAL NOT NULL DEFAULT 9e999
     """,
 ]
-# Reads need no column of a later format. So such a file opens even where it cannot be written to.
+# Reads use only format 1's columns, so a read-only file of that format opens without a migration.
 OLDEST_READABLE = 1
 # A commit is on the disk when it returns, and what is deleted is overwritten.
 PRAGMAS = ("synchronous = EXTRA", "secure_delete = ON", "foreign_keys = ON", "temp_store = MEMORY")

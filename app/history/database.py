@@ -48,7 +48,7 @@ class Database:
         self.path = folder / FILE_NAME
         self.retention_seconds = retention_seconds(retention_days)
         self._reserve = folder / f"{FILE_NAME}-reserve"
-        # A longer retention covers what is stored already, or a process with the usual one would erase that.
+        # A longer retention is applied to stored rows too, or a process with the default would erase them.
         self._needs_extending = self.retention_seconds > retention_seconds(USUAL_DAYS)
         self._readers = ThreadPoolExecutor(READERS, "history-reader")
         self._writer = ThreadPoolExecutor(1, "history-writer")

@@ -79,7 +79,7 @@ class Store:
     """It serves one request, and bounds the bytes that this request loads."""
 
     def __init__(self, database: Database, owner: str, charge: Callable[[int], None]) -> None:
-        """`charge` is told of all that is loaded, and may raise."""
+        """`charge` is called with the number of bytes that each read loads, and may raise."""
         self._database = database
         self._owner = owner
         self._charge = charge
@@ -153,7 +153,7 @@ class Store:
     async def delete_response(self, response_id: str) -> None:
         def delete(sql: Connection) -> None:
             self._require(sql, "response", response_id)
-            # It has been keeping the response before it from expiring, so that one inherits its retention.
+            # This response kept its predecessor from expiring, so the predecessor inherits its retention.
             sql.execute(
                 """UPDATE responses SET (used_at, retention_seconds) = (
                     SELECT max(used_at), max(retention_seconds) FROM responses pair
@@ -161,7 +161,7 @@ class Store:
                 ) WHERE id = (SELECT previous_id FROM responses WHERE id = :id)""",
                 {"id": response_id},
             )
-            # Those that followed it now follow what it did.
+            # Link its successors to its predecessor.
             sql.execute(
                 """UPDATE responses SET (previous_id, conversation_id, conversation_end) =
                 (SELECT previous_id, conversation_id, conversation_end FROM responses WHERE id = :id)

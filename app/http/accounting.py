@@ -31,7 +31,7 @@ class RequestState:
     route: Route | None
     errors: ErrorFormat
     arrived: float = field(default_factory=time.perf_counter)
-    owner: str = ""  # stands for the API key, if one was needed
+    owner: str = ""  # the hash of the API key, if one was needed
     status: int = 500
     client_left: bool = False
     lease: Lease | None = None
@@ -56,7 +56,7 @@ class RequestState:
     def release(self) -> None:
         if self.lease:
             self.lease.release()
-            self.lease = None  # an idle connection keeps its last state, and must not keep a model
+            self.lease = None  # an idle connection keeps this object, which must not keep a model
         if self.allowance:
             self.allowance.release()
 
@@ -66,6 +66,8 @@ class RequestState:
 
 
 class AccountingMiddleware:
+    """The outermost middleware."""
+
     def __init__(self, app: ASGIApp, routes: RouteTable, service: Service) -> None:
         self._app = app
         self._routes = routes

@@ -55,7 +55,7 @@ class RequestContext:
             raise name_field(str(error)) from None
 
     async def body(self, kind: type[T], if_empty: bytes = b"") -> T:
-        """Receive and decode the body. It is paid for as it arrives, whatever length it has announced."""
+        """Receive and decode the body. Its memory is charged as it arrives, whatever Content-Length says."""
         self.allowance.charge(memory.REQUEST_BYTES)
         chunks = []
         async for chunk in self.http.stream():
@@ -82,7 +82,7 @@ class RequestContext:
         return lease
 
     async def _give_up_on_disconnect(self, lease: Lease) -> None:
-        """Or a busy model would be drained and unloaded for a client that has left."""
+        """Without this, a busy model would be drained and unloaded for a client that has left."""
         while (await self.http.receive())["type"] != "http.disconnect":
             pass
         lease.listing.slot.refuse_if_waiting(lease, ApiError("The client has left.", status=499))

@@ -45,7 +45,7 @@ class Writer(WholeWriter):
 
     names_events = False  # each chunk's `type` is its event's name, and no [DONE] ends the stream
     keeps_streamed_outputs = False  # its last chunk repeats the whole reply
-    # If set, it stands in for `chunks` where an output in the middle of a reply has nothing but text.
+    # A faster path than `chunks`, for outputs in the middle of a reply that have nothing but text.
     text_frames: TextFrames | None = None
 
     def first_chunks(self) -> Iterable[Struct]:
@@ -94,7 +94,7 @@ class WholeReply:
         return respond
 
     def _check_certain_size(self) -> None:
-        """A reply pays as it grows, since most end early. With `ignore_eos`, its size is known already."""
+        """A reply is charged as it grows, as most end early. With `ignore_eos`, its size is known."""
         request = self._generation.request
         if request.sampling.ignore_eos and request.sampling.max_tokens:
             tokens = len(request.prompts) * request.choices * request.sampling.max_tokens
@@ -124,7 +124,7 @@ class WholeReply:
 
 
 class Reply(WholeReply):
-    """One that may be streamed."""
+    """A reply that may be streamed."""
 
     _writer: Writer
     _has_begun = False
@@ -188,7 +188,7 @@ def pieces(outputs: list[Output]) -> Iterator[list[Output]]:
 
 
 async def write(writing: Callable[[list[Output]], T], piece: list[Output]) -> T:
-    """An output that brings a whole prompt's logprobs ends its piece, and is too much for the event loop."""
+    """A whole prompt's logprobs take too long to write on the event loop. They always end their piece."""
     if piece[-1].prompt_logprobs:
         return await asyncio.to_thread(writing, piece)
     return writing(piece)

@@ -67,7 +67,7 @@ def describe(listing: Listing, deployment: Deployment) -> list[str]:
 
 
 def start_up_notices(service: Service) -> list[str]:
-    """Those of the models that are loaded. The others' are logged when they load."""
+    """The notices of the loaded models. Another model's are logged when it loads."""
     return [
         f"{listing.names[0]}: {notice}"
         for slot in service.models.slots

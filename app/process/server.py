@@ -100,7 +100,7 @@ def running_service(settings: Settings, pins_every_model: bool = False) -> Itera
     with collector_paused():
         service.models.start(settings, pins_every_model)
     with closing(service.models):
-        # Later collections skip all that start-up made, or each would pause every stream.
+        # Later collections skip all that start-up made, since scanning it would pause every stream.
         release_memory()
         gc.freeze()
         yield service

@@ -154,7 +154,7 @@ class InterTokenHistogram:
 
 
 class InterTokenCollector(Collector):
-    """This histogram is fed by every token, and the library's own takes several times as long for each."""
+    """Every token feeds this histogram, and prometheus_client's own is several times slower."""
 
     def __init__(self) -> None:
         self.by_model = defaultdict[str, InterTokenHistogram](InterTokenHistogram)

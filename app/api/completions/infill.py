@@ -16,7 +16,7 @@ class Format(NamedTuple):
     prefix: str
     suffix: str
     middle: str | None  # without one, the suffix comes first and the model simply continues the prefix
-    ends: tuple[str, ...] = ()  # those that the model has end the gap, as do the three above
+    ends: tuple[str, ...] = ()  # further markers that end the gap, if the model has them
 
 
 FORMATS = (
@@ -48,7 +48,7 @@ FORMATS = (
     # Codestral
     Format("[PREFIX]", "[SUFFIX]", None, ("[MIDDLE]",)),
 )
-# Gaps were trained as documents. A chat model's declared end tokens may leave out the one that ends those.
+# In training, the end-of-document token ended a gap. A chat model may not list it among its end tokens.
 DOCUMENT_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>")
 
 
@@ -72,7 +72,7 @@ class Infill:
         self._suffix = self._side(suffix, is_prefix=False)
 
     def prompt(self, text: str, room: int | None) -> tuple[list[int], int]:
-        """The tokens, and how many were dropped. With a `room`, those farthest from the gap may go."""
+        """The tokens, and how many were dropped. To fit a `room`, the farthest from the gap are dropped."""
         prefix, suffix = self._side(text, is_prefix=True), self._suffix
         frame = len(self._framed([], []))
         total = frame + prefix.total + suffix.total

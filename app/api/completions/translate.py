@@ -67,7 +67,7 @@ def prepare(body: CompletionRequest, served: ServedModel, allowance: Allowance) 
         scores_prompt=bool(body.echo) and body.logprobs is not None,
         grammar=grammar,
         # A grammar may spell its text with special tokens, so the reply must show them.
-        # So must a calculator's markers be shown, for the completion to be sent back as a prompt.
+        # It shows a calculator's markers too, so that the completion can be sent back as a prompt.
         spoken=served.chat.spoken if grammar else frozenset(served.model.calculator or ()),
         cache_salt=body.cache_salt or "",
         keeps=bos_tokens if may_shift else None,
@@ -118,7 +118,7 @@ def text_before_suffix(prompt: Prompt) -> str:
 
 
 def tokens_of(prompt: Prompt, served: ServedModel, room: int | None) -> tuple[list[int], int]:
-    """A prompt's tokens, and how many were dropped. With a `room`, the BOS and that many last ones stay."""
+    """A prompt's tokens, and how many were dropped. With a `room`, it keeps the BOS and the last ones."""
     model = served.model
     dropped = 0
     if not isinstance(prompt, str):

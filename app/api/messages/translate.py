@@ -106,7 +106,7 @@ def messages_of(body: MessagesRequest, dropped: DroppedImages) -> list[Message]:
 
 
 def refuse_newest_images(turns: list[InputTurn]) -> None:
-    """Read the user's newest turn with no notes allowed. A tool's result in it is not the user's doing."""
+    """Raise if the user's newest turn has an image. One in a tool's result is replaced by a note."""
     newest = newest_user([turn.role for turn in turns])
     if newest is not None:
         text_of(without_results(blocks_of_turn(turns[newest], newest)), dropped=None)

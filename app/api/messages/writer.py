@@ -138,7 +138,7 @@ class MessagesWriter(Writer):
 
     def __init__(self, body: MessagesRequest, chat: PreparedChat, lease: Lease, stats: RequestStats) -> None:
         hides_thinking = body.thinking is not None and body.thinking.display == "omitted"
-        self.keeps_streamed_outputs = hides_thinking  # until the signature carries them
+        self.keeps_streamed_outputs = hides_thinking  # hidden thinking is held for the signature
         self._id = new_id("msg")
         self._model_name = lease.name
         self._tokenizer = lease.served.model.tokenizer

@@ -24,7 +24,7 @@ class DroppedImages:
     """Counts the images that a note has replaced.
 
     Clients resend their history, so refusing an image there would end the chat for good.
-    Only an image in the newest user message is refused: that is read with None in place of this.
+    Only an image in the newest user message is refused. For that message, callers pass None for this.
     """
 
     def __init__(self) -> None:

@@ -18,7 +18,7 @@ SAMPLE_TOKENS = 256
 SAMPLE_EDGE_TOKENS = 32
 
 SEND_FEWER = "Send fewer inputs at once."
-# A guess by bytes is several times too high, and with a long window it could take the whole budget.
+# An estimate of tokens from bytes is several times too high, so it is capped to spare the memory budget.
 MOST_RESERVED_TOKENS = 2_000_000
 
 

@@ -129,6 +129,6 @@ def output_of(given: InputItem, param: str, dropped: DroppedImages | None) -> Fu
 
 
 def tools_in(given: InputItem, param: str) -> list[ResponseTool]:
-    """They are checked now, so that a faulty one is never stored to spoil every later turn."""
+    """The tools are checked before they are stored, since a faulty one would spoil every later turn."""
     check_tools(given.tools or [], f"{param}.tools")
     return given.tools or []

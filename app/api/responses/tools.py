@@ -168,7 +168,7 @@ def check_tools(tools: Sequence[ResponseTool], param: str) -> None:
 
 
 def is_hosted(tool: PlainTool | ChosenTool) -> bool:
-    """Hosted tools are told by having no name, so that new ones need no change here."""
+    """A tool with no name is a hosted one. So a new kind of hosted tool needs no change here."""
     if tool.type in (*CALLABLE_TYPES, "namespace"):
         return False
     # A tool choice may name one tool of a hosted MCP server.

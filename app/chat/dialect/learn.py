@@ -1,4 +1,4 @@
-"""Puts together all that a template shows of its model's ways."""
+"""Learns a `Dialect`: all that a chat template shows of how its model reasons and calls tools."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -35,8 +35,8 @@ class OwnCalls:
     syntax: CallSyntax
     write: CallWriter
     is_in_template: bool  # the template writes earlier calls itself
-    drops_text: bool = False  # but not the text before them
-    one_per_turn: bool = False  # or only one of a turn's calls
+    drops_text: bool = False  # it leaves out the text before those calls
+    one_per_turn: bool = False  # it writes only one of a turn's calls
     stops: tuple[str, ...] = ()  # what ends a turn of calls
 
 

@@ -112,7 +112,7 @@ class Prompter:
         from_client = [messages, dict(variables or {}), [tool.described() for tool in toolbox.tools]]
         client_text = " ".join(texts_in(from_client))
         self._refuse_if_huge(client_text)
-        # Only now, since a huge string of arguments could hold millions of values.
+        # This follows the check of size, since a huge string of arguments could hold millions of values.
         messages = list(map(with_parsed_arguments, messages))
         guarded_variables, tools = self._markers.guard(from_client[1:])
         messages = [self._with_calculator_markers(self._markers.guard_message(each)) for each in messages]

@@ -11,7 +11,7 @@ from engine import PromptTooLong
 
 Encode = Callable[[list[Message]], list[int]]
 ELLIPSIS = "\n...\n"
-# A system prompt that leaves fewer tokens than this is itself too long.
+# A system prompt that leaves fewer tokens than this is refused as too long.
 MIN_ROOM = 32
 MAX_TRIMS = 12
 # A trimmed text keeps a little under half of its allowance at each end, so that one trim is usually enough.

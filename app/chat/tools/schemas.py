@@ -179,6 +179,8 @@ def type_of(value: Any) -> str:
 
 
 class RawType(NamedTuple):
+    """The types that an unquoted value may have: `12` is a number or a string, and `None` null or a word."""
+
     types: frozenset[str]
     strings: frozenset[str]  # that an enum lists, so they are strings whatever they look like
 

@@ -22,7 +22,7 @@ class PlannedModel(NamedTuple):
 
     @classmethod
     def of(cls, settings: Settings, names: Sequence[str], task: Task, revision: str | None) -> "PlannedModel":
-        """The hub's commit is pinned, or a model that loads again could change under its users."""
+        """The hub's commit is pinned, so that a model which loads again has the same weights."""
         served = [settings.served_name or (names[0],), *((name,) for name in names[1:])]
         return cls(replace(settings, revision=revision), served, task)
 

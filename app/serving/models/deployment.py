@@ -11,6 +11,8 @@ from engine import Engine, PromptTooLong, QueueFull, Request, Sampling, UnknownC
 
 
 class ServedModel:
+    """A model that generates, with its sampling defaults and its chat format."""
+
     def __init__(self, engine: Engine, adapter: int, settings: Settings) -> None:
         self.engine = engine
         self.adapter = adapter  # its index among the engine's models

@@ -192,7 +192,7 @@ class ModelSlot:
 
     @property
     def idle_since(self) -> float | None:
-        """None unless it could be unloaded now. An engine that has stopped stays, for /health to report."""
+        """None unless it could be unloaded now. A stopped engine stays loaded, so that /health reports it."""
         with self._lock:
             return self.last_used if self._is_idle() else None
 

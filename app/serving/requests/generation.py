@@ -80,7 +80,7 @@ class Generation:
     def __init__(self, engine: Engine, request: Request, stats: RequestStats) -> None:
         self.request = request
         self.stats = stats
-        self.waits_for_client = True  # if not, its events are gathered as fast as the event loop can
+        self.waits_for_client = True  # False for an unstreamed reply, which no slow client can hold up
         self.outcome: str | None = None  # set by whatever ends it first
         self._failure: ApiError | None = None
         self._unfinished_choices = len(request.prompts) * request.choices
@@ -91,7 +91,7 @@ class Generation:
         self._awaits_round = False
         self._has_begun = False
         self._job = engine.submit(request, self._post)
-        if not self._unfinished_choices:  # a retriever that found nothing may still ask to rerank it
+        if not self._unfinished_choices:  # a request to rerank may have no documents
             self._end("completed")
 
     def cancel(self) -> None:

@@ -1,4 +1,4 @@
-"""One budget of memory for all the requests in flight. A request pays before it does the work."""
+"""One budget of memory for all the requests in flight. A request is charged before it allocates."""
 
 import threading
 from collections import Counter

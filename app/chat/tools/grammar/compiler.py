@@ -49,7 +49,7 @@ class RequestPart(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """Grammars that come from the client, best first. This process must not compile them untried."""
+    """Grammars that come from the client, best first. Each is first compiled in a child process."""
 
     grammars: list[str]
     part: RequestPart | None  # if None, the last is known to compile

@@ -113,7 +113,7 @@ def named_call_rules(syntax: CallSyntax, toolbox: Toolbox, rule: str, before: st
 
 
 def arguments(syntax: CallSyntax, tool_number: int) -> str:
-    """The other notations have their whitespace in their own shapes."""
+    """Only JSON needs whitespace added before it. The other notations' shapes include theirs."""
     gap = f"/{GAP}/" if isinstance(syntax.arguments, Json) else ""
     return f"{gap} arguments{tool_number}"
 

@@ -79,7 +79,7 @@ def quoted_terminal(quoting: Quoting, constraints: list[Schema]) -> str:
 
 
 def conditions_for(keyword: str, value: Any, quoting: Quoting) -> Iterator[str]:
-    """There are none for a value of the wrong kind."""
+    """The terminals that enforce one keyword. There are none if its value has the wrong type."""
     match keyword, value:
         case "enum", list():
             yield f"/(?:{'|'.join(escaped(quoting.spell(text)) for text in value)})/"
@@ -162,7 +162,7 @@ class SharedRules:
         return self._value("value", body, constraints)
 
     def string(self, quoting: Quoting, constraints: list[Schema]) -> str:
-        """The terminal for a string that is not JSON's, likewise."""
+        """The terminal for a string outside JSON, with as many of the constraints as can be enforced."""
         return self._value("STRING", lambda some: quoted_terminal(quoting, some), constraints)
 
     def any_text_until(self, opening: str, closing: str) -> str:
