@@ -23,7 +23,7 @@ class CompletionRequest(GenerationRequest, kw_only=True):
 
 
 class CompletionLogprobs(Struct):
-    """An echoed prompt's first token has nothing before it, so its logprobs are null."""
+    """An echoed prompt's first token has nothing before it, and so nulls."""
 
     tokens: list[str] = []
     token_logprobs: list[float | None] = []
