@@ -104,10 +104,7 @@ class Started(Struct, frozen=True):
 
 
 class Output(Struct):
-    """One generated token. Its text and logprobs may be held back and come with a later one.
-
-    A model that embeds or reranks gives one for each prompt, with a `vector` and no token.
-    """
+    """One generated token. Its text and logprobs may be held back and come with a later one."""
 
     choice: int  # counted through all the prompts
     time: float
@@ -124,11 +121,18 @@ class Output(Struct):
     stop_string: str | None = None  # the one that has ended the reply
     accepted: bool = False  # the token is an accepted draft token
     rejected: int = 0  # draft tokens that were discarded at this token
-    vector: "array[float] | None" = None  # an embedding, or a single score
 
     @property
     def met_stop(self) -> bool:
         return self.stop_string is not None
+
+
+class Pooled(Struct, frozen=True):
+    """What a model that embeds or reranks gives for one prompt."""
+
+    index: int  # among the request's prompts
+    time: float
+    vector: "array[float]"  # an embedding, or a single score
 
 
 class Failed(Struct, frozen=True):
@@ -138,7 +142,7 @@ class Failed(Struct, frozen=True):
     cause: Literal["fault", "grammar", "engine_stopped"] = "fault"
 
 
-Event = Queued | Started | Output | Failed
+Event = Queued | Started | Output | Pooled | Failed
 # A listener is called on the engine's thread, so it must only hand the event on.
 Listener = Callable[[Event], object]
 

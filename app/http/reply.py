@@ -4,7 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from itertools import chain
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 from litestar.types import ASGIApp, Receive, Scope, Send
@@ -17,30 +17,31 @@ from app.http.sse import EventStream, TextFrames, encode_frames
 from app.serving.requests import memory
 from app.serving.requests.generation import Generation
 from app.serving.requests.memory import Allowance
-from engine import Output
+from engine import Output, Pooled, Queued
 
 T = TypeVar("T")
+Result = TypeVar("Result", bound=Output | Pooled)
 PIECE_OUTPUTS = 128
 CLIENT_LEFT = 499  # nginx's status for this; only the log ever sees it
 SHRINK_REPLY = "Lower 'n', the token limit or the number of logprobs, or stream the reply."
 
 
-class WholeWriter(ABC):
+class WholeWriter(ABC, Generic[Result]):
     """Puts a generation's outputs into one protocol's JSON. `add` is called for each, and then `whole`."""
 
     @abstractmethod
-    def add(self, output: Output) -> None:
+    def add(self, output: Result, /) -> None:
         """Do the costly part of the writing here, token by token, so that `whole` pauses no other stream."""
 
     @abstractmethod
     def whole(self) -> object:
         """It is called off the event loop."""
 
-    async def conclude(self) -> None:  # noqa: B027
+    async def conclude(self) -> None:
         """Called once every output has been written, before the client is told that the reply is over."""
 
 
-class Writer(WholeWriter):
+class Writer(WholeWriter[Output]):
     """It can also write a stream, for which `chunks` is called in place of `add`."""
 
     names_events = False  # each chunk's `type` is its event's name, and no [DONE] ends the stream
@@ -66,7 +67,7 @@ class Writer(WholeWriter):
 
 
 class WholeReply:
-    def __init__(self, generation: Generation, writer: WholeWriter, allowance: Allowance) -> None:
+    def __init__(self, generation: Generation, writer: WholeWriter[Any], allowance: Allowance) -> None:
         self._generation = generation
         self._writer = writer
         self._allowance = allowance
@@ -108,7 +109,7 @@ class WholeReply:
     async def _send_whole(self, send: Send) -> None:
         async for batch in self._generation.events():
             self._allowance.charge(len(batch) * self._token_bytes, SHRINK_REPLY)
-            for piece in pieces([event for event in batch if isinstance(event, Output)]):
+            for piece in pieces([event for event in batch if not isinstance(event, Queued)]):
                 await write(self._add_outputs, piece)
         if self._generation.outcome != "completed":
             await send_whole(send, CLIENT_LEFT, b"")
@@ -118,7 +119,7 @@ class WholeReply:
             send, 200, await asyncio.to_thread(lambda: msgspec.json.encode(self._writer.whole()))
         )
 
-    def _add_outputs(self, outputs: list[Output]) -> None:
+    def _add_outputs(self, outputs: list[Output | Pooled]) -> None:
         for output in outputs:
             self._writer.add(output)
 
@@ -178,17 +179,21 @@ class Reply(WholeReply):
         return encode_frames(chunks, named=self._writer.names_events)
 
 
-def pieces(outputs: list[Output]) -> Iterator[list[Output]]:
+def has_prompt_logprobs(result: Output | Pooled) -> bool:
+    return isinstance(result, Output) and bool(result.prompt_logprobs)
+
+
+def pieces(outputs: list[Result]) -> Iterator[list[Result]]:
     """A backlog is written a piece at a time, so that its JSON is never all in memory."""
     start = 0
     for end, output in enumerate(outputs, 1):
-        if output.prompt_logprobs or end - start == PIECE_OUTPUTS or end == len(outputs):
+        if has_prompt_logprobs(output) or end - start == PIECE_OUTPUTS or end == len(outputs):
             yield outputs[start:end]
             start = end
 
 
-async def write(writing: Callable[[list[Output]], T], piece: list[Output]) -> T:
+async def write(writing: Callable[[list[Result]], T], piece: list[Result]) -> T:
     """A whole prompt's logprobs take too long to write on the event loop. They always end their piece."""
-    if piece[-1].prompt_logprobs:
+    if has_prompt_logprobs(piece[-1]):
         return await asyncio.to_thread(writing, piece)
     return writing(piece)

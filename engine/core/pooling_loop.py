@@ -16,7 +16,7 @@ from engine.core.scheduler import Pacer, Scheduler
 from engine.errors import NonFiniteLogits
 from engine.model import Model
 from engine.models.pooler import Pooler
-from engine.request import Job, Output, Started
+from engine.request import Job, Pooled, Started
 from engine.sequence import Sequence, Span
 
 
@@ -121,4 +121,4 @@ class PoolingLoop(StepLoop[Input]):
             raise NonFiniteLogits
         self.tracker.finish(own)
         floats = array("f", vector.numpy().tobytes())
-        own.job.emit(Output(own.index, time.perf_counter(), None, "", (), "stop", vector=floats))
+        own.job.emit(Pooled(own.index, time.perf_counter(), floats))

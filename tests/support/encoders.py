@@ -11,7 +11,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from tokenizers import normalizers, pre_tokenizers, processors, trainers
 
-from engine import Failed, Output, Request
+from engine import Failed, Pooled, Request
 from tests.support.models import EAGER, PROSE, byte_level_tokenizer, perturbed, random_model, save_model
 
 TEXTS = [
@@ -105,8 +105,8 @@ def vectors(engine, framed, **fields):
     while len(found) < len(framed):
         event = events.get(timeout=60)
         assert not isinstance(event, Failed), event.message
-        if isinstance(event, Output):
-            found[event.choice] = event.vector
+        if isinstance(event, Pooled):
+            found[event.index] = event.vector
     return numpy.array([found[index] for index in range(len(framed))])
 
 

@@ -16,7 +16,7 @@ from app.api.pooling.structs import (
 )
 from app.http.reply import WholeWriter
 from app.ids import new_id
-from engine import Output, Request
+from engine import Pooled, Request
 
 
 def usage_of(request: Request) -> InputUsage:
@@ -24,24 +24,23 @@ def usage_of(request: Request) -> InputUsage:
     return InputUsage(prompt_tokens=tokens, total_tokens=tokens)
 
 
-class EmbeddingWriter(WholeWriter):
+class EmbeddingWriter(WholeWriter[Pooled]):
     def __init__(self, body: EmbeddingRequest, model: str, request: Request) -> None:
         self._as_base64 = body.encoding_format == "base64"
         self._model = model
         self._usage = usage_of(request)
         self._embeddings: dict[int, Embedding] = {}
 
-    def add(self, output: Output) -> None:
-        assert output.vector
-        values = b64encode(output.vector).decode() if self._as_base64 else output.vector.tolist()
-        self._embeddings[output.choice] = encoded(Embedding(output.choice, values))
+    def add(self, pooled: Pooled) -> None:
+        values = b64encode(pooled.vector).decode() if self._as_base64 else pooled.vector.tolist()
+        self._embeddings[pooled.index] = encoded(Embedding(pooled.index, values))
 
     def whole(self) -> EmbeddingList:
         in_order = [self._embeddings[index] for index in range(len(self._embeddings))]
         return EmbeddingList(in_order, self._model, self._usage)
 
 
-class RankingWriter(WholeWriter):
+class RankingWriter(WholeWriter[Pooled]):
     def __init__(self, body: RerankRequest, documents: list[str], model: str, request: Request) -> None:
         self._body = body
         self._documents = documents
@@ -49,9 +48,8 @@ class RankingWriter(WholeWriter):
         self._usage = usage_of(request)
         self._scores = [0.0] * len(documents)
 
-    def add(self, output: Output) -> None:
-        assert output.vector
-        [self._scores[output.choice]] = output.vector
+    def add(self, pooled: Pooled) -> None:
+        [self._scores[pooled.index]] = pooled.vector
 
     def whole(self) -> Ranking | list[RankedText]:
         scores = self._scores

@@ -10,7 +10,7 @@ from typing import cast
 
 from app.errors import ApiError
 from app.serving.requests.stats import RequestStats
-from engine import Engine, Event, Failed, Output, Queued, Request, Started
+from engine import Engine, Event, Failed, Output, Pooled, Queued, Request, Started
 
 # A write takes about an eighth of this, which bounds the share of the time that goes on writes.
 PAUSE_SECONDS_PER_STREAM = 0.0008
@@ -84,7 +84,7 @@ class Generation:
         self.outcome: str | None = None  # set by whatever ends it first
         self._failure: ApiError | None = None
         self._unfinished_choices = len(request.prompts) * request.choices
-        self._unread: list[Output | Queued] = []
+        self._unread: list[Output | Pooled | Queued] = []
         self._changed = asyncio.Event()
         self._batcher = batcher_of(asyncio.get_running_loop())
         self._inbox: deque[Event] = deque()  # filled on the engine's thread, and emptied on the event loop
@@ -104,7 +104,7 @@ class Generation:
             self._end(outcome)
             self.outcome = outcome
 
-    async def events(self) -> AsyncIterator[list[Output | Queued]]:
+    async def events(self) -> AsyncIterator[list[Output | Pooled | Queued]]:
         """Yields all that has come since the last batch, so that a slow client gets fewer, larger writes."""
         while self._unread or not self.outcome:
             if self._unread:
@@ -148,11 +148,15 @@ class Generation:
                 self._deliver([event])
             case Started():
                 self.stats.record_start(event)
+            case Pooled():
+                self.stats.record_pooled(event)
+                self._unfinished_choices -= 1
+                self._deliver([event])
             case Failed():
                 outcome, status, code = FAILURES[event.cause]
                 self._end(outcome, ApiError(event.message, status=status, code=code))
 
-    def _deliver(self, events: Sequence[Output | Queued]) -> None:
+    def _deliver(self, events: Sequence[Output | Pooled | Queued]) -> None:
         if self.outcome:
             return
         backlog = len(self._unread)  # the new events do not count, however many one round brings

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 
 from app.serving.metrics import ModelMetrics
-from engine import Output, Started
+from engine import Output, Pooled, Started
 
 
 @dataclass
@@ -59,6 +59,9 @@ class RequestStats:
         self.cached_tokens += event.cached_tokens
         self._metrics.prompt_tokens.inc(event.prompt_tokens)
         self._metrics.cached_tokens.inc(event.cached_tokens)
+
+    def record_pooled(self, event: Pooled) -> None:
+        self._first_token_at = self._last_token_at = event.time
 
     def record_outputs(self, outputs: list[Output]) -> None:
         """Each counter is touched once for them all, since that takes a lock."""

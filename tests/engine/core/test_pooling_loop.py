@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from engine import Failed, Output, Request
+from engine import Failed, Pooled, Request
 from tests.support.encoders import TEXTS, embed, save_embedder
 from tests.support.models import engine_for
 from tests.support.serving import eventually
@@ -23,7 +23,7 @@ def submit(engine, prompts):
     job = engine.submit(Request(prompts=prompts), events.put)
 
     def result():
-        while not isinstance(event := events.get(timeout=60), Output | Failed):
+        while not isinstance(event := events.get(timeout=60), Pooled | Failed):
             pass
         return event
 
