@@ -13,8 +13,8 @@ from engine.errors import (
     UnknownCharacter,
 )
 from engine.loading.adapters.saved import locate
+from engine.loading.files.shards import UnfinishedSave
 from engine.loading.pin import CheckpointPin
-from engine.loading.shards import UnfinishedSave
 from engine.loading.survey import is_adapter, survey
 from engine.loading.watch import CheckpointWatch
 from engine.model import Model
@@ -55,9 +55,9 @@ def load_engine(
     What a checkpoint leaves to be assumed is tested on a sample text, which a reload may skip.
     """
     # This import brings in torch, which takes seconds. `--help` and a mistyped setting should not wait.
-    from engine.loading.assemble import load_model
-    from engine.loading.loaded import build_loop
-    from engine.loading.triton_backend import with_batch_size
+    from engine.loading.load import load_model
+    from engine.loading.runners.loop import build_loop
+    from engine.loading.runners.triton_backend import with_batch_size
 
     options = with_batch_size(options)
     account = MemoryAccount(memory, replacing.cache_limits if replacing else None)

@@ -34,7 +34,7 @@ def own_data_folder(tmp_path_factory):
         folder = tmp_path_factory.mktemp("data")
         patch.setenv("RUSHLIGHT_DATA_DIR", str(folder))
         patch.setenv("RUSHLIGHT_WEIGHTS_CACHE", str(folder / "weights"))
-        patch.setattr("engine.loading.weights_cache.user_cache_path", lambda _: folder)
+        patch.setattr("engine.loading.runners.weights_cache.user_cache_path", lambda _: folder)
         patch.setattr("app.config.settings.user_data_path", lambda _: folder)
         yield
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from xxhash import xxh3_128
 
 from engine.errors import LoadError
-from engine.loading.shards import Shards
-from engine.loading.watched_files import absolute, entries, local_paths, snapshot_of
+from engine.loading.files.saves import absolute, entries, local_paths, snapshot_of
+from engine.loading.files.shards import Shards
 from engine.options import EngineOptions
 
 # These import torch, which `import engine` must not.

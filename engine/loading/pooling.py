@@ -6,13 +6,13 @@ from msgspec.structs import replace
 
 from engine.core.sharing import MemoryAccount
 from engine.errors import LoadError
-from engine.loading.backend_choice import load_backend
-from engine.loading.cache import allocate_cache
 from engine.loading.checkpoint import BuiltInNetwork, Checkpoint, Pooling, PoolingTrial, Vocabulary
-from engine.loading.loaded import LoadedModel
-from engine.loading.origin import Origin
-from engine.loading.placement import choose_device
-from engine.loading.pooling_calibration import hidden_states, sample_inputs
+from engine.loading.files.origin import Origin
+from engine.loading.runners.build import load_backend
+from engine.loading.runners.kv_cache import allocate_cache
+from engine.loading.runners.loop import LoadedModel
+from engine.loading.runners.plan import choose_device
+from engine.loading.runners.pooling_calibration import hidden_states, sample_inputs
 from engine.loading.sources import Source
 from engine.loading.tokenizers.fit import fit_to_embedding
 from engine.model import Model

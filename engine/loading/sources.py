@@ -15,8 +15,8 @@ from engine.loading.adapters.saved import (
 )
 from engine.loading.checkpoint import Checkpoint
 from engine.loading.formats.detect import open_checkpoint
-from engine.loading.formats.sentence_transformers import MODULES
-from engine.loading.hub import locate_model
+from engine.loading.formats.hf.sentence_transformers import MODULES
+from engine.loading.hub.locate import locate_model
 from engine.options import EngineOptions
 
 

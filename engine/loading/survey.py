@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from engine.loading.adapters.saved import find_adapter
-from engine.loading.hub import locate_model, logged
+from engine.loading.hub.locate import locate_model, logged
 from engine.options import EngineOptions
 from engine.request import Task
 

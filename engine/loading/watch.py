@@ -7,9 +7,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from engine.errors import LoadError
-from engine.loading.file_version import Snapshot, changed
-from engine.loading.shards import Shards, UnfinishedSave
-from engine.loading.watched_files import SHARD, WEIGHTS, Series, absolute, local_paths, snapshot_of
+from engine.loading.files.saves import SHARD, WEIGHTS, Series, absolute, local_paths, snapshot_of
+from engine.loading.files.shards import Shards, UnfinishedSave
+from engine.loading.files.versions import Snapshot, changed
 from engine.model import Model
 from engine.options import EngineOptions
 

@@ -5,8 +5,8 @@ from importlib import import_module
 import pytest
 import torch
 
-from engine.loading.files import read_json, weight_files
-from engine.loading.tensors import open_weights
+from engine.loading.files.folder import read_json, weight_files
+from engine.loading.files.tensors import open_weights
 from engine.models.families.hub import describe
 from engine.models.weights import Weights
 

@@ -13,9 +13,9 @@ from tokenizers import decoders, pre_tokenizers, trainers
 from engine import Engine, EngineOptions, Failed, Output, Request, Sampling, Started
 from engine.backends.cpu import _native
 from engine.batch import Batch
-from engine.loading.assemble import load_model
-from engine.loading.loaded import build_loop
-from engine.loading.native import WITHOUT_BYTE_PRODUCTS
+from engine.loading.load import load_model
+from engine.loading.runners.loop import build_loop
+from engine.loading.runners.native import WITHOUT_BYTE_PRODUCTS
 from engine.sequence import EMPTY_STATE, Sequence, Span
 from tests.support.puppets import Overlapping
 

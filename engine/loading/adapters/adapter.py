@@ -14,10 +14,10 @@ from xxhash import xxh3_128
 from engine.errors import LoadError
 from engine.loading.adapters.saved import SavedAdapter
 from engine.loading.checkpoint import Checkpoint, Conventions, Vocabulary
-from engine.loading.files import read_json
-from engine.loading.formats.folder import end_tokens, sampling_defaults
+from engine.loading.files.folder import read_json
+from engine.loading.files.tensors import open_weights
+from engine.loading.formats.hf.folder import end_tokens, sampling_defaults
 from engine.loading.formats.step_folders import step_of_folder, tokenizer_folder
-from engine.loading.tensors import open_weights
 from engine.loading.tokenizers.files import find_tokenizer, read_conventions, read_vocabulary
 from engine.models.weights import FLOAT_TYPES, not_finite
 

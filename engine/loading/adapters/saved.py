@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from engine.errors import LoadError
 from engine.loading.adapters.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdapterConfig, read_config
-from engine.loading.files import Located, weight_files
-from engine.loading.hub import locate_model, logged
+from engine.loading.files.folder import Located, weight_files
+from engine.loading.hub.locate import locate_model, logged
 
 HUB_SNAPSHOT = re.compile(r"models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})/?$")
 UNSLOTH_QUANTISED = re.compile(r"(unsloth/.+?)(?:-unsloth)?-bnb-4bit", re.IGNORECASE)

@@ -5,18 +5,18 @@ from pathlib import Path
 
 from engine.errors import LoadError
 from engine.loading.checkpoint import Checkpoint
-from engine.loading.files import INDEX_SUFFIX, is_safetensors, read_json, start_of, weight_files
-from engine.loading.formats.folder import open_folder
-from engine.loading.formats.from_scratch import with_alpaca
+from engine.loading.files.folder import INDEX_SUFFIX, is_safetensors, read_json, start_of, weight_files
 from engine.loading.formats.gguf import open_gguf
-from engine.loading.formats.litgpt import litgpt_weights, open_litgpt
-from engine.loading.formats.minimind import open_minimind
-from engine.loading.formats.nanochat import open_nanochat
+from engine.loading.formats.hf.folder import open_folder
+from engine.loading.formats.hf.pooling import task_of
+from engine.loading.formats.hf.sentence_transformers import MODULES
 from engine.loading.formats.newest import newest_checkpoint, newest_file, progress_of
-from engine.loading.formats.pooling import task_of
-from engine.loading.formats.sentence_transformers import MODULES
 from engine.loading.formats.step_folders import step_of_folder
-from engine.loading.formats.training import open_training_checkpoint, read_saved, state_dict_of
+from engine.loading.formats.trainers.from_scratch import with_alpaca
+from engine.loading.formats.trainers.litgpt import litgpt_weights, open_litgpt
+from engine.loading.formats.trainers.minimind import open_minimind
+from engine.loading.formats.trainers.nanochat import open_nanochat
+from engine.loading.formats.trainers.training import open_training_checkpoint, read_saved, state_dict_of
 from engine.models.families import from_scratch, hub_names
 from engine.options import EngineOptions
 from engine.request import Task

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from engine.errors import LoadError
-from engine.loading.files import is_safetensors, read_json, start_of, weight_files
-from engine.loading.formats.litgpt import has_config, litgpt_weights
-from engine.loading.formats.minimind import last_stages
+from engine.loading.files.folder import is_safetensors, read_json, start_of, weight_files
+from engine.loading.files.tensors import open_weights
 from engine.loading.formats.step_folders import STEP_FOLDER, TRAINER_STATE, step_folders, step_of_folder
-from engine.loading.formats.training import read_saved
-from engine.loading.gguf_names import gguf_models
-from engine.loading.tensors import open_weights
+from engine.loading.formats.trainers.litgpt import has_config, litgpt_weights
+from engine.loading.formats.trainers.minimind import last_stages
+from engine.loading.formats.trainers.training import read_saved
+from engine.loading.hub.gguf_names import gguf_models
 from engine.loading.user.config import TOKEN_TABLE
 
 TRAINING_SUFFIXES = (".pt", ".pth", ".ckpt")

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from engine.errors import LoadError
-from engine.loading.files import read_json
+from engine.loading.files.folder import read_json
 from engine.loading.tokenizers.files import find_tokenizer
 
 STEP_FOLDER = re.compile(r"(?:checkpoint|ckpt|step|global_step|iter)[-_]?([0-9]+)")

@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from engine.loading.files import read_json
+from engine.loading.files.folder import read_json
 
 # A token that is new gets the next free id, so this order is transformers' own.
 STANDARD_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")

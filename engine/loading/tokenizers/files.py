@@ -6,8 +6,8 @@ from typing import Any
 
 from engine.errors import LoadError
 from engine.loading.checkpoint import Conventions, Vocabulary
-from engine.loading.files import read_json, read_text
-from engine.loading.pickles import read_plain_pickle
+from engine.loading.files.folder import read_json, read_text
+from engine.loading.files.pickles import read_plain_pickle
 from engine.loading.tokenizers.classes import CLASSES, choose_class, declared_class
 from engine.loading.tokenizers.declarations import named_tokens, read_settings
 from engine.loading.tokenizers.nanochat import nanochat_conventions

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from engine.loading.checkpoint import Conventions
-from engine.loading.files import read_text
+from engine.loading.files.folder import read_text
 from engine.text.tokenizer import Tokenizer
 
 TEMPLATE = Path(__file__).with_name("nanochat.jinja")

@@ -7,7 +7,7 @@ from typing import Any
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from engine.errors import LoadError
-from engine.loading.files import read_json, read_text
+from engine.loading.files.folder import read_json, read_text
 from engine.loading.tokenizers import pipelines
 from engine.loading.tokenizers.classes import (
     BERT,

@@ -10,7 +10,7 @@ import tokenizers
 from msgspec import Meta, Struct
 from tokenizers import decoders, pre_tokenizers
 
-from engine.loading.pickles import StandIn
+from engine.loading.files.pickles import StandIn
 from engine.text.json_tokenizer import BYTE_OF, JsonTokenizer
 
 CHARACTER_OF = {byte: character for character, byte in BYTE_OF.items()}

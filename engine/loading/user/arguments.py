@@ -11,7 +11,7 @@ from typing import Any, NoReturn, get_args
 from torch import nn
 
 from engine.errors import LoadError
-from engine.loading.pickles import StandIn
+from engine.loading.files.pickles import StandIn
 from engine.loading.user.config import ClassConfig
 from engine.loading.user.importer import names_in_source, user_modules
 from engine.models.families.hyperparameters import CONTEXT, FLAG, SYNONYMS, unread_key

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from engine.loading.pickles import StandIn, fields_of
+from engine.loading.files.pickles import StandIn, fields_of
 from engine.models.families.hyperparameters import CONTEXT, LAYERS, VAGUE_WIDTH, WIDTH
 from engine.models.weights import Tensors
 

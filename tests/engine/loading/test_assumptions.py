@@ -8,7 +8,7 @@ import transformers
 
 from app.serving.models import manager
 from engine import LoadError
-from engine.loading import assumptions
+from engine.loading.runners import assumptions
 from engine.models.weights import deinterleaved
 from tests.support.checkpoints import save_checkpoint, write_tokenizer
 from tests.support.home_made import Config, NanoGpt

@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import constants
 
 from engine import LoadError, locate
-from engine.loading.hub import locate_model, locate_tokenizer
+from engine.loading.hub.locate import locate_model, locate_tokenizer
 from tests.engine.loading.formats.test_gguf import SHAPE, write_gguf
 from tests.support.models import byte_level_tokenizer, engine_for, random_model
 
@@ -61,7 +61,7 @@ def test_the_cached_copy_is_served_soon_with_a_notice(hub, monkeypatch, fault):
     hub.push(REPO, version(2))
     if fault == "hangs":
         hub.answers.clear()
-        monkeypatch.setattr("engine.loading.hub_files.BRIEF_SECONDS", 0.2)
+        monkeypatch.setattr("engine.loading.hub.download.BRIEF_SECONDS", 0.2)
     elif fault == "is down":
         hub.shutdown()
         hub.server_close()

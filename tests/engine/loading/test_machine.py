@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from engine.loading.machine import free_memory, usable_cores
+from engine.loading.runners.machine import free_memory, usable_cores
 
 
 def cgroups(root, own, files):

@@ -2,7 +2,7 @@ import pytest
 
 from app.config.sources import configure
 from engine import EngineOptions, LoadError
-from engine.loading.model_config import given_config
+from engine.loading.formats.model_config import given_config
 
 
 def test_values_have_their_types_and_later_entries_win(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from engine.backends.cpu import _native, packers
-from engine.loading import weights_cache
+from engine.loading.runners import weights_cache
 from engine.models.fingerprint import Fingerprint
 from tests.support.families import expected_logits, model_of
 from tests.support.models import (

@@ -7,8 +7,9 @@ import torch
 from safetensors.torch import load_file
 
 from engine import LoadError
-from engine.loading import backend, user_backend
-from engine.loading.pickles import TorchFile
+from engine.loading.files.pickles import TorchFile
+from engine.loading.runners import paged as backend
+from engine.loading.runners import user_class as user_backend
 from tests.engine.loading.formats.test_gguf import SHAPE, write_gguf
 from tests.support.checkpoints import own_class, save_checkpoint
 from tests.support.home_made import Config, NanoGpt

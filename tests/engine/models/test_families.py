@@ -125,6 +125,6 @@ def test_start_up_names_the_option_that_costs_the_fast_path(tmp_path):
 
 
 def test_without_transformers_the_way_out_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr("engine.loading.transformers_model.find_spec", lambda _: None)
+    monkeypatch.setattr("engine.loading.runners.transformers_model.find_spec", lambda _: None)
     with pytest.raises(LoadError, match=r"'gpt_neox' is not built in\. Install the transformers extra"):
         engine_for(save_model(tmp_path, random_model("gpt_neox")))

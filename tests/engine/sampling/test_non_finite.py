@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from engine import EngineOptions, Failed, LoadError, Request, Sampling, Started
-from engine.loading.placement import choose_precision
+from engine.loading.runners.plan import choose_precision
 from tests.support.checkpoints import own_class, save_checkpoint
 from tests.support.home_made import Config, NanoGpt
 from tests.support.models import Reply, engine_for, random_model, random_tokens, save_model

@@ -11,7 +11,7 @@ from engine.errors import LoadError
 from engine.loading.checkpoint import Checkpoint, Conventions
 from engine.loading.formats.gguf.file import read_gguf
 from engine.loading.formats.gguf.network import ARCHITECTURES, describe_network
-from engine.loading.model_config import refuse_given_config
+from engine.loading.formats.model_config import refuse_given_config
 from engine.loading.tokenizers.gguf import gguf_vocabulary
 from engine.options import EngineOptions
 from engine.request import Sampling

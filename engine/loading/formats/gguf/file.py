@@ -11,7 +11,7 @@ import torch
 
 from engine.errors import LoadError
 from engine.loading.formats.gguf.header import Header, TensorEntry, read_header
-from engine.loading.gguf_names import parts_of
+from engine.loading.hub.gguf_names import parts_of
 from engine.models.lazy_matrix import Run
 from engine.models.stored_tensor import StoredTensor
 from engine.models.weights import Tensors, not_finite

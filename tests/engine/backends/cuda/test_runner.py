@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from engine import EngineOptions, LoadError
 from engine.batch import Batch
-from engine.loading import triton_backend
+from engine.loading.runners import triton_backend
 from engine.sequence import FIRST_PLACEHOLDER, Sequence
 from tests.engine.core.test_draft_model import pair
 from tests.engine.loading.tracing.test_styles import own_logits, saved

@@ -62,7 +62,7 @@ def test_a_cut_off_or_missing_file_is_named(folder, name):
     ],
 )
 def test_an_option_that_cannot_be_honoured_is_named(folder, change, monkeypatch):
-    monkeypatch.setattr("engine.loading.formats.folder.find_spec", lambda _: None)
+    monkeypatch.setattr("engine.loading.formats.hf.folder.find_spec", lambda _: None)
     edit(folder / "config.json", **change)
     with pytest.raises(LoadError, match=next(iter(change))):
         engine_for(folder)

@@ -9,7 +9,7 @@ import torch
 
 from engine import EngineOptions, LoadError
 from engine.loading.formats.detect import open_checkpoint
-from engine.loading.formats.nanochat import open_nanochat
+from engine.loading.formats.trainers.nanochat import open_nanochat
 from tests.support.models import all_logits, engine_for, random_model, random_tokens, save_model
 from tests.support.nanochat import RELEASES, config_of, ids_of, random_state, save_run, save_tokenizer
 

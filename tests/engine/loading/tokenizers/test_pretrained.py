@@ -10,7 +10,7 @@ import transformers
 from tokenizers import normalizers, pre_tokenizers, processors
 
 from engine import LoadError
-from engine.loading.hub import locate_tokenizer
+from engine.loading.hub.locate import locate_tokenizer
 from engine.loading.tokenizers.files import read_vocabulary
 from tests.support.checkpoints import sentencepiece_model
 from tests.support.models import PROSE, REAL_MODEL, metaspace_tokenizer

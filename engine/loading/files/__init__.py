@@ -1,0 +1,1 @@
+"""Reads a model's files, and tells whether they have changed. It knows no architecture."""

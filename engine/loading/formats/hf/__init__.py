@@ -1,0 +1,1 @@
+"""The folders that transformers and sentence-transformers save."""

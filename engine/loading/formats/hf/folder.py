@@ -1,0 +1,167 @@
+"""A model in the layout that transformers saves."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from engine.errors import LoadError
+from engine.loading.checkpoint import (
+    BuiltInNetwork,
+    Checkpoint,
+    Network,
+    TransformersNetwork,
+    UserNetwork,
+    Vocabulary,
+)
+from engine.loading.files.folder import read_json, weight_files, weight_files_with
+from engine.loading.files.tensors import open_weights
+from engine.loading.formats.hf.float8 import is_float8, widened
+from engine.loading.formats.hf.pooling import PoolingFolder, task_of
+from engine.loading.formats.model_config import given_config, keys_to_read, refuse_given_config
+from engine.loading.formats.step_folders import tokenizer_folder
+from engine.loading.formats.trainers.state_dict import StateDict
+from engine.loading.formats.trainers.training import vocabulary_near
+from engine.loading.tokenizers.files import find_tokenizer, read_conventions, read_vocabulary
+from engine.loading.user.config import ClassConfig
+from engine.models.families.hub import FAMILIES, check_window_read, describe, keys_of, overridden
+from engine.models.families.hub_config import UnsupportedOption
+from engine.models.families.hyperparameters import Source, unread_key
+from engine.models.families.multimodal import text_config, text_tensors
+from engine.models.weights import Tensors, Weights
+from engine.options import EngineOptions
+from engine.request import Sampling
+
+# Lengths are left out: they suit a script's example, and would cut chat replies short.
+SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "no_repeat_ngram_size")
+
+
+class DeclaredEnds(msgspec.Struct):
+    eos_token_id: int | list[int] | None = None
+
+
+def open_folder(
+    folder: Path, options: EngineOptions, weights_file: Path | None = None, tensors: Tensors | None = None
+) -> Checkpoint:
+    """`tensors` are those of the weights file, if it is not one that transformers would write."""
+    if not (folder / "config.json").is_file():
+        raise LoadError(
+            f"{folder} has no config.json. Give a folder that `save_pretrained` wrote, or a checkpoint."
+        )
+    config, generation = read_json(folder / "config.json"), read_json(folder / "generation_config.json")
+    ends = end_tokens(config, config.get("text_config") or {}, generation)
+    files = weight_files_with(weights_file) if weights_file else weight_files(folder)
+    tokenizer_home = tokenizer_folder(folder)
+    if (task := task_of(folder, config)) != "generate":
+        own = PoolingFolder(folder, config, task, options.context, lambda: tensors or open_uncompiled(files))
+        return Checkpoint(
+            network=own.network,
+            vocabulary=partial(read_vocabulary, tokenizer_home),
+            task=task,
+            pooling=own.pooling,
+            files=tuple(files),
+            notices=own.notices,
+        )
+    return Checkpoint(
+        network=lambda: describe_network(folder, config, tensors or open_uncompiled(files), options),
+        vocabulary=partial(vocabulary_of, tokenizer_home, config, files),
+        conventions=replace(read_conventions(tokenizer_home), end_tokens=ends),
+        sampling=sampling_defaults(generation),
+        files=tuple(files),
+    )
+
+
+def open_uncompiled(files: list[Path]) -> Tensors:
+    """A model that is saved through `torch.compile` has that wrapper in its names."""
+    return {name.removeprefix("_orig_mod."): tensor for name, tensor in open_weights(files).items()}
+
+
+def vocabulary_of(folder: Path, config: Mapping[str, Any], files: list[Path]) -> Vocabulary:
+    if "model_type" in config or find_tokenizer(folder):
+        return read_vocabulary(folder)
+    return vocabulary_near(files[0], open_weights(files))
+
+
+def describe_network(
+    folder: Path, config: dict[str, Any], tensors: Tensors, options: EngineOptions
+) -> Network:
+    given = given_config(options)
+    model_type = (config | given).get("model_type")
+    if model_type in (None, "minimind"):  # the config is a training script's own
+        return StateDict(tensors, options, beside=Source(str(folder / "config.json"), config)).network()
+    text = overridden(text_config(config), given)
+    if options.model_class:
+        merged = ClassConfig(
+            config, beside={}, given=given, must_be_read=keys_to_read(options), tensors={}, measured={}
+        )
+        return UserNetwork(merged, tensors, partial(as_built_in, text, tensors, options.context))
+    reason = ""
+    if str(text.get("model_type")) in FAMILIES:
+        known = keys_of(text["model_type"])
+        for key in sorted(keys_to_read(options) - known):
+            raise unread_key(key, text["model_type"], known)
+        try:
+            network = describe_decoder(text, tensors, options.context)
+            check_window_read(given, network.model_type, network.weights.architecture)
+            return network
+        except UnsupportedOption as error:
+            if given:
+                raise
+            if not find_spec("transformers"):
+                raise LoadError(
+                    f"{error} Install the transformers extra, which runs it more slowly."
+                ) from None
+            reason = str(error)
+    refuse_given_config(options, "this model runs through transformers. Edit its config.json instead.")
+    return TransformersNetwork(str(model_type), folder, tensors, reason)
+
+
+def as_built_in(
+    config: Mapping[str, Any], tensors: Tensors, context: int | None, settings: Mapping[str, Any]
+) -> Weights:
+    if str(config.get("model_type")) not in FAMILIES:
+        raise LoadError(f"The model_type {config.get('model_type')!r} is not a built-in family.")
+    return describe_decoder({**settings, **config}, tensors, context).weights
+
+
+def describe_decoder(config: dict[str, Any], tensors: Tensors, context: int | None) -> BuiltInNetwork:
+    float8 = config.get("quantization_config") if is_float8(config.get("quantization_config")) else None
+    tensors = text_tensors(tensors)
+    if float8:
+        config = config | {"quantization_config": None}
+        tensors = widened(tensors, float8)
+    architecture, layout = describe(config, context)
+    notices = []
+    if describe(config)[0].window < architecture.window:
+        notices.append(
+            "This --context takes longrope's long factors for short prompts too, which changes their logits."
+        )
+    return BuiltInNetwork(
+        Weights(architecture, layout, tensors), config["model_type"], notices=tuple(notices)
+    )
+
+
+def sampling_defaults(generation: dict[str, Any]) -> Sampling:
+    values = {key: generation[key] for key in SAMPLING_KEYS if generation.get(key) is not None}
+    if generation.get("do_sample") is False:
+        values["temperature"] = 0.0
+    try:
+        return msgspec.convert(values, Sampling)
+    except msgspec.ValidationError as error:
+        raise LoadError(f"generation_config.json is not valid: {error}.") from None
+
+
+def end_tokens(*configs: object) -> frozenset[int]:
+    try:
+        declared = msgspec.convert(configs, list[DeclaredEnds])
+    except msgspec.ValidationError:
+        raise LoadError("The config's eos_token_id should be a token id, or a list of them.") from None
+    tokens: set[int] = set()
+    for each in declared:
+        ids = each.eos_token_id
+        tokens.update([ids] if isinstance(ids, int) else ids or [])
+    return frozenset(tokens)

@@ -1,0 +1,158 @@
+"""The files that sentence-transformers saves beside a model: its modules, and how it reads a text."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import torch
+from msgspec import Struct
+from torch import Tensor
+from torch.nn.functional import linear
+
+from engine.errors import LoadError
+from engine.loading.files.folder import read_json, read_text, weight_files
+from engine.loading.files.tensors import open_weights
+from engine.models.pooler import Dense, Mode, Pooler, Step, normalize
+from engine.models.weights import Tensors, checked
+
+T = TypeVar("T")
+MODULES = "modules.json"
+ACTIVATIONS = ("Identity", "Tanh", "Sigmoid", "ReLU", "GELU", "SiLU")
+# Earlier releases wrote a flag for each mode, and put the results side by side in this order.
+MODE_FLAGS: dict[str, Mode] = {
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_max_tokens": "max",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "pooling_mode_weightedmean_tokens": "weightedmean",
+    "pooling_mode_lasttoken": "lasttoken",
+}
+
+
+class Module(Struct):
+    type: str
+    path: str = ""
+
+    @property
+    def kind(self) -> str:
+        """The library's classes have moved between its packages, so only their own names count."""
+        is_own = self.type.startswith("sentence_transformers.")
+        return self.type.rpartition(".")[2] if is_own else self.type
+
+
+class ModelSettings(Struct):
+    prompts: dict[str, str | None] | None = None
+    default_prompt_name: str | None = None
+    truncate_dim: int | None = None
+    activation_fn: str | None = None  # a cross-encoder's
+
+    @property
+    def prompt(self) -> str:
+        return (self.prompts or {}).get(self.default_prompt_name or "") or ""
+
+
+class TextSettings(Struct):
+    max_seq_length: int | None = None
+    do_lower_case: bool = False
+    modality_config: dict[str, Any] = {}
+
+
+class PoolingSettings(Struct):
+    pooling_mode: Mode | list[Mode] | None = None
+    include_prompt: bool = True
+
+
+class DenseSettings(Struct):
+    activation_function: str = "Tanh"
+    use_residual: bool = False
+
+
+def checked_settings(content: object, kind: type[T], path: Path) -> T:
+    try:
+        return msgspec.convert(content, kind)
+    except msgspec.ValidationError as error:
+        raise LoadError(f"{path} is not valid: {error}.") from None
+
+
+def read_modules(folder: Path) -> list[Module]:
+    path = folder / MODULES
+    try:
+        return msgspec.json.decode(read_text(path), type=list[Module]) if path.exists() else []
+    except msgspec.DecodeError as error:
+        raise LoadError(f"{path} is cut off or not valid ({error}). Download or save it again.") from None
+
+
+def read_model_settings(folder: Path) -> ModelSettings:
+    path = folder / "config_sentence_transformers.json"
+    return checked_settings(read_json(path), ModelSettings, path)
+
+
+def read_text_settings(folder: Path) -> TextSettings:
+    path = min(folder.glob("sentence_*_config.json"), default=folder / "sentence_bert_config.json")
+    settings = checked_settings(read_json(path), TextSettings, path)
+    if "message" in settings.modality_config:
+        raise LoadError(f"{path} frames each text with a chat template, which is not supported.")
+    return settings
+
+
+def check_modules(modules: list[Module], leading: list[str], further: tuple[str, ...] = ()) -> None:
+    kinds = [module.kind for module in modules]
+    if kinds[: len(leading)] != leading or not set(kinds[len(leading) :]).issubset(further):
+        served = ", then ".join([*leading, " or ".join(further)] if further else leading)
+        raise LoadError(f"The model's modules are {', '.join(kinds)}. Only {served} can be served.")
+
+
+def read_pooler(folder: Path, modules: list[Module]) -> Pooler:
+    check_modules(modules, ["Transformer", "Pooling"], ("Dense", "Normalize"))
+    settings = read_model_settings(folder)
+    steps = [read_dense(folder / each.path) if each.kind == "Dense" else normalize for each in modules[2:]]
+    if settings.truncate_dim:
+        steps.append(lambda vector: vector[: settings.truncate_dim])
+
+    path = folder / modules[1].path / "config.json"
+    config = required_json(path)
+    pooling = checked_settings(config, PoolingSettings, path)
+    if settings.prompt and not pooling.include_prompt:
+        raise LoadError(f"{path} leaves the default prompt out of the pooling, which is not supported.")
+    modes = pooling.pooling_mode or [mode for flag, mode in MODE_FLAGS.items() if config.get(flag)] or "mean"
+    return Pooler([modes] if isinstance(modes, str) else modes, steps)
+
+
+def read_dense(folder: Path) -> Step:
+    path = folder / "config.json"
+    settings = checked_settings(required_json(path), DenseSettings, path)
+    tensors = open_weights(weight_files(folder))
+    dense = dense_layer(tensors, "linear", settings.activation_function)
+    if not settings.use_residual:
+        return dense
+    if "residual.weight" not in tensors:
+        return lambda vector: dense(vector) + vector
+    projection = read_floats(tensors, "residual.weight")
+    return lambda vector: dense(vector) + linear(vector, projection)
+
+
+def dense_layer(tensors: Tensors, name: str, activation: str) -> Dense:
+    bias = read_floats(tensors, f"{name}.bias") if f"{name}.bias" in tensors else None
+    return Dense(read_floats(tensors, f"{name}.weight"), bias, activation_named(activation))
+
+
+def activation_named(name: str) -> Step:
+    """The library saves a class's whole path, as in torch.nn.modules.activation.Tanh."""
+    package, _, own_name = name.rpartition(".")
+    if own_name not in ACTIVATIONS or (package and not package.startswith("torch.nn")):
+        raise LoadError(f"The model's activation {name} is not one of {', '.join(ACTIVATIONS)}.")
+    step: Step = getattr(torch.nn, own_name)().forward
+    return step
+
+
+def read_floats(tensors: Tensors, name: str) -> Tensor:
+    if name not in tensors:
+        raise LoadError(f"The weights lack the tensor {name}. Download or save the model again.")
+    return checked(name, tensors[name].read()).to(torch.float32, copy=True)
+
+
+def required_json(path: Path) -> Mapping[str, Any]:
+    if not path.is_file():
+        raise LoadError(f"{path} is missing. Download or save the model again.")
+    return read_json(path)

@@ -1,0 +1,51 @@
+"""Finds a model's files: on disk, in Ollama's store, or on the hub."""
+
+import logging
+from pathlib import Path
+
+from engine.errors import LoadError
+from engine.loading.files.folder import Located
+from engine.loading.hub.ollama import locate_in_ollama
+
+log = logging.getLogger("rushlight.engine")
+FILE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".gguf", ".safetensors", ".json", ".model", ".pkl")
+OLLAMA_PREFIX = "ollama:"
+
+
+def locate_model(name: str, revision: str | None, only_adapter: bool = False) -> Located:
+    """With `only_adapter`, a repository's whole weights are never downloaded."""
+    path = Path(name).expanduser()
+    if path.exists() or name.startswith(OLLAMA_PREFIX):
+        if revision:
+            raise LoadError(f"--revision is for a model on the hub, and {name} is local. Leave it out.")
+        return Located(path) if path.exists() else locate_in_ollama(name.removeprefix(OLLAMA_PREFIX))
+    repo, _, tag = name.partition(":")
+    refuse_if_path(repo or name)
+    # The hub's client is slow to import, and `--help` should not wait for it.
+    from engine.loading.hub.download import ModelFiles, newest_copy
+    from engine.loading.hub.repository import Repository
+
+    return newest_copy(ModelFiles(Repository(repo, revision), tag, only_adapter))
+
+
+def locate_tokenizer(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.exists():
+        return path
+    refuse_if_path(name)
+    from engine.loading.hub.download import TokenizerFiles, newest_copy
+    from engine.loading.hub.repository import Repository
+
+    repo = "openai-community/gpt2" if name == "gpt2" else name
+    return logged(newest_copy(TokenizerFiles(Repository(repo, None))))
+
+
+def refuse_if_path(name: str) -> None:
+    if name.startswith((".", "/", "~", ":")) or name.count("/") > 1 or name.endswith(FILE_SUFFIXES):
+        raise LoadError(f"There is no file or folder {name}.")
+
+
+def logged(located: Located) -> Path:
+    for notice in located.notices:
+        log.warning(notice)
+    return located.path

@@ -1,0 +1,1 @@
+"""Plans where a network runs, and builds its runner, its cache and its loop."""

@@ -1,0 +1,118 @@
+"""Sizes a model's cache, and builds it around the back end's memory."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from engine.backends.runner import Runner
+from engine.cache.block_files import BlockFiles, BlockFolder
+from engine.cache.blocks import BlockPool
+from engine.cache.disk_tier import DiskTier
+from engine.cache.manager import CacheManager
+from engine.cache.parts import CachePart, FullBlocks, WindowBlocks
+from engine.cache.sizing import CacheLimits, CacheSizer, Sizes
+from engine.cache.states import RecurrentStates
+from engine.cache.stores import CacheStores
+from engine.core.sharing import MemoryAccount
+from engine.errors import LoadError
+from engine.loading.runners.machine import free_memory
+from engine.loading.runners.paged import Backend
+from engine.loading.runners.plan import MIB, choose_device
+from engine.options import EngineOptions
+from engine.sequence import BLOCK_TOKENS, Sequence, blocks_for
+
+# A CPU's memory is shared with everything else on the machine. A GPU's is ours, less the activations.
+CACHE_SHARE = {"cpu": 0.4, "mps": 0.4, "cuda": 0.7}
+
+
+@dataclass(frozen=True)
+class CacheMemory:
+    sizes: Sizes
+    context: int  # the longest sequence that it allows
+    stores: CacheStores | None  # if the runner's cache is paged
+    files: BlockFiles | None  # the disk tier
+    limits: CacheLimits
+    notices: tuple[str, ...]
+
+
+def allocate_cache(backend: Backend, options: EngineOptions, account: MemoryAccount) -> CacheMemory:
+    notices = []
+    device = choose_device(options)
+    room = account.cache_room(device.type, free_memory(device))
+    folder = account.shared.folder if account.shared else None
+    limits = account.inherited or CacheLimits(int(room * CACHE_SHARE[device.type]), folder)
+    sizes, context = size_cache(options, backend.window, backend.runner, limits.memory_bytes)
+    size = sum(backend.runner.cache_costs.block_bytes[kind] * blocks for kind, blocks in sizes.items())
+    account.take(device.type, size, partial(free_memory, device))
+    if context < (options.context or backend.window):
+        notices.append(
+            f"The context is lowered from {backend.window} to {context} tokens; --cache-mb raises it."
+        )
+    if sizes.get("state", options.max_batch) < options.max_batch:
+        notices.append(
+            f"The cache holds the state of only {sizes['state']} replies at once; --cache-mb raises that."
+        )
+    files = None
+    if options.cache_dir and backend.identity:
+        folder = limits.folder or BlockFolder(
+            Path(options.cache_dir).expanduser(), options.cache_dir_mb * MIB
+        )
+        limits = limits._replace(folder=folder)
+        if account.shared:
+            account.shared.folder = folder
+        files = BlockFiles(folder, backend.identity)
+    elif options.cache_dir:
+        notices.append("--cache-dir has no effect on this path.")
+    try:
+        stores = backend.runner.allocate_cache(sizes)
+    except torch.OutOfMemoryError:
+        raise LoadError(
+            "The GPU has too little free memory for the KV cache and a step's work. "
+            "Lower --cache-mb or --max-batch."
+        ) from None
+    return CacheMemory(sizes, context, stores, files, limits, tuple(notices))
+
+
+def size_cache(options: EngineOptions, window: int, runner: Runner, available: int) -> tuple[Sizes, int]:
+    """The blocks of each kind, and the context that they allow. One sequence always fits."""
+    context = options.context or window
+    if context > window:
+        raise LoadError(f"--context {context} is beyond the model's window. Set it to {window} or less.")
+    if not any(runner.cache_costs.block_bytes.values()):
+        # The runner keeps no cache, so the pools are made large enough never to limit the batch.
+        return dict.fromkeys(
+            runner.cache_costs.block_bytes, options.max_batch * blocks_for(context) + 1
+        ), context
+
+    sizer = CacheSizer(runner.cache_costs, options.max_batch, runner.max_rows)
+    budget = min(sizer.bytes_of(sizer.wanted(context)), available)
+    if options.cache_mb:
+        budget = options.cache_mb * MIB
+    context = options.context or sizer.longest_context(budget, window) or BLOCK_TOKENS
+    needed = sizer.bytes_of(sizer.for_one(context))
+    if needed > budget:
+        raise LoadError(
+            f"The KV cache cannot hold {blocks_for(context) * BLOCK_TOKENS} tokens. "
+            f"Set --cache-mb to {math.ceil(needed / MIB)} or more, or lower --context."
+        )
+    return sizer.fill(budget, context), context
+
+
+def build_manager(
+    memory: CacheMemory, runner: Runner, end_tokens: frozenset[int], on_free: Callable[[Sequence], None]
+) -> CacheManager:
+    pools = {
+        kind: BlockPool(size, caches_prefixes=memory.stores is not None)
+        for kind, size in memory.sizes.items()
+    }
+    parts: list[CachePart] = [FullBlocks(pools["full"])]
+    if "window" in pools:
+        parts.append(WindowBlocks(pools["window"], runner.cache_costs.window, runner.max_rows))
+    if "state" in pools:
+        parts.append(RecurrentStates(pools["state"], pools["full"], end_tokens))
+    disk = DiskTier(memory.files, parts, memory.stores) if memory.files and memory.stores else None
+    return CacheManager(parts, disk, on_free)

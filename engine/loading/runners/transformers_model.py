@@ -1,0 +1,104 @@
+"""Loads an architecture that is not built in, through the optional transformers extra."""
+
+import re
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from engine.errors import LoadError
+from engine.loading.checkpoint import TransformersNetwork
+from engine.loading.runners.plan import Placement, check_fits
+from engine.models.weights import check_parameters, count_values, name_some
+from engine.request import Task
+
+# The keys of transformers' loading report, and what each says about the weights.
+FAULTS = {
+    "missing_keys": "lack the",
+    "unexpected_keys": "hold an unexpected",
+    "mismatched_keys": "have another shape for the",
+}
+# Constants that earlier releases of transformers saved with the weights, and that a model now computes.
+OLD_BUFFERS = ("masked_bias", "causal_mask", "inv_freq", "position_ids", "cos_cached", "sin_cached")
+# An embedder's files may hold these or lack them, since its hidden states do not pass through them.
+UNUSED_HEADS = re.compile(r"(^|\.)(pooler|cls|lm_head|head|decoder)\.")
+# transformers' tables of classes for each task, by which its auto classes choose. The first to fit wins.
+MAPPINGS: dict[Task, tuple[str, ...]] = {
+    "generate": ("MODEL_FOR_CAUSAL_LM_MAPPING",),
+    "embed": ("MODEL_FOR_TEXT_ENCODING_MAPPING", "MODEL_MAPPING"),
+    "rerank": ("MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",),
+}
+
+
+def load_pretrained(network: TransformersNetwork, placement: Placement) -> Any:
+    mapping = mapping_for(network.model_type, network.task)
+    import transformers
+
+    check_fits(placement.bytes_for(count_values(network.tensors)), placement)
+    # transformers would map the files itself, and go on serving from them as they change.
+    state = {name: tensor.read() for name, tensor in network.tensors.items()}
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        model_class, config = class_and_config(network.folder, mapping)
+        loaded = model_class.from_pretrained(
+            None,
+            config=config,
+            state_dict=state,
+            dtype=getattr(torch, placement.precision),
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that the report names them
+        )
+    except Exception as error:
+        raise LoadError(f"transformers cannot load the model: {' '.join(str(error).split())[:300]}") from None
+    model, report = loaded
+    report["unexpected_keys"] = [
+        name for name in report["unexpected_keys"] if not is_old_buffer(name, state.get(name))
+    ]
+    for key, fault in FAULTS.items():
+        names = [name if isinstance(name, str) else name[0] for name in report[key]]
+        if network.task == "embed":
+            names = [name for name in names if not UNUSED_HEADS.search(name)]
+        if names:
+            raise LoadError(
+                f"The weights {fault} tensor {name_some(names)}. Check that the config belongs to them."
+            )
+    check_parameters(model)
+    return model.to(placement.device).eval()
+
+
+def is_old_buffer(name: str, tensor: torch.Tensor | None) -> bool:
+    own_name = name.rpartition(".")[2]
+    # GPT-2's heirs called their causal mask `bias`. It is [1, 1, positions, positions].
+    is_mask = own_name == "bias" and tensor is not None and tensor.dim() == 4
+    return is_mask or own_name in OLD_BUFFERS
+
+
+def class_and_config(folder: Path, mapping: Any) -> tuple[Any, Any]:
+    """What an auto class would choose. It cannot be given a state dict itself."""
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    model_class: Any = mapping[type(config)]
+    is_text_part = model_class.config_class is config.sub_configs.get("text_config")
+    return model_class, config.get_text_config() if is_text_part else config
+
+
+def mapping_for(model_type: str, task: Task) -> Any:
+    own_class = ", or name the model's class with --model-class" if task == "generate" else ""
+    if not find_spec("transformers"):
+        raise LoadError(
+            f"The architecture {model_type!r} is not built in. Install the transformers extra{own_class}."
+        )
+    from transformers.models.auto import modeling_auto
+
+    for name in MAPPINGS[task]:
+        if model_type in getattr(modeling_auto, f"{name}_NAMES"):
+            return getattr(modeling_auto, name)
+    if task != "generate":
+        raise LoadError(f"The architecture {model_type!r} is unknown, to transformers too.")
+    raise LoadError(
+        f"The architecture {model_type!r} is unknown as a language model, to transformers too. "
+        "Name the model's class with --model-class."
+    )

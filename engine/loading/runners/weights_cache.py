@@ -1,0 +1,92 @@
+"""The folder of packed weights. It is bounded, and nothing that goes wrong with it stops a start."""
+
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import BinaryIO
+
+from platformdirs import user_cache_path
+from xxhash import xxh3_128
+
+from engine.backends.cpu import _native
+from engine.loading.files.origin import Origin
+from engine.options import EngineOptions
+
+SUFFIX = ".packed"
+UNFINISHED_SUFFIX = ".packing"
+# An unfinished file that is this old was left by a process that was killed.
+ABANDONED_SECONDS = 3600
+
+
+class CacheSlot:
+    """The file for one model, precision and instruction set."""
+
+    def __init__(self, options: EngineOptions, origin: Origin, kernels: str, description: str) -> None:
+        folder = options.weights_cache
+        self._folder = Path(folder).expanduser() if folder else user_cache_path("rushlight") / "weights"
+        self._limit = options.weights_cache_mb << 20
+        self.path = self._folder / (digest(origin.name, options.precision, kernels) + SUFFIX)
+        self.stamp = digest(origin.version, description, code_digest())
+
+    def mark_used(self) -> None:
+        with suppress(OSError):
+            self.path.touch()
+
+    def save(self, size: int, write: Callable[[BinaryIO], object]) -> str | None:
+        """Returns what prevented it, if anything."""
+        if size > self._limit:
+            return "they are larger than --weights-cache-mb"
+        try:
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.path.unlink(missing_ok=True)
+            self._evict_down_to(self._limit - size)
+            if shutil.disk_usage(self._folder).free < 2 * size:
+                return f"the disk of {self._folder} is nearly full"
+            self._write_atomically(write)
+        except OSError as error:
+            return f"{self._folder} cannot be written to ({error.strerror})"
+        return None
+
+    def _write_atomically(self, write: Callable[[BinaryIO], object]) -> None:
+        """The checksums catch what a power cut leaves, so the disk is not waited for."""
+        descriptor, name = tempfile.mkstemp(UNFINISHED_SUFFIX, dir=self._folder)
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                write(file)
+            Path(name).replace(self.path)
+        finally:
+            Path(name).unlink(missing_ok=True)
+
+    def _evict_down_to(self, size: int) -> None:
+        """Other servers may be removing the same files."""
+        files = []
+        for path in self._folder.iterdir():
+            with suppress(FileNotFoundError):
+                status = path.stat()
+                if path.suffix == SUFFIX:
+                    files.append((status.st_mtime_ns, status.st_size, path))
+                elif path.suffix == UNFINISHED_SUFFIX and status.st_mtime < time.time() - ABANDONED_SECONDS:
+                    path.unlink()
+        kept = 0
+        for _, file_size, path in sorted(files, reverse=True):
+            kept += file_size
+            if kept > size:
+                path.unlink(missing_ok=True)
+
+
+def digest(*parts: str) -> str:
+    return xxh3_128(ascii(parts).encode()).hexdigest()
+
+
+@cache
+def code_digest() -> str:
+    """Any change to the engine may change how weights are packed, so no version has to be kept by hand."""
+    code = xxh3_128()
+    for path in [Path(_native.__file__), *sorted(Path(__file__).parents[2].rglob("*.py"))]:
+        code.update(path.read_bytes())
+    return code.hexdigest()
