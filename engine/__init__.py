@@ -13,7 +13,7 @@ from engine.errors import (
     UnknownCharacter,
 )
 from engine.loading.adapters.saved import locate
-from engine.loading.files.shards import UnfinishedSave
+from engine.loading.files.saves import UnfinishedSave
 from engine.loading.pin import CheckpointPin
 from engine.loading.survey import is_adapter, survey
 from engine.loading.watch import CheckpointWatch

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from engine.loading.files.origin import Origin
 from engine.loading.files.pickles import StandIn
+from engine.loading.files.versions import Origin
 from engine.models.pooler import Pooler
 from engine.models.weights import Tensors, Weights
 from engine.request import Sampling, Task

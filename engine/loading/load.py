@@ -11,7 +11,7 @@ from engine.core.sharing import MemoryAccount
 from engine.loading.adapters.adapter import Adapter, Vocabularies, read_adapter
 from engine.loading.adapters.apply import merge_into_module, merged_network, side_by_side
 from engine.loading.checkpoint import BuiltInNetwork, Checkpoint, Network, Vocabulary
-from engine.loading.files.origin import Origin
+from engine.loading.files.versions import Origin
 from engine.loading.formats.model_config import given_config
 from engine.loading.hub.locate import locate_tokenizer
 from engine.loading.pin import CheckpointPin

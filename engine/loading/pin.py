@@ -1,17 +1,15 @@
 """Keeps a model that is unloaded and loaded again on the files that it was first loaded from."""
 
-import hashlib
 import re
 from collections.abc import Iterable
-from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from xxhash import xxh3_128
 
 from engine.errors import LoadError
-from engine.loading.files.saves import absolute, entries, local_paths, snapshot_of
-from engine.loading.files.shards import Shards
+from engine.loading.files.saves import Shards, absolute, entries, local_paths, snapshot_of
+from engine.loading.files.versions import content_digest, version_of
 from engine.options import EngineOptions
 
 # These import torch, which `import engine` must not.
@@ -24,11 +22,9 @@ if TYPE_CHECKING:
 MODEL_FILES = re.compile(
     r"(config|param(eter)?s|tokenizer|vocab|merges|template)\.(json|yaml|txt|model|pkl|jinja)$|^meta\.pkl$"
 )
-# The hub's cache and Ollama's store name each file after a hash of its content.
-BLOB = re.compile(r"(sha256-)?[0-9a-f]{64}")
 
 
-class Content(NamedTuple):
+class FileContent(NamedTuple):
     size: int
     digest: str
 
@@ -37,7 +33,7 @@ class Pinned(NamedTuple):
     base: "Base"
     sources: "list[Source]"
     checkpoint: Path
-    contents: dict[Path, Content]
+    contents: dict[Path, FileContent]
     base_weights: tuple[Path, ...]
 
 
@@ -116,25 +112,11 @@ def files_in_settings(options: EngineOptions) -> list[Path]:
     return [absolute(Path(name).expanduser()) for name in names if name]
 
 
-def first_changed(contents: dict[Path, Content]) -> Path | None:
+def first_changed(contents: dict[Path, FileContent]) -> Path | None:
     return next((path for path, content in contents.items() if content_of(path) != content), None)
 
 
-def content_of(path: Path) -> Content | None:
-    """None if it cannot be read."""
-    try:
-        status = path.stat()
-        if BLOB.fullmatch(name := path.resolve().name):
-            return Content(status.st_size, name)
-        # The change time is included, because a copy may keep a file's size and modification time.
-        version = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        return Content(status.st_size, digest_of(path, version))
-    except OSError:
-        return None
-
-
-@lru_cache(maxsize=4096)
-def digest_of(path: Path, _version: tuple[int, ...]) -> str:
-    """Each version of a file is read once."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxh3_128).hexdigest()
+def content_of(path: Path) -> FileContent | None:
+    """None if it cannot be read. The size shows a blob that was cut short, whose name stays its digest."""
+    version, digest = version_of(path), content_digest(path)
+    return FileContent(version.size, digest) if version and digest else None

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from engine.core.sharing import MemoryAccount
 from engine.errors import LoadError
 from engine.loading.checkpoint import BuiltInNetwork, Checkpoint, Pooling, PoolingTrial, Vocabulary
-from engine.loading.files.origin import Origin
+from engine.loading.files.versions import Origin
 from engine.loading.runners.build import load_backend
 from engine.loading.runners.kv_cache import allocate_cache
 from engine.loading.runners.loop import LoadedModel

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from engine.errors import LoadError
-from engine.loading.adapters.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from engine.loading.adapters.saved import (
     Base,
     SavedAdapter,
@@ -14,6 +13,7 @@ from engine.loading.adapters.saved import (
     unapplied_adapter_notices,
 )
 from engine.loading.checkpoint import Checkpoint
+from engine.loading.files.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from engine.loading.formats.detect import open_checkpoint
 from engine.loading.formats.hf.sentence_transformers import MODULES
 from engine.loading.hub.locate import locate_model

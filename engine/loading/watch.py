@@ -1,5 +1,6 @@
 """Notices when a checkpoint has been saved again, or a newer one has appeared. It only ever polls."""
 
+import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,14 +8,50 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from engine.errors import LoadError
-from engine.loading.files.saves import SHARD, WEIGHTS, Series, absolute, local_paths, snapshot_of
-from engine.loading.files.shards import Shards, UnfinishedSave
+from engine.loading.files.saves import (
+    SHARD,
+    WEIGHTS,
+    Shards,
+    UnfinishedSave,
+    absolute,
+    entries,
+    local_paths,
+    snapshot_of,
+)
 from engine.loading.files.versions import Snapshot, changed
 from engine.model import Model
 from engine.options import EngineOptions
 
 # A trainer that saves without a pause is followed at least this often.
 MAX_SETTLING_SECONDS = 5.0
+NUMBERED = re.compile(r"((?:model|checkpoint|ckpt|step|iter|epoch)[-_]?)([0-9]+)(\.[a-z]+)?")
+
+
+class Series:
+    """A file or folder such as `model_000100.pt` or `checkpoint-500`, and the later ones that appear."""
+
+    def __init__(self, start: Path) -> None:
+        self.start = start
+        self._highest_at_start = max(self._members(), default=0)
+
+    @staticmethod
+    def of(path: Path) -> "Series | None":
+        return Series(path) if NUMBERED.fullmatch(path.name) else None
+
+    def newest(self) -> Path:
+        members = self._members()
+        highest = max(members, default=0)
+        return members[highest] if highest > self._highest_at_start else self.start
+
+    def _members(self) -> dict[int, Path]:
+        own = NUMBERED.fullmatch(self.start.name)
+        assert own
+        names = (NUMBERED.fullmatch(entry.name) for entry in entries(self.start.parent))
+        return {
+            int(name[2]): self.start.with_name(name[0])
+            for name in names
+            if name and name.group(1, 3) == own.group(1, 3)
+        }
 
 
 class CheckpointWatch:

@@ -12,9 +12,6 @@ from msgspec import Meta, Struct
 from engine.errors import LoadError
 from engine.loading.files.folder import read_json
 
-ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-
 T = TypeVar("T")
 Rank = Annotated[int, Meta(ge=1)]
 Token = Annotated[int, Meta(ge=0)]

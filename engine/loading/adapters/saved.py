@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from engine.errors import LoadError
-from engine.loading.adapters.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdapterConfig, read_config
-from engine.loading.files.folder import Located, weight_files
+from engine.loading.adapters.config import AdapterConfig, read_config
+from engine.loading.files.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Located, weight_files
 from engine.loading.hub.locate import locate_model, logged
 
 HUB_SNAPSHOT = re.compile(r"models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})/?$")

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 
 from engine.errors import LoadError
-from engine.loading.files.stable_file import StableFile
+from engine.loading.files.versions import StableFile
 from engine.models.stored_tensor import StoredTensor
 
 

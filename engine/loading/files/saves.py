@@ -1,14 +1,15 @@
-"""The files that a watched path may stand for, going by their names alone."""
+"""The files of a trainer's saves: which ones a path stands for, and whether its shards are of one save."""
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from engine.loading.adapters.config import ADAPTER_CONFIG
-from engine.loading.files.folder import INDEX_SUFFIX
-from engine.loading.files.versions import Snapshot, version_of
+from engine.errors import LoadError
+from engine.loading.files.folder import ADAPTER_CONFIG, INDEX_SUFFIX
+from engine.loading.files.versions import Snapshot, changed, version_of
 from engine.options import EngineOptions
 
 WEIGHTS = re.compile(r"\.(safetensors|gguf|pt|pth|ckpt|bin|tar|lora)$")
@@ -20,36 +21,8 @@ DESCRIPTIONS = re.compile(
     r"\.(json|yaml|yml|txt|pkl|model|jinja)$"
 )
 SHARD = re.compile(r"-[0-9]+-of-([0-9]+)\.")
-NUMBERED = re.compile(r"((?:model|checkpoint|ckpt|step|iter|epoch)[-_]?)([0-9]+)(\.[a-z]+)?")
 # nanochat's weights lie two folders below the one that names its run.
 FOLDER_DEPTH = 2
-
-
-class Series:
-    """A file or folder such as `model_000100.pt` or `checkpoint-500`, and the later ones that appear."""
-
-    def __init__(self, start: Path) -> None:
-        self.start = start
-        self._highest_at_start = max(self._members(), default=0)
-
-    @staticmethod
-    def of(path: Path) -> "Series | None":
-        return Series(path) if NUMBERED.fullmatch(path.name) else None
-
-    def newest(self) -> Path:
-        members = self._members()
-        highest = max(members, default=0)
-        return members[highest] if highest > self._highest_at_start else self.start
-
-    def _members(self) -> dict[int, Path]:
-        own = NUMBERED.fullmatch(self.start.name)
-        assert own
-        names = (NUMBERED.fullmatch(entry.name) for entry in entries(self.start.parent))
-        return {
-            int(name[2]): self.start.with_name(name[0])
-            for name in names
-            if name and name.group(1, 3) == own.group(1, 3)
-        }
 
 
 def local_paths(options: EngineOptions) -> list[Path]:
@@ -104,3 +77,51 @@ def is_folder(entry: os.DirEntry[str]) -> bool:
     with suppress(OSError):
         return entry.is_dir()
     return False
+
+
+class UnfinishedSave(LoadError):
+    """The checkpoint may load once the trainer has written the rest of it."""
+
+
+class Shards:
+    """Remembers the last save of each sharded checkpoint that was seen whole.
+
+    Between the saves of two shards, every file is whole, but together they are no model.
+    """
+
+    def __init__(self, whole: Snapshot) -> None:
+        self._whole = dict(whole)
+
+    def check_one_save(self, now: Snapshot) -> None:
+        rewritten = changed(self._whole, now)
+        for shards in shard_sets(now):
+            if shards & rewritten and (behind := shards - rewritten):
+                raise UnfinishedSave(f"{min(behind)} has not been saved again, as the other shards have.")
+
+    def note_finished_saves(self, now: Snapshot) -> None:
+        """Without this, half of the next save would pass for the rest of one that was never loaded."""
+        rewritten = changed(self._whole, now)
+        for shards in shard_sets(now):
+            if shards <= rewritten and is_finished(shards, now):
+                self._whole |= {path: now[path] for path in shards}
+
+
+def shard_sets(paths: Iterable[Path]) -> list[set[Path]]:
+    by_checkpoint = defaultdict[tuple[Path, str], set[Path]](set)
+    for path in paths:
+        if SHARD.search(path.name):
+            by_checkpoint[path.parent, SHARD.sub(r"-of-\1.", path.name)].add(path)
+    return list(by_checkpoint.values())
+
+
+def is_finished(shards: set[Path], versions: Snapshot) -> bool:
+    """Whether all the shards are there, and none was cut off at these versions."""
+    from engine.loading.files.tensors import open_weights  # it imports torch
+
+    if len(shards) != int(SHARD.findall(min(shards).name)[0]):
+        return False
+    try:
+        open_weights(sorted(shards))
+    except LoadError:
+        return False
+    return all(version_of(path) == versions[path] for path in shards)

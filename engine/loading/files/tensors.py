@@ -8,7 +8,7 @@ from torch import Tensor
 
 from engine.errors import LoadError
 from engine.loading.files.pickles import TorchFile
-from engine.loading.files.stable_file import StableFile
+from engine.loading.files.versions import StableFile
 from engine.models.stored_tensor import StoredTensor
 from engine.models.weights import Tensors
 

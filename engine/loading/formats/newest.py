@@ -6,8 +6,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from engine.errors import LoadError
-from engine.loading.files.folder import is_safetensors, read_json, start_of, weight_files
+from engine.loading.files.folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    is_safetensors,
+    read_json,
+    start_of,
+    weight_files,
+)
 from engine.loading.files.tensors import open_weights
+from engine.loading.files.versions import version_of
 from engine.loading.formats.step_folders import STEP_FOLDER, TRAINER_STATE, step_folders, step_of_folder
 from engine.loading.formats.trainers.litgpt import has_config, litgpt_weights
 from engine.loading.formats.trainers.minimind import last_stages
@@ -16,7 +24,6 @@ from engine.loading.hub.gguf_names import gguf_models
 from engine.loading.user.config import TOKEN_TABLE
 
 TRAINING_SUFFIXES = (".pt", ".pth", ".ckpt")
-ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 TRAINING_STATE = re.compile(r"(?<![a-z])(optim|optimi[sz]er|scheduler|scaler|rng|random_states)(?![a-z])")
 # `model_and_optimizer.pth` has the weights too. Its content has to tell.
 MAY_HAVE_WEIGHTS = re.compile(r"model|ckpt_|checkpoint")
@@ -71,7 +78,7 @@ def is_complete(folder: Path, needs_state: bool) -> bool:
             return has_config(folder) and inspect(weights) is not None
         adapters = [folder / name for name in ADAPTER_WEIGHTS if (folder / name).exists()]
         if adapters:
-            return bool(read_json(folder / "adapter_config.json") and open_weights(adapters[:1]))
+            return bool(read_json(folder / ADAPTER_CONFIG) and open_weights(adapters[:1]))
         if has_weights(folder):
             return bool(open_weights(weight_files(folder)))
         return any(map(is_model, model_files(folder)))
@@ -192,15 +199,12 @@ def progress_of(path: Path) -> Progress:
 
 def inspect(path: Path) -> Contents | None:
     """None if the file holds no model, or is still being written."""
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return inspect_version(path, (status.st_ino, status.st_size, status.st_mtime_ns))
+    version = version_of(path)
+    return inspect_version(path, version.cache_key) if version else None
 
 
 @lru_cache(maxsize=1024)
-def inspect_version(path: Path, _version: tuple[int, int, int]) -> Contents | None:
+def inspect_version(path: Path, _cache_key: str) -> Contents | None:
     try:
         if not (is_safetensors(path) or start_of(path).startswith(TORCH_STARTS)):
             return None

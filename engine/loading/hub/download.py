@@ -5,8 +5,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from engine.errors import LoadError
-from engine.loading.adapters.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from engine.loading.files.folder import INDEX_SUFFIX, WEIGHTS_NAMES, Located, shards_in, weight_files
+from engine.loading.files.folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    INDEX_SUFFIX,
+    WEIGHTS_NAMES,
+    Located,
+    shards_in,
+    weight_files,
+)
 from engine.loading.hub.gguf_names import choose_gguf, gguf_models, parts_of
 from engine.loading.hub.repository import Commit, Repository
 

@@ -21,7 +21,7 @@ from engine.backends.cpu.packers import Int8Packer, LowBitPacker, Packer
 from engine.backends.cpu.runner import NativeRunner, choose_instruction_set
 from engine.backends.cpu.w8a8 import MeasuringPacker, W8a8Packer
 from engine.loading.checkpoint import PoolingTrial
-from engine.loading.files.origin import Origin
+from engine.loading.files.versions import Origin
 from engine.loading.runners.calibration import Sample
 from engine.loading.runners.pooling_calibration import PoolingSample
 from engine.loading.runners.weights_cache import CacheSlot

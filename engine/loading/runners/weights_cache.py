@@ -14,7 +14,7 @@ from platformdirs import user_cache_path
 from xxhash import xxh3_128
 
 from engine.backends.cpu import _native
-from engine.loading.files.origin import Origin
+from engine.loading.files.versions import Origin
 from engine.options import EngineOptions
 
 SUFFIX = ".packed"

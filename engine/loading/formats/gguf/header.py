@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
 from engine.errors import LoadError
-from engine.loading.files.stable_file import StableFile
+from engine.loading.files.versions import StableFile
 
 # The header holds the tokenizer. With a vocabulary of 262,144 tokens, it is about a quarter of this.
 MAX_HEADER_BYTES = 64 << 20
