@@ -60,7 +60,7 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     ] = "auto"
     gpu_kernels: Annotated[
         Literal["auto", "triton", "torch"],
-        Meta(description="The kernels for a CUDA card; auto is torch until triton has been proved on one."),
+        Meta(description="The kernels for a CUDA card; auto is torch."),
     ] = "auto"
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,

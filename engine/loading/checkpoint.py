@@ -101,14 +101,14 @@ class TransformersNetwork:
     task: Task = "generate"
 
 
-Network = BuiltInNetwork | UserNetwork | TransformersNetwork
+StoredNetwork = BuiltInNetwork | UserNetwork | TransformersNetwork
 
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
     """The network and the vocabulary are read on demand, because a setting may replace the vocabulary."""
 
-    network: Callable[[], Network]
+    network: Callable[[], StoredNetwork]
     vocabulary: Callable[[], Vocabulary]
     task: Task = "generate"
     pooling: Callable[[], Pooling] | None = None  # if it does not generate

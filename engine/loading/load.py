@@ -10,7 +10,7 @@ from engine.audio import Codes
 from engine.core.sharing import MemoryAccount
 from engine.loading.adapters.adapter import Adapter, Vocabularies, read_adapter
 from engine.loading.adapters.apply import merge_into_module, merged_network, side_by_side
-from engine.loading.checkpoint import BuiltInNetwork, Checkpoint, Network, Vocabulary
+from engine.loading.checkpoint import BuiltInNetwork, Checkpoint, StoredNetwork, Vocabulary
 from engine.loading.files.versions import Origin
 from engine.loading.formats.model_config import given_config
 from engine.loading.hub.locate import locate_tokenizer
@@ -24,9 +24,8 @@ from engine.loading.runners.paged import Backend
 from engine.loading.runners.plan import choose_device
 from engine.loading.runners.triton_backend import uses_triton
 from engine.loading.sources import model_name, open_sources
-from engine.loading.tokenizers.end_tokens import find_endings
 from engine.loading.tokenizers.files import read_vocabulary
-from engine.loading.tokenizers.fit import fit_to_embedding
+from engine.loading.tokenizers.fit import find_endings, fit_to_embedding
 from engine.model import Model
 from engine.options import EngineOptions
 
@@ -117,7 +116,7 @@ def read_vocabularies(checkpoints: Sequence[Checkpoint], options: EngineOptions)
 
 def with_origin(
     checkpoint: Checkpoint, adapters: Sequence[Adapter | None], options: EngineOptions
-) -> Network:
+) -> StoredNetwork:
     # The files are opened first. If one is saved again after that, reading it fails, so no versions mix.
     network = checkpoint.network()
     digests = [adapter and adapter.digest for adapter in adapters]
@@ -126,7 +125,7 @@ def with_origin(
 
 
 def load_weights(
-    network: Network, adapters: Sequence[Adapter | None], options: EngineOptions, account: MemoryAccount
+    network: StoredNetwork, adapters: Sequence[Adapter | None], options: EngineOptions, account: MemoryAccount
 ) -> tuple[Backend, list[int]]:
     """Returns the back end, and the size of each model's embedding. An adapter that is alone is merged."""
     if len(adapters) > 1:

@@ -16,7 +16,7 @@ from engine.options import EngineOptions
 if TYPE_CHECKING:
     from engine.loading.adapters.saved import Base
     from engine.loading.checkpoint import Checkpoint
-    from engine.loading.sources import Source
+    from engine.loading.sources import ModelSource
 
 # The files beside the weights that say how to run them. A trainer's logs and state are left out.
 MODEL_FILES = re.compile(
@@ -31,7 +31,7 @@ class FileContent(NamedTuple):
 
 class Pinned(NamedTuple):
     base: "Base"
-    sources: "list[Source]"
+    sources: "list[ModelSource]"
     checkpoint: Path
     contents: dict[Path, FileContent]
     base_weights: tuple[Path, ...]
@@ -45,7 +45,7 @@ class CheckpointPin:
         self._pinned: Pinned | None = None
         self._loading: Pinned | None = None
 
-    def open(self, options: EngineOptions) -> "tuple[Base, list[Source], Checkpoint]":
+    def open(self, options: EngineOptions) -> "tuple[Base, list[ModelSource], Checkpoint]":
         """The pinned files, or before the first load, those that the options name."""
         from engine.loading.formats.detect import open_checkpoint
         from engine.loading.sources import open_sources

@@ -9,11 +9,11 @@ from engine.errors import LoadError
 from engine.loading.checkpoint import BuiltInNetwork, Checkpoint, Pooling, PoolingTrial, Vocabulary
 from engine.loading.files.versions import Origin
 from engine.loading.runners.build import load_backend
+from engine.loading.runners.calibration import hidden_states, sample_inputs
 from engine.loading.runners.kv_cache import allocate_cache
 from engine.loading.runners.loop import LoadedModel
 from engine.loading.runners.plan import choose_device
-from engine.loading.runners.pooling_calibration import hidden_states, sample_inputs
-from engine.loading.sources import Source
+from engine.loading.sources import ModelSource
 from engine.loading.tokenizers.fit import fit_to_embedding
 from engine.model import Model
 from engine.options import EngineOptions
@@ -24,7 +24,7 @@ FOR_GENERATING = ("adapter", "draft_model", "model_class", "model_config", "code
 
 
 def load_pooling_model(
-    source: Source,
+    source: ModelSource,
     checkpoint: Checkpoint,
     vocabulary: Vocabulary,
     options: EngineOptions,
@@ -77,7 +77,7 @@ def load_pooling_model(
 
 
 def check_suits(
-    source: Source, checkpoint: Checkpoint, vocabulary: Vocabulary, options: EngineOptions
+    source: ModelSource, checkpoint: Checkpoint, vocabulary: Vocabulary, options: EngineOptions
 ) -> None:
     kind = "a reranker" if checkpoint.task == "rerank" else "an embedder"
     if source.adapter:

@@ -20,14 +20,14 @@ from engine.loading.hub.locate import locate_model
 from engine.options import EngineOptions
 
 
-class Source(NamedTuple):
+class ModelSource(NamedTuple):
     name: str
     adapter: SavedAdapter | None  # None for the base itself
     notices: tuple[str, ...]
     revision: str | None = None  # the commit, if it is the first model and comes from the hub
 
 
-def find_sources(options: EngineOptions) -> tuple[Base, list[Source]]:
+def find_sources(options: EngineOptions) -> tuple[Base, list[ModelSource]]:
     # Adapters are small, so a mistake in one is reported before the base is downloaded.
     others = [(given, *required_adapter(given)) for given in options.adapter]
     located = locate_model(options.model, options.revision)
@@ -38,13 +38,15 @@ def find_sources(options: EngineOptions) -> tuple[Base, list[Source]]:
         base = Base(options.model, located)
         notices = [*located.notices, *unapplied_adapter_notices(located.path)]
 
-    sources = [Source(model_name(options.model), adapter, tuple(notices), located.revision)]
+    sources = [ModelSource(model_name(options.model), adapter, tuple(notices), located.revision)]
     for given, other, own_notices in others:
-        sources.append(Source(model_name(given), other, (*own_notices, *other_base_notices(other, base))))
+        sources.append(
+            ModelSource(model_name(given), other, (*own_notices, *other_base_notices(other, base)))
+        )
     return base, sources
 
 
-def open_sources(options: EngineOptions) -> tuple[Base, list[Source], Checkpoint]:
+def open_sources(options: EngineOptions) -> tuple[Base, list[ModelSource], Checkpoint]:
     """The checkpoint is the base's."""
     base, sources = find_sources(options)
     if any(each.adapter and (each.adapter.folder / MODULES).exists() for each in sources):

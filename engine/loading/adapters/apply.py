@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from engine.errors import LoadError
 from engine.loading.adapters.adapter import Adapter
 from engine.loading.adapters.matching import Matching, Target
-from engine.loading.checkpoint import BuiltInNetwork, Network, UserNetwork
+from engine.loading.checkpoint import BuiltInNetwork, StoredNetwork, UserNetwork
 from engine.models.stored_tensor import StoredTensor
 from engine.models.weights import AdapterWeights, Weights
 
@@ -41,7 +41,7 @@ def decoder_target(base: Weights) -> Target:
     )
 
 
-def merged_network(adapter: Adapter, network: Network) -> Network:
+def merged_network(adapter: Adapter, network: StoredNetwork) -> StoredNetwork:
     """This covers the built-in decoder. A module is adapted once it is built, by `merge_into_module`."""
     if isinstance(network, BuiltInNetwork):
         return replace(network, weights=adapt_weights(adapter, network.weights).merged)
@@ -52,7 +52,9 @@ def merged_network(adapter: Adapter, network: Network) -> Network:
     return network
 
 
-def side_by_side(network: Network, adapters: Sequence[Adapter | None]) -> Sequence[AdapterWeights | None]:
+def side_by_side(
+    network: StoredNetwork, adapters: Sequence[Adapter | None]
+) -> Sequence[AdapterWeights | None]:
     """Attach the adapters to the network's weights. None stands for the base itself."""
     if not isinstance(network, BuiltInNetwork):
         raise LoadError(

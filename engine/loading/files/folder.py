@@ -59,6 +59,11 @@ def start_of(path: Path) -> bytes:
         raise LoadError(f"Cannot read {path}: {error.strerror}.") from None
 
 
+def refuse_lfs_pointer(path: Path) -> None:
+    if start_of(path).startswith(b"version https://git-lfs"):
+        raise LoadError(f"{path} is only a Git LFS pointer. Fetch the file itself with `git lfs pull`.")
+
+
 def is_safetensors(path: Path) -> bool:
     return start_of(path)[8:10] == b'{"'  # a length, then JSON
 

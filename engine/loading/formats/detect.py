@@ -5,19 +5,32 @@ from pathlib import Path
 
 from engine.errors import LoadError
 from engine.loading.checkpoint import Checkpoint
-from engine.loading.files.folder import INDEX_SUFFIX, is_safetensors, read_json, start_of, weight_files
+from engine.loading.files.folder import (
+    INDEX_SUFFIX,
+    is_safetensors,
+    read_json,
+    refuse_lfs_pointer,
+    start_of,
+    weight_files,
+)
 from engine.loading.formats.gguf import open_gguf
-from engine.loading.formats.hf.folder import open_folder
+from engine.loading.formats.hf.folder import open_hf_folder
 from engine.loading.formats.hf.pooling import task_of
 from engine.loading.formats.hf.sentence_transformers import MODULES
-from engine.loading.formats.newest import newest_checkpoint, newest_file, progress_of
+from engine.loading.formats.newest import newest_checkpoint, newest_file, training_step_of
 from engine.loading.formats.step_folders import step_of_folder
-from engine.loading.formats.trainers.from_scratch import with_alpaca
+from engine.loading.formats.trainers.alpaca import with_alpaca
 from engine.loading.formats.trainers.litgpt import litgpt_weights, open_litgpt
 from engine.loading.formats.trainers.minimind import open_minimind
 from engine.loading.formats.trainers.nanochat import open_nanochat
-from engine.loading.formats.trainers.training import open_training_checkpoint, read_saved, state_dict_of
+from engine.loading.formats.trainers.training import (
+    open_training_checkpoint,
+    read_saved,
+    state_dict_of,
+    with_script_config,
+)
 from engine.models.families import from_scratch, hub_names
+from engine.models.weights import Tensors
 from engine.options import EngineOptions
 from engine.request import Task
 
@@ -64,12 +77,18 @@ def model_in(path: Path) -> Path:
     return litgpt_weights(path) or newest_file(path) or (weights if weights.exists() else path)
 
 
+def open_folder(
+    folder: Path, options: EngineOptions, weights_file: Path | None = None, tensors: Tensors | None = None
+) -> Checkpoint:
+    checkpoint = open_hf_folder(folder, options, weights_file, tensors)
+    return checkpoint if checkpoint.pooling else with_script_config(checkpoint, folder, options, tensors)
+
+
 def open_file(path: Path, options: EngineOptions) -> Checkpoint:
     start = start_of(path)
     if start.startswith(b"GGUF"):
         return open_gguf(path, options)
-    if start.startswith(b"version https://git-lfs"):
-        raise LoadError(f"{path} is only a Git LFS pointer. Fetch the file itself with `git lfs pull`.")
+    refuse_lfs_pointer(path)
     is_transformers = is_safetensors(path) or path.name.endswith(INDEX_SUFFIX)
     if not is_transformers and not start.startswith((b"PK", b"\x80")):
         raise LoadError(
@@ -81,7 +100,9 @@ def open_file(path: Path, options: EngineOptions) -> Checkpoint:
     ):
         return open_folder(path.parent, options, path)
     checkpoint = open_state_dict(path, options)
-    return checkpoint if checkpoint.step is not None else replace(checkpoint, step=progress_of(path).step)
+    return (
+        checkpoint if checkpoint.step is not None else replace(checkpoint, step=training_step_of(path).step)
+    )
 
 
 def names_family(folder: Path) -> bool:

@@ -38,7 +38,7 @@ WHEN = re.compile(
 )
 
 
-class Progress(NamedTuple):
+class TrainingStep(NamedTuple):
     epoch: int | None
     step: int | None
 
@@ -132,27 +132,27 @@ def newest_file(folder: Path) -> Path | None:
 def newest_by_name(files: list[Path]) -> Path | None:
     """If all are numbered alike, only the newest has to be opened."""
     patterns = {re.sub(r"[0-9]+", "#", path.name) for path in files}
-    order = {path: sort_key(progress_in_name(path)) for path in files}
+    order = {path: sort_key(training_step_in_name(path)) for path in files}
     if len(patterns) > 1 or len(set(order.values())) < len(files) or not of_one_run(files):
         return None
     newest = next(filter(inspect, sorted(files, key=order.__getitem__, reverse=True)), None)
-    return newest if newest and progress_of(newest) != (None, None) else None
+    return newest if newest and training_step_of(newest) != (None, None) else None
 
 
 def newest_by_content(files: list[Path]) -> Path | None:
     if not of_one_run(files) or not all(map(inspect, files)):  # a GGUF file records no step
         return None
-    progress = {path: progress_of(path) for path in files}
-    unnumbered = [path for path in files if progress[path] == (None, None)]
+    saved_at = {path: training_step_of(path) for path in files}
+    unnumbered = [path for path in files if saved_at[path] == (None, None)]
     ends = [path for path in unnumbered if re.search("final|last|latest", path.stem)]
     if len(ends) == 1:
         return ends[0]
     # The best so far is a copy of some step, and so is not newer than the last.
     files = [path for path in files if not (path in unnumbered and "best" in path.stem)]
-    kinds = {tuple(count is None for count in progress[path]) for path in files}
+    kinds = {tuple(count is None for count in saved_at[path]) for path in files}
     if len(kinds) != 1 or kinds == {(True, True)}:
         return None
-    return max(files, key=lambda path: (sort_key(progress[path]), path.stat().st_mtime_ns))
+    return max(files, key=lambda path: (sort_key(saved_at[path]), path.stat().st_mtime_ns))
 
 
 def of_one_run(files: list[Path]) -> bool:
@@ -169,42 +169,42 @@ def of_one_run(files: list[Path]) -> bool:
     return len({subject(path) for path in files} - {""}) <= 1
 
 
-def sort_key(progress: Progress) -> tuple[int, ...]:
+def sort_key(saved_at: TrainingStep) -> tuple[int, ...]:
     """Some scripts count their steps from 0 again in each epoch."""
-    return tuple(-1 if count is None else count for count in progress)
+    return tuple(-1 if count is None else count for count in saved_at)
 
 
-def progress_in_name(path: Path) -> Progress:
+def training_step_in_name(path: Path) -> TrainingStep:
     name = path.stem.lower()
     epoch = NAMED_EPOCH.search(name)
     step = NAMED_STEP.search(name) or (None if epoch else LAST_NUMBER.search(name))
-    return Progress(int(epoch[1]) if epoch else None, int(step[1]) if step else None)
+    return TrainingStep(int(epoch[1]) if epoch else None, int(step[1]) if step else None)
 
 
-class Contents(NamedTuple):
-    progress: Progress
+class FileSummary(NamedTuple):
+    saved_at: TrainingStep
     widths: frozenset[int]  # of its embedding, or else of all its matrices' inputs
 
 
-def progress_of(path: Path) -> Progress:
+def training_step_of(path: Path) -> TrainingStep:
     """What the file records, or else what its name says. A number that is the model's width is no step."""
-    contents = inspect(path)
-    named = progress_in_name(path)
-    if not contents:
+    summary = inspect(path)
+    named = training_step_in_name(path)
+    if not summary:
         return named
-    if named.step in contents.widths and not NAMED_STEP.search(path.stem.lower()):
+    if named.step in summary.widths and not NAMED_STEP.search(path.stem.lower()):
         named = named._replace(step=None)
-    return named if contents.progress == (None, None) else contents.progress
+    return named if summary.saved_at == (None, None) else summary.saved_at
 
 
-def inspect(path: Path) -> Contents | None:
+def inspect(path: Path) -> FileSummary | None:
     """None if the file holds no model, or is still being written."""
     version = version_of(path)
     return inspect_version(path, version.cache_key) if version else None
 
 
 @lru_cache(maxsize=1024)
-def inspect_version(path: Path, _cache_key: str) -> Contents | None:
+def inspect_version(path: Path, _cache_key: str) -> FileSummary | None:
     try:
         if not (is_safetensors(path) or start_of(path).startswith(TORCH_STARTS)):
             return None
@@ -214,4 +214,4 @@ def inspect_version(path: Path, _cache_key: str) -> Contents | None:
     matrices = {name: tensor.shape for name, tensor in saved.tensors.items() if len(tensor.shape) == 2}
     tables = [shape for name, shape in matrices.items() if TOKEN_TABLE.search(name)]
     widths = frozenset(inputs for _, inputs in tables or matrices.values())
-    return Contents(Progress(saved.epoch, saved.step), widths) if matrices else None
+    return FileSummary(TrainingStep(saved.epoch, saved.step), widths) if matrices else None

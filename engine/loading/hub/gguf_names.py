@@ -9,7 +9,7 @@ from engine.errors import LoadError
 PART = re.compile(r"-\d{5}-of-(?!0{5})(\d{5})\.gguf$")
 # Vision towers, importance matrices and draft heads are published beside the models.
 NOT_A_MODEL = re.compile(r"mmproj|^mtp-|(^|\.)imatrix(_\w+)?\.gguf$", re.IGNORECASE)
-# Weights are held as int8 whatever the file has, so the best file is the smallest that loses nothing by that.
+# Without a tag, accuracy comes first. Q8_0 leads, since the CPU's kernels round anything wider to 8 bits.
 PREFERRED = ("Q8_0", "BF16", "F16", "FP16", "F32", "Q6_K", "Q5_K_M", "Q5_0", "Q4_K_M", "Q4_0")
 
 

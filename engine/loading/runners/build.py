@@ -6,7 +6,7 @@ import torch
 
 from engine.core.sharing import MemoryAccount, release_memory
 from engine.errors import OutOfMemory
-from engine.loading.checkpoint import BuiltInNetwork, Network, TransformersNetwork, UserNetwork
+from engine.loading.checkpoint import BuiltInNetwork, StoredNetwork, TransformersNetwork, UserNetwork
 from engine.loading.runners.machine import free_memory
 from engine.loading.runners.paged import Adapt, Backend, built_in_backend, transformers_backend, weight_bytes
 from engine.loading.runners.plan import choose_device
@@ -15,7 +15,7 @@ from engine.options import EngineOptions
 
 
 def load_backend(
-    network: Network, options: EngineOptions, account: MemoryAccount, adapt: Adapt = lambda _: None
+    network: StoredNetwork, options: EngineOptions, account: MemoryAccount, adapt: Adapt = lambda _: None
 ) -> Backend:
     device = choose_device(options)
     account.take(device.type, weight_bytes(network, device, options), partial(free_memory, device))

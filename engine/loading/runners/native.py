@@ -22,8 +22,7 @@ from engine.backends.cpu.runner import NativeRunner, choose_instruction_set
 from engine.backends.cpu.w8a8 import MeasuringPacker, W8a8Packer
 from engine.loading.checkpoint import PoolingTrial
 from engine.loading.files.versions import Origin
-from engine.loading.runners.calibration import Sample
-from engine.loading.runners.pooling_calibration import PoolingSample
+from engine.loading.runners.calibration import GeneratedSample, PoolingSample
 from engine.loading.runners.weights_cache import CacheSlot
 from engine.models.network import Network
 from engine.options import EngineOptions
@@ -121,12 +120,12 @@ class NativeLoader:
         del native  # or both would be in memory
         return self._built(Int8Packer(), "int8", (f"{finding}, so this model runs at int8.",))
 
-    def _calibrate(self) -> tuple[Sample | PoolingSample, W8a8Packer]:
+    def _calibrate(self) -> tuple[GeneratedSample | PoolingSample, W8a8Packer]:
         measuring = MeasuringPacker()
         runner = NativeRunner(self._source.network, measuring, self.kernels, self._threads, max_batch=1)
         if self._source.trial:
             return PoolingSample(runner, self._source.trial), W8a8Packer(measuring.inputs)
-        sample = Sample(runner, self._source.vocab_size, self._source.window)
+        sample = GeneratedSample(runner, self._source.vocab_size, self._source.window)
         return sample, W8a8Packer(measuring.inputs)
 
     def _built(self, packer: Packer, precision: str, notices: tuple[str, ...] = ()) -> Native:

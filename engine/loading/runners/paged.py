@@ -9,7 +9,7 @@ from engine.backends.fallback.encoder import EncoderRunner
 from engine.backends.fallback.transformers import TransformersRunner
 from engine.backends.runner import Runner
 from engine.backends.torch.runner import TorchRunner
-from engine.loading.checkpoint import BuiltInNetwork, Network, TransformersNetwork, UserNetwork
+from engine.loading.checkpoint import BuiltInNetwork, StoredNetwork, TransformersNetwork, UserNetwork
 from engine.loading.runners.assumptions import check_assumptions
 from engine.loading.runners.native import NativeLoader, Source, stays_low_bit
 from engine.loading.runners.plan import Placement, check_fits, choose_precision, place
@@ -43,7 +43,7 @@ class Backend:
     notices: tuple[str, ...] = ()
 
 
-def weight_bytes(network: Network, device: torch.device, options: EngineOptions) -> int:
+def weight_bytes(network: StoredNetwork, device: torch.device, options: EngineOptions) -> int:
     """About what the weights will take once they are loaded."""
     precision = choose_precision(
         options, device, "" if isinstance(network, UserNetwork) else network.model_type

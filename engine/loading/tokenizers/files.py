@@ -10,7 +10,6 @@ from engine.loading.files.folder import read_json, read_text
 from engine.loading.files.pickles import read_plain_pickle
 from engine.loading.tokenizers.classes import CLASSES, choose_class, declared_class
 from engine.loading.tokenizers.declarations import named_tokens, read_settings
-from engine.loading.tokenizers.nanochat import nanochat_conventions
 from engine.loading.tokenizers.pretrained import from_json, from_vocab_and_merges, from_word_pieces
 from engine.loading.tokenizers.sentencepiece import convert_sentencepiece, from_sentencepiece
 from engine.loading.tokenizers.tiktoken import from_tiktoken, is_tiktoken
@@ -20,6 +19,8 @@ from engine.text.tokenizer import Tokenizer
 NAMES = ("tokenizer.json", "tokenizer.model", "meta.pkl")
 # The end tokens to look for when no file declares one.
 USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
+NANOCHAT_TEMPLATE = Path(__file__).with_name("nanochat.jinja")
+NANOCHAT_MARKERS = ("<|user_start|>", "<|user_end|>", "<|assistant_start|>", "<|assistant_end|>")
 
 
 def find_tokenizer(folder: Path, elsewhere: Iterable[Path] = ()) -> Path | None:
@@ -123,3 +124,15 @@ def templates_in(folder: Path, tokenizer_config: dict[str, Any]) -> dict[str, st
     return templates | {
         name: read_text(folder / file) for name, file in files.items() if (folder / file).is_file()
     }
+
+
+def nanochat_conventions(tokenizer: Tokenizer) -> Conventions:
+    """No file records nanochat's chat format, but its markers imply it. Empty for any other tokenizer."""
+    added = tokenizer.added
+    if not all(marker in added for marker in ("<|bos|>", *NANOCHAT_MARKERS)):
+        return Conventions()
+    return Conventions(
+        chat_template=read_text(NANOCHAT_TEMPLATE),
+        named_tokens={"bos_token": "<|bos|>", "eos_token": "<|assistant_end|>"},
+        end_tokens=frozenset({added["<|bos|>"], added["<|assistant_end|>"]}),
+    )

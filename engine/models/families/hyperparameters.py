@@ -33,7 +33,7 @@ ROPE_INTERLEAVED = "rope_interleaved"  # rotary positions pair dimension 2i with
 FLAG = "--model-config"
 
 
-class Source(NamedTuple):
+class ConfigSource(NamedTuple):
     name: str  # as an error names it
     values: Mapping[str, Any]
 
@@ -59,7 +59,7 @@ class Hyperparameters:
     def __init__(
         self,
         given: Mapping[str, Any],
-        saved: Sequence[Source],
+        saved: Sequence[ConfigSource],
         hints: Mapping[str, Any] | None = None,
         wanted_context: int | None = None,
     ) -> None:
@@ -70,7 +70,7 @@ class Hyperparameters:
         self.asked: set[str] = set()
         self.assumed: dict[str, Any] = {}
         self.measured: dict[str, Any] = {}
-        self._sources = [Source(FLAG, given), *saved]
+        self._sources = [ConfigSource(FLAG, given), *saved]
         self._hints = hints or {}
 
     def find(self, key: str, kind: Any) -> Any:
@@ -133,7 +133,7 @@ class Hyperparameters:
             raise unread_key(key, reader, self.asked)
 
 
-def converted(source: Source, key: str, kind: Any) -> Any:
+def converted(source: ConfigSource, key: str, kind: Any) -> Any:
     try:
         return msgspec.convert(source.values[key], kind, strict=False)
     except msgspec.ValidationError as error:

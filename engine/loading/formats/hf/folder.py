@@ -13,10 +13,9 @@ from engine.errors import LoadError
 from engine.loading.checkpoint import (
     BuiltInNetwork,
     Checkpoint,
-    Network,
+    StoredNetwork,
     TransformersNetwork,
     UserNetwork,
-    Vocabulary,
 )
 from engine.loading.files.folder import read_json, weight_files, weight_files_with
 from engine.loading.files.tensors import open_weights
@@ -24,13 +23,11 @@ from engine.loading.formats.hf.float8 import is_float8, widened
 from engine.loading.formats.hf.pooling import PoolingFolder, task_of
 from engine.loading.formats.model_config import given_config, keys_to_read, refuse_given_config
 from engine.loading.formats.step_folders import tokenizer_folder
-from engine.loading.formats.trainers.state_dict import StateDict
-from engine.loading.formats.trainers.training import vocabulary_near
-from engine.loading.tokenizers.files import find_tokenizer, read_conventions, read_vocabulary
+from engine.loading.tokenizers.files import read_conventions, read_vocabulary
 from engine.loading.user.config import ClassConfig
 from engine.models.families.hub import FAMILIES, check_window_read, describe, keys_of, overridden
 from engine.models.families.hub_config import UnsupportedOption
-from engine.models.families.hyperparameters import Source, unread_key
+from engine.models.families.hyperparameters import unread_key
 from engine.models.families.multimodal import text_config, text_tensors
 from engine.models.weights import Tensors, Weights
 from engine.options import EngineOptions
@@ -44,7 +41,7 @@ class DeclaredEnds(msgspec.Struct):
     eos_token_id: int | list[int] | None = None
 
 
-def open_folder(
+def open_hf_folder(
     folder: Path, options: EngineOptions, weights_file: Path | None = None, tensors: Tensors | None = None
 ) -> Checkpoint:
     """`tensors` are those of the weights file, if it is not one that transformers would write."""
@@ -68,7 +65,7 @@ def open_folder(
         )
     return Checkpoint(
         network=lambda: describe_network(folder, config, tensors or open_uncompiled(files), options),
-        vocabulary=partial(vocabulary_of, tokenizer_home, config, files),
+        vocabulary=partial(read_vocabulary, tokenizer_home),
         conventions=replace(read_conventions(tokenizer_home), end_tokens=ends),
         sampling=sampling_defaults(generation),
         files=tuple(files),
@@ -80,19 +77,11 @@ def open_uncompiled(files: list[Path]) -> Tensors:
     return {name.removeprefix("_orig_mod."): tensor for name, tensor in open_weights(files).items()}
 
 
-def vocabulary_of(folder: Path, config: Mapping[str, Any], files: list[Path]) -> Vocabulary:
-    if "model_type" in config or find_tokenizer(folder):
-        return read_vocabulary(folder)
-    return vocabulary_near(files[0], open_weights(files))
-
-
 def describe_network(
     folder: Path, config: dict[str, Any], tensors: Tensors, options: EngineOptions
-) -> Network:
+) -> StoredNetwork:
     given = given_config(options)
     model_type = (config | given).get("model_type")
-    if model_type in (None, "minimind"):  # the config is a training script's own
-        return StateDict(tensors, options, beside=Source(str(folder / "config.json"), config)).network()
     text = overridden(text_config(config), given)
     if options.model_class:
         merged = ClassConfig(

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.errors import LoadError
-from engine.loading.checkpoint import BuiltInNetwork, Network, Pooling, TransformersNetwork
+from engine.loading.checkpoint import BuiltInNetwork, Pooling, StoredNetwork, TransformersNetwork
 from engine.loading.formats.hf import sentence_transformers as saved
 from engine.loading.tokenizers.classes import declared_class
 from engine.loading.tokenizers.declarations import read_settings
@@ -65,7 +65,7 @@ class PoolingFolder:
             has_segments=makes_segments and self.config.get("type_vocab_size", 2) not in (0, 1),
         )
 
-    def network(self) -> Network:
+    def network(self) -> StoredNetwork:
         if not self._built_in:
             return TransformersNetwork(self._model_type, self.folder, self._tensors, task=self.task)
         architecture, layout = self._built_in

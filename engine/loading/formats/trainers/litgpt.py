@@ -27,7 +27,7 @@ from engine.loading.formats.trainers.training import (
     with_source,
 )
 from engine.loading.tokenizers.files import find_tokenizer, no_tokenizer, read_vocabulary
-from engine.models.families.hyperparameters import Source
+from engine.models.families.hyperparameters import ConfigSource
 from engine.models.families.litgpt import LITGPT
 from engine.models.weights import Tensors
 from engine.request import Sampling
@@ -83,7 +83,7 @@ def open_litgpt(saved: SavedFile, state: StateDict) -> Checkpoint | None:
 
     # A config.json here is the original model's, in transformers' terms.
     if config:
-        state = replace(state, beside=Source(str(folder / CONFIG), config))
+        state = replace(state, beside=ConfigSource(str(folder / CONFIG), config))
     style = str(read_yaml(folder / "prompt_style.yaml").get("class_path", ""))
     checkpoint = open_training_checkpoint(saved, state)
     return replace(

@@ -1,18 +1,19 @@
-"""Makes a network of a state dict and of whatever config came with it."""
+"""Makes a network of a state dict and of its config, which is inside it or in a JSON file beside it."""
 
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from engine.errors import LoadError
-from engine.loading.checkpoint import Assumptions, BuiltInNetwork, Network, UserNetwork
-from engine.loading.files.pickles import StandIn
+from engine.loading.checkpoint import Assumptions, BuiltInNetwork, StoredNetwork, UserNetwork
+from engine.loading.files.folder import read_json
+from engine.loading.files.pickles import StandIn, fields_of
 from engine.loading.formats.model_config import given_config, keys_to_read
-from engine.loading.formats.trainers.saved_config import flattened
 from engine.loading.user.config import ClassConfig
-from engine.models.families.hyperparameters import FLAG, Hyperparameters, Source, has_head_count
+from engine.models.families.hyperparameters import FLAG, ConfigSource, Hyperparameters, has_head_count
 from engine.models.families.recognise import Recognised, assumptions, recognise, unknown_architecture
 from engine.models.families.trainers import with_rotary_layout
 from engine.models.weights import Tensors, Weights
@@ -22,6 +23,11 @@ ATTENTION = re.compile(r"att|qkv|query|q_proj|in_proj|\.wq\.")
 DEFAULT_HEADS = (
     f"No config gives a head count, so the class's own default holds, if it has one. {FLAG} sets another."
 )
+# In this order, because nanoGPT keeps its training settings under `config`.
+CONFIG_KEYS = ("model_args", "model_config", "config", "args", "cfg", "hparams", "hyper_parameters")
+JSON_NAMES = ("config", "model_config", "model_args", "params", "hparams", "hyperparameters", "args")
+# A tokenizer or a data set may lie there too, and no config is this large.
+MAX_CONFIG_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -29,21 +35,24 @@ class StateDict:
     tensors: Tensors
     options: EngineOptions
     config: Mapping[str, Any] | StandIn = field(default_factory=dict)  # saved with the tensors
-    beside: Source | None = None  # a file's config, which ranks below that
+    beside: ConfigSource | None = None  # a file's config, which ranks below that
     named_as_minimind: bool = False
     own_keys: tuple[str, ...] = ()  # of --model-config, which the format has read itself
 
     def settings(
         self, hints: Mapping[str, Any] | None = None, overrides: Mapping[str, Any] | None = None
     ) -> Hyperparameters:
-        saved = [Source("the checkpoint's config", flattened(self.config)), *filter(None, [self.beside])]
+        saved = [
+            ConfigSource("the checkpoint's config", flattened(self.config)),
+            *filter(None, [self.beside]),
+        ]
         return Hyperparameters({**self._given(), **(overrides or {})}, saved, hints, self.options.context)
 
     def recognised(self) -> Recognised | None:
         model_type = self.settings().find("model_type", object)
         return recognise(self.tensors, model_type, self.named_as_minimind)
 
-    def network(self) -> Network:
+    def network(self) -> StoredNetwork:
         if self.options.model_class:
             return UserNetwork(self._class_config(), self.tensors, self._as_built_in)
         trainer, state = self._known()
@@ -106,3 +115,56 @@ class StateDict:
 def without_heads(settings: Hyperparameters) -> dict[str, Any]:
     """What was measured, less what follows from an assumed head count."""
     return {key: value for key, value in settings.measured.items() if "head" not in key}
+
+
+def config_in(saved: Mapping[Any, Any]) -> Mapping[str, Any] | StandIn:
+    """With no config of its own, a script may have saved its settings beside the weights, one by one."""
+    for key in CONFIG_KEYS:
+        if isinstance(config := saved.get(key), dict | StandIn):
+            return config
+    for config in saved.values():
+        if has_head_count(fields_of(config)):
+            return config if isinstance(config, StandIn) else fields_of(config)
+    loose = {key: value for key, value in saved.items() if isinstance(value, bool | int | float | str)}
+    return {key: value for key, value in loose.items() if isinstance(key, str)}
+
+
+def flattened(config: Mapping[str, Any] | StandIn) -> dict[str, Any]:
+    """A config of the whole run has the model's as one of its sections."""
+    fields = dict(fields_of(config))
+    if has_head_count(fields):
+        return fields
+    for key in ("model", *CONFIG_KEYS):
+        if section := fields_of(fields.get(key)):
+            return fields | dict(section)
+    return fields
+
+
+def json_beside(weights: Path) -> ConfigSource | None:
+    """The file that is named after the weights, or as configs are, or else the only one with a head count."""
+    stem, folder = weights.stem, weights.parent
+    own_names = (weights.name, stem, f"{stem}_config", f"{stem}.config", f"{stem}-config")
+    named = [folder / f"{name}.json" for name in (*own_names, *JSON_NAMES)]
+    configs = [ConfigSource(str(path), flattened(read_json(path))) for path in named if is_small_file(path)]
+    if chosen := next((each for each in configs if has_head_count(each.values)), None):
+        return chosen
+    others = [other_json(path) for path in sorted(folder.glob("*.json")) if is_small_file(path)]
+    with_heads = [each for each in others if has_head_count(each.values)]
+    # A file that is named after other weights belongs to them.
+    siblings = {path.stem for path in folder.glob(f"*{weights.suffix}")}
+    with_heads = [each for each in with_heads if Path(each.name).stem not in siblings]
+    return with_heads[0] if len(with_heads) == 1 else next(iter(configs), None)
+
+
+def other_json(path: Path) -> ConfigSource:
+    try:
+        return ConfigSource(str(path), flattened(read_json(path)))
+    except LoadError:
+        return ConfigSource(str(path), {})
+
+
+def is_small_file(path: Path) -> bool:
+    try:
+        return path.is_file() and path.stat().st_size <= MAX_CONFIG_BYTES
+    except OSError:
+        return False

@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from engine.errors import LoadError
-from engine.loading.checkpoint import Checkpoint, Vocabulary
-from engine.loading.files.folder import is_safetensors, weight_files_with
+from engine.loading.checkpoint import Checkpoint, StoredNetwork, Vocabulary
+from engine.loading.files.folder import is_safetensors, read_json, weight_files_with
 from engine.loading.files.pickles import StandIn, TorchFile, fields_of
 from engine.loading.files.tensors import open_weights
+from engine.loading.formats.hf.folder import open_uncompiled
+from engine.loading.formats.model_config import given_config
 from engine.loading.formats.step_folders import tokenizer_folder
-from engine.loading.formats.trainers.saved_config import config_in, flattened, json_beside
-from engine.loading.formats.trainers.state_dict import StateDict
+from engine.loading.formats.trainers.state_dict import StateDict, config_in, flattened, json_beside
 from engine.loading.hub.locate import locate_tokenizer
 from engine.loading.tokenizers.files import find_tokenizer, no_tokenizer, read_vocabulary
-from engine.models.families.hyperparameters import has_head_count
+from engine.models.families.hyperparameters import ConfigSource, has_head_count
 from engine.models.weights import Tensors
 from engine.options import EngineOptions
 
@@ -126,3 +127,23 @@ def start_with_bos(vocabulary: Vocabulary) -> None:
 
 def with_source(vocabulary: Vocabulary, source: object) -> Vocabulary:
     return replace(vocabulary, notices=(f"The tokenizer is {source}; --tokenizer names another.",))
+
+
+def with_script_config(
+    checkpoint: Checkpoint, folder: Path, options: EngineOptions, tensors: Tensors | None
+) -> Checkpoint:
+    """A training script may save a folder as transformers does, but with a config.json of its own."""
+    config, files = read_json(folder / "config.json"), list(checkpoint.files)
+
+    def network() -> StoredNetwork:
+        if (config | given_config(options)).get("model_type") not in (None, "minimind"):
+            return checkpoint.network()
+        beside = ConfigSource(str(folder / "config.json"), config)
+        return StateDict(tensors or open_uncompiled(files), options, beside=beside).network()
+
+    def vocabulary() -> Vocabulary:
+        if "model_type" in config or find_tokenizer(tokenizer_folder(folder)):
+            return checkpoint.vocabulary()
+        return vocabulary_near(files[0], open_weights(files))
+
+    return replace(checkpoint, network=network, vocabulary=vocabulary)
