@@ -1,5 +1,7 @@
 """Generates, embeds and reranks for many requests at once. It knows no HTTP, OpenAI or Prometheus."""
 
+from msgspec.structs import replace
+
 from engine.core.engine import Engine, Load
 from engine.core.sharing import MemoryAccount, SharedMemory, release_memory
 from engine.errors import (
@@ -12,10 +14,9 @@ from engine.errors import (
     Unavailable,
     UnknownCharacter,
 )
-from engine.loading.adapters.saved import locate
 from engine.loading.files.saves import UnfinishedSave
 from engine.loading.pin import CheckpointPin
-from engine.loading.survey import is_adapter, survey
+from engine.loading.sources import is_adapter, locate, survey
 from engine.loading.watch import CheckpointWatch
 from engine.model import Model
 from engine.options import EngineOptions
@@ -57,12 +58,11 @@ def load_engine(
     # This import brings in torch, which takes seconds. `--help` and a mistyped setting should not wait.
     from engine.loading.load import load_model
     from engine.loading.runners.loop import build_loop
-    from engine.loading.runners.triton_backend import with_batch_size
 
-    options = with_batch_size(options)
     account = MemoryAccount(memory, replacing.cache_limits if replacing else None)
     try:
         loaded = load_model(options, account, pin, tests_assumptions)
+        options = replace(options, max_batch=loaded.plan.max_batch)
         return Engine(build_loop(loaded, options), options, loaded.cache.limits, account)
     except BaseException:
         account.close()

@@ -10,7 +10,7 @@ from engine.loading.files.versions import Origin
 from engine.models.pooler import Pooler
 from engine.models.weights import Tensors, Weights
 from engine.request import Sampling, Task
-from engine.text.framing import Framed
+from engine.text.framing import Framed, Framing
 from engine.text.tokenizer import Tokenizer
 
 
@@ -37,7 +37,6 @@ class Conventions:
 class Vocabulary:
     tokenizer: Tokenizer
     conventions: Conventions
-    notices: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +48,9 @@ class Pooling:
     prompt: str
     lowercases: bool
     has_segments: bool
+
+    def framing(self, vocabulary: Vocabulary, context: int) -> Framing:
+        return Framing(vocabulary.tokenizer, context, self.prompt, self.lowercases, self.has_segments)
 
 
 class PoolingTrial(NamedTuple):
@@ -72,7 +74,6 @@ class BuiltInNetwork:
     weights: Weights
     model_type: str = ""  # as transformers names it
     low_bit_format: str | None = None  # as in "Q4_K", if they are stored in under 8 bits
-    notices: tuple[str, ...] = ()
     origin: Origin | None = None  # if their packed form may be kept for the next start
     trial: PoolingTrial | None = None
     assumptions: Assumptions | None = None
@@ -117,4 +118,3 @@ class Checkpoint:
     bos_ends_reply: bool = False  # its training documents were separated by BOS alone
     step: int | None = None  # the training step at which it was saved
     files: tuple[Path, ...] = ()  # the weight files that were chosen
-    notices: tuple[str, ...] = ()  # for the user, at start-up

@@ -1,33 +1,44 @@
-"""Loads the models that the options name."""
+"""The one path from the options to loaded models, whether they generate, embed or rerank."""
 
-import dataclasses
-import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
-from msgspec.structs import replace
+from msgspec import structs
 
 from engine.audio import Codes
 from engine.core.sharing import MemoryAccount
+from engine.errors import LoadError
 from engine.loading.adapters.adapter import Adapter, Vocabularies, read_adapter
-from engine.loading.adapters.apply import merge_into_module, merged_network, side_by_side
-from engine.loading.checkpoint import BuiltInNetwork, Checkpoint, StoredNetwork, Vocabulary
+from engine.loading.adapters.apply import merged_network, side_by_side
+from engine.loading.checkpoint import (
+    BuiltInNetwork,
+    Checkpoint,
+    Pooling,
+    PoolingTrial,
+    StoredNetwork,
+    Vocabulary,
+)
 from engine.loading.files.versions import Origin
 from engine.loading.formats.model_config import given_config
 from engine.loading.hub.locate import locate_tokenizer
 from engine.loading.pin import CheckpointPin
-from engine.loading.pooling import load_pooling_model
-from engine.loading.runners.build import load_backend
+from engine.loading.report import LoadReport, Stage, cache_with_notices, capture_notices, note
+from engine.loading.runners.build import build_runner
+from engine.loading.runners.calibration import hidden_states, sample_inputs
 from engine.loading.runners.draft import check_can_draft, check_can_verify, draft_options
-from engine.loading.runners.kv_cache import allocate_cache
+from engine.loading.runners.kv_cache import CacheMemory, allocate_cache
 from engine.loading.runners.loop import LoadedModel
-from engine.loading.runners.paged import Backend
-from engine.loading.runners.plan import choose_device
-from engine.loading.runners.triton_backend import uses_triton
-from engine.loading.sources import model_name, open_sources
+from engine.loading.runners.paged import BuiltRunner
+from engine.loading.runners.plan import Plan, choose_device, make_plan
+from engine.loading.sources import ModelSource, model_name, open_sources
 from engine.loading.tokenizers.files import read_vocabulary
 from engine.loading.tokenizers.fit import find_endings, fit_to_embedding
 from engine.model import Model
 from engine.options import EngineOptions
+from engine.request import Task
+from engine.text.json_tokenizer import JsonTokenizer
+
+ONLY_FOR_GENERATING = ("adapter", "draft_model", "model_class", "model_config", "code_tokens", "end_token")
 
 
 def load_model(
@@ -36,108 +47,197 @@ def load_model(
     pin: CheckpointPin | None = None,
     tests_assumptions: bool = True,
 ) -> LoadedModel:
-    account = account or MemoryAccount()
+    account, report = account or MemoryAccount(), LoadReport()
     # The settings are checked first, so that a mistake in them is reported before a download.
     device = choose_device(options)
-    uses_triton(options)
     codes = Codes.of(options)
-    drafting = draft_options(options)
-    # It goes first, since it is quick to load, and so that the served model's cache is sized by what is left.
-    # What it assumes changes no reply, and no setting could correct it.
-    draft = load_model(drafting, account, tests_assumptions=False) if drafting else None
+    # The draft model loads first, so that the served model's cache is sized by the memory that is left.
+    with report.stage(Stage.DRAFT_MODEL):
+        draft = load_draft_model(options, account)
 
-    base, sources, base_checkpoint = pin.open(options) if pin else open_sources(options)
-    if base_checkpoint.pooling:
-        [vocabulary] = read_vocabularies([base_checkpoint], options)
-        return load_pooling_model(sources[0], base_checkpoint, vocabulary, options, account)
+    with report.stage(Stage.CHECKPOINT):
+        base, sources, checkpoint = pin.open(options) if pin else open_sources(options)
+    for index, source in enumerate(sources):
+        with report.stage(Stage.SOURCE, index):
+            note(*source.notices)
+    if checkpoint.pooling:
+        options = pooling_options(options, sources[0], checkpoint.task)
     adapters = [read_adapter(each.name, each.adapter) if each.adapter else None for each in sources]
-    checkpoints = checkpoints_of(adapters, base_checkpoint)
-    vocabularies = read_vocabularies(checkpoints, options)
-    network = with_origin(base_checkpoint, adapters, options)
-    if tests_assumptions and isinstance(network, BuiltInNetwork):
-        network = dataclasses.replace(network, sample_tokenizer=vocabularies[0].tokenizer)
-    backend, vocab_sizes = load_weights(network, adapters, options, account)
+    checkpoints = checkpoints_of(adapters, checkpoint)
+    vocabularies = read_vocabularies(checkpoints, options, report)
+    pooling = read_pooling(checkpoint, sources[0], vocabularies[0])
+
+    with report.stage(Stage.WEIGHTS):
+        network = describe_network(checkpoint, adapters, vocabularies[0], pooling, options)
+        if tests_assumptions and isinstance(network, BuiltInNetwork):
+            network = replace(network, sample_tokenizer=vocabularies[0].tokenizer)
+        # An adapter that is alone is merged.
+        merged = adapters[0] if len(adapters) == 1 else None
+        if merged:
+            network = merged_network(merged, network)
+        adapted = side_by_side(network, adapters) if len(adapters) > 1 else [None]
+        plan = make_plan(network, checkpoint.task, options, device)
+        built = build_runner(network, plan, options, account, merged)
+
+    vocab_sizes = [each.merged.architecture.vocab_size if each else built.vocab_size for each in adapted]
     if codes:
         codes.check_within(min(vocab_sizes))
-    cache = allocate_cache(backend, options, account)
+    for index, vocab_size in enumerate(vocab_sizes):
+        with report.stage(Stage.TOKENIZER, index):
+            vocabularies[index] = fit_to_embedding(vocabularies[index], vocab_size)
+    # This runs the model, so it comes before the runner has its real cache.
+    dimensions = measure_dimensions(built, pooling, vocabularies[0]) if pooling else 0
+    with report.stage(Stage.KV_CACHE):
+        if pooling:
+            cache = allocate_pooling_cache(built, pooling, plan, options, account)
+        else:
+            cache = allocate_cache(built, plan, options, account)
 
     def describe(index: int) -> Model:
-        source, adapter, checkpoint = sources[index], adapters[index], checkpoints[index]
-        vocabulary = fit_to_embedding(vocabularies[index], vocab_sizes[index])
-        conventions = vocabulary.conventions.over(checkpoint.conventions)
-        endings = find_endings(options, vocabulary.tokenizer, conventions, checkpoint.bos_ends_reply)
-        notices = (*source.notices, *vocabulary.notices)
-        if index == 0:
-            notices = (*source.notices, *base_checkpoint.notices, *backend.notices)
-            notices += (*vocabulary.notices, *cache.notices)
-            if draft:
-                notices += (f"{draft.model.name} drafts for it, at {draft.model.precision}.",)
-        return Model(
+        source, adapter, own, vocabulary = (
+            sources[index],
+            adapters[index],
+            checkpoints[index],
+            vocabularies[index],
+        )
+        model = Model(
             name=source.name,
-            parameters=backend.parameters,
+            task=own.task,
+            parameters=built.parameters,
             context=cache.context,
             tokenizer=vocabulary.tokenizer,
-            end_tokens=endings.tokens,
             codes=codes,
-            sampling=replace(checkpoint.sampling, stop=endings.stops),
-            chat_template=conventions.chat_template,
-            tool_template=conventions.tool_template,
-            named_tokens=conventions.named_tokens,
-            precision=backend.precision,
-            runs_on=backend.runs_on,
-            device=device.type,
-            notices=notices,
-            step=checkpoint.step,
-            files=checkpoint.files,
+            precision=built.precision,
+            runs_on=built.runs_on,
+            device=plan.device.type,
+            notices=report.notices(index),
+            step=own.step,
+            files=own.files,
             revision=source.revision,
             base=model_name(base.name) if adapter else None,
             adapter_digest=adapter.digest if adapter else "",
         )
+        if pooling:
+            return replace(model, framing=pooling.framing(vocabulary, cache.context), dimensions=dimensions)
+        return with_conventions(model, own, vocabulary, options)
 
     models = tuple(map(describe, range(len(sources))))
     if draft:
-        check_can_verify(models[0], backend.runner)
+        check_can_verify(models[0], built.runner)
         check_can_draft(draft.model, draft.runner, models[0])
-    return LoadedModel(models, backend.runner, cache, draft)
+    return LoadedModel(models, built.runner, plan, cache, draft, pooling.pooler if pooling else None)
+
+
+def load_draft_model(options: EngineOptions, account: MemoryAccount) -> LoadedModel | None:
+    if not (own_options := draft_options(options)):
+        return None
+    # A wrong assumption about a draft model changes no reply, and no setting could correct it.
+    draft = load_model(own_options, account, tests_assumptions=False)
+    note(f"{draft.model.name} drafts for it, at {draft.model.precision}.")
+    return draft
 
 
 def checkpoints_of(adapters: Sequence[Adapter | None], base: Checkpoint) -> list[Checkpoint]:
     """Models with the same tokenizer share one copy of it."""
-    base = dataclasses.replace(base, vocabulary=functools.cache(base.vocabulary))
+    base = replace(base, vocabulary=cache_with_notices(base.vocabulary))
     vocabularies = Vocabularies()
     return [adapter.over(base, vocabularies) if adapter else base for adapter in adapters]
 
 
-def read_vocabularies(checkpoints: Sequence[Checkpoint], options: EngineOptions) -> list[Vocabulary]:
+def read_vocabularies(
+    checkpoints: Sequence[Checkpoint], options: EngineOptions, report: LoadReport
+) -> list[Vocabulary]:
     if options.tokenizer:
         return [read_vocabulary(locate_tokenizer(options.tokenizer))] * len(checkpoints)
-    return [checkpoint.vocabulary() for checkpoint in checkpoints]
+    vocabularies = []
+    for index, checkpoint in enumerate(checkpoints):
+        with report.stage(Stage.TOKENIZER, index):
+            vocabularies.append(checkpoint.vocabulary())
+    return vocabularies
 
 
-def with_origin(
-    checkpoint: Checkpoint, adapters: Sequence[Adapter | None], options: EngineOptions
+def describe_network(
+    checkpoint: Checkpoint,
+    adapters: Sequence[Adapter | None],
+    vocabulary: Vocabulary,
+    pooling: Pooling | None,
+    options: EngineOptions,
 ) -> StoredNetwork:
-    # The files are opened first. If one is saved again after that, reading it fails, so no versions mix.
+    """A built-in network also gets its name in the weights cache, and any inputs to be calibrated on."""
+    # The files are opened before their versions are noted. A save in between then fails the load.
     network = checkpoint.network()
-    digests = [adapter and adapter.digest for adapter in adapters]
-    origin = Origin.of(checkpoint.files, details=f"{digests} {given_config(options)}")
-    return dataclasses.replace(network, origin=origin) if isinstance(network, BuiltInNetwork) else network
+    if not isinstance(network, BuiltInNetwork):
+        return network
+    details = f"{[adapter and adapter.digest for adapter in adapters]} {given_config(options)}"
+    if pooling:
+        shape = network.weights.architecture
+        with capture_notices():  # the load fits the tokenizer again, and notes it then
+            framing = pooling.framing(fit_to_embedding(vocabulary, shape.vocab_size), shape.window)
+        trial = PoolingTrial(sample_inputs(framing, in_pairs=checkpoint.task == "rerank"), pooling.pooler)
+        network = replace(network, trial=trial)
+        details += f" {trial.inputs} {pooling.pooler.modes}"
+    return replace(network, origin=Origin.of(checkpoint.files, details))
 
 
-def load_weights(
-    network: StoredNetwork, adapters: Sequence[Adapter | None], options: EngineOptions, account: MemoryAccount
-) -> tuple[Backend, list[int]]:
-    """Returns the back end, and the size of each model's embedding. An adapter that is alone is merged."""
-    if len(adapters) > 1:
-        adapted = side_by_side(network, adapters)
-        backend = load_backend(network, options, account)
-        return backend, [
-            each.merged.architecture.vocab_size if each else backend.vocab_size for each in adapted
-        ]
-    [adapter] = adapters
-    if adapter:
-        adapt = functools.partial(merge_into_module, adapter)
-        backend = load_backend(merged_network(adapter, network), options, account, adapt)
-    else:
-        backend = load_backend(network, options, account)
-    return backend, [backend.vocab_size]
+def with_conventions(
+    model: Model, checkpoint: Checkpoint, vocabulary: Vocabulary, options: EngineOptions
+) -> Model:
+    """Adds how a model that generates is prompted, sampled and stopped."""
+    conventions = vocabulary.conventions.over(checkpoint.conventions)
+    endings = find_endings(options, vocabulary.tokenizer, conventions, checkpoint.bos_ends_reply)
+    return replace(
+        model,
+        end_tokens=endings.tokens,
+        sampling=structs.replace(checkpoint.sampling, stop=endings.stops),
+        chat_template=conventions.chat_template,
+        tool_template=conventions.tool_template,
+        named_tokens=conventions.named_tokens,
+    )
+
+
+# What follows is all that is particular to embedders and rerankers.
+
+
+def pooling_options(options: EngineOptions, source: ModelSource, task: Task) -> EngineOptions:
+    """Refuses the settings that only suit a model that generates."""
+    if source.adapter:
+        raise LoadError(f"The adapter's base is {kind_of(task)}. Merge the two, and serve the merged model.")
+    for name in ONLY_FOR_GENERATING:
+        if getattr(options, name):
+            raise LoadError(f"{source.name} is {kind_of(task)}, which takes no --{name.replace('_', '-')}.")
+    # It keeps no KV, but --cache-dir may be meant for the server's other models.
+    return structs.replace(options, cache_dir=None)
+
+
+def read_pooling(checkpoint: Checkpoint, source: ModelSource, vocabulary: Vocabulary) -> Pooling | None:
+    """None if the model generates."""
+    if not checkpoint.pooling:
+        return None
+    # A bare SentencePiece file names no markers, and XLM-RoBERTa's even numbers its pieces differently.
+    if not isinstance(vocabulary.tokenizer, JsonTokenizer):
+        raise LoadError(
+            f"{source.name} is {kind_of(checkpoint.task)}, and needs its tokenizer.json. "
+            "Save the tokenizer again."
+        )
+    return checkpoint.pooling()
+
+
+def measure_dimensions(built: BuiltRunner, pooling: Pooling, vocabulary: Vocabulary) -> int:
+    try:
+        first_input = pooling.framing(vocabulary, built.window).single("a", built.window)
+        return len(pooling.pooler(hidden_states(built.runner, first_input)))
+    except Exception as error:
+        raise LoadError(f"The model fails on a first input: {' '.join(str(error).split())[:300]}") from None
+
+
+def allocate_pooling_cache(
+    built: BuiltRunner, pooling: Pooling, plan: Plan, options: EngineOptions, account: MemoryAccount
+) -> CacheMemory:
+    """An input's KV is dropped once it is pooled, so there is room for one input, and no prefix cache."""
+    if pooling.max_tokens and not options.context:
+        built = replace(built, window=min(built.window, pooling.max_tokens))
+    return replace(allocate_cache(built, replace(plan, max_batch=1), options, account), stores=None)
+
+
+def kind_of(task: Task) -> str:
+    return "a reranker" if task == "rerank" else "an embedder"

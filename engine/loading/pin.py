@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, NamedTuple
 from xxhash import xxh3_128
 
 from engine.errors import LoadError
+from engine.loading.adapters.saved import BaseModel
 from engine.loading.files.saves import Shards, absolute, entries, local_paths, snapshot_of
 from engine.loading.files.versions import content_digest, version_of
+from engine.loading.sources import ModelSource, open_sources
 from engine.options import EngineOptions
 
-# These import torch, which `import engine` must not.
+# This imports torch, which `import engine` must not.
 if TYPE_CHECKING:
-    from engine.loading.adapters.saved import Base
     from engine.loading.checkpoint import Checkpoint
-    from engine.loading.sources import ModelSource
 
 # The files beside the weights that say how to run them. A trainer's logs and state are left out.
 MODEL_FILES = re.compile(
@@ -30,8 +30,8 @@ class FileContent(NamedTuple):
 
 
 class Pinned(NamedTuple):
-    base: "Base"
-    sources: "list[ModelSource]"
+    base: BaseModel
+    sources: list[ModelSource]
     checkpoint: Path
     contents: dict[Path, FileContent]
     base_weights: tuple[Path, ...]
@@ -45,10 +45,9 @@ class CheckpointPin:
         self._pinned: Pinned | None = None
         self._loading: Pinned | None = None
 
-    def open(self, options: EngineOptions) -> "tuple[Base, list[ModelSource], Checkpoint]":
+    def open(self, options: EngineOptions) -> "tuple[BaseModel, list[ModelSource], Checkpoint]":
         """The pinned files, or before the first load, those that the options name."""
         from engine.loading.formats.detect import open_checkpoint
-        from engine.loading.sources import open_sources
 
         if pinned := self._pinned:
             self.check_unchanged()
@@ -59,7 +58,7 @@ class CheckpointPin:
         weights = [*checkpoint.files, *(each.adapter.weights for each in sources if each.adapter)]
         files = [*with_model_files(weights), *files_in_settings(options)]
         contents = {path: content for path in files if (content := content_of(path))}
-        opened = next(iter(checkpoint.files), base.located.path)
+        opened = next(iter(checkpoint.files), base.path)
         self._loading = Pinned(base, sources, opened, contents, checkpoint.files)
         return base, sources, checkpoint
 

@@ -1,78 +1,119 @@
-"""Finds the files of every model that the options name. They all share one base."""
+"""Finds the files of every model that the options name. They all share one base.
+
+`import engine` imports this module and must not import torch, so the formats are imported on demand.
+"""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from engine.errors import LoadError
 from engine.loading.adapters.saved import (
-    Base,
+    BaseModel,
     SavedAdapter,
     find_adapter,
     locate_base,
-    other_base_notices,
-    unapplied_adapter_notices,
+    note_other_base,
+    note_unapplied_adapter,
 )
-from engine.loading.checkpoint import Checkpoint
-from engine.loading.files.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from engine.loading.formats.detect import open_checkpoint
-from engine.loading.formats.hf.sentence_transformers import MODULES
+from engine.loading.files.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MODULES
 from engine.loading.hub.locate import locate_model
+from engine.loading.report import capture_notices, log_notices
 from engine.options import EngineOptions
+from engine.request import Task
+
+if TYPE_CHECKING:
+    from engine.loading.checkpoint import Checkpoint
 
 
 class ModelSource(NamedTuple):
     name: str
     adapter: SavedAdapter | None  # None for the base itself
-    notices: tuple[str, ...]
+    notices: tuple[str, ...]  # from finding it; kept because a pinned model is looked for only once
     revision: str | None = None  # the commit, if it is the first model and comes from the hub
 
 
-def find_sources(options: EngineOptions) -> tuple[Base, list[ModelSource]]:
-    # Adapters are small, so a mistake in one is reported before the base is downloaded.
-    others = [(given, *required_adapter(given)) for given in options.adapter]
-    located = locate_model(options.model, options.revision)
-    if adapter := find_adapter(located.path):
-        base = locate_base(adapter)
-        notices = [*located.notices, *base.located.notices]
-    else:
-        base = Base(options.model, located)
-        notices = [*located.notices, *unapplied_adapter_notices(located.path)]
+class Survey(NamedTuple):
+    """What can be told of a model before it loads. Its files are downloaded, but no weights are read."""
 
-    sources = [ModelSource(model_name(options.model), adapter, tuple(notices), located.revision)]
-    for given, other, own_notices in others:
-        sources.append(
-            ModelSource(model_name(given), other, (*own_notices, *other_base_notices(other, base)))
-        )
+    names: list[str]  # the model's own, and then its adapters'
+    task: Task
+    revision: str | None  # as in `Model`
+
+
+def find_sources(options: EngineOptions) -> tuple[BaseModel, list[ModelSource]]:
+    # Adapters are small, so a mistake in one is reported before the base is downloaded.
+    others = [adapter_source(given) for given in options.adapter]
+    with capture_notices() as notices:
+        path, revision = locate_model(options.model, options.revision)
+        if adapter := find_adapter(path):
+            base = locate_base(adapter)
+        else:
+            base = BaseModel(options.model, path)
+            note_unapplied_adapter(path)
+    sources = [ModelSource(model_name(options.model), adapter, tuple(notices), revision)]
+    for other in others:
+        assert other.adapter
+        with capture_notices() as notices:
+            note_other_base(other.adapter, base)
+        sources.append(other._replace(notices=(*other.notices, *notices)))
     return base, sources
 
 
-def open_sources(options: EngineOptions) -> tuple[Base, list[ModelSource], Checkpoint]:
-    """The checkpoint is the base's."""
-    base, sources = find_sources(options)
-    if any(each.adapter and (each.adapter.folder / MODULES).exists() for each in sources):
-        raise LoadError("The adapter is an embedder's. Merge it into its base, and serve the merged model.")
-    return base, sources, open_checkpoint(base.located.path, options)
-
-
-def chosen_files(options: EngineOptions) -> list[tuple[Path, ...]]:
-    """What each model's `files` would be if it were loaded now. No weights are read."""
-    base, sources = find_sources(options)
-    return [
-        (each.adapter.weights,) if each.adapter else open_checkpoint(base.located.path, options).files
-        for each in sources
-    ]
-
-
-def required_adapter(given: str) -> tuple[SavedAdapter, tuple[str, ...]]:
-    located = locate_model(given, revision=None, only_adapter=True)
+def adapter_source(given: str) -> ModelSource:
+    with capture_notices() as notices:
+        path = locate_model(given, revision=None, only_adapter=True).path
     # A folder may hold a merged copy too, but here it is the adapter that is meant.
-    config = located.path / ADAPTER_CONFIG
-    adapter = find_adapter(config if config.exists() else located.path)
+    config = path / ADAPTER_CONFIG
+    adapter = find_adapter(config if config.exists() else path)
     if not adapter:
         raise LoadError(
             f"{given} is not a PEFT adapter. To serve it as a model of its own, name it without --adapter."
         )
-    return adapter, located.notices
+    return ModelSource(model_name(given), adapter, tuple(notices))
+
+
+def open_sources(options: EngineOptions) -> "tuple[BaseModel, list[ModelSource], Checkpoint]":
+    """The checkpoint is the base's."""
+    from engine.loading.formats.detect import open_checkpoint
+
+    base, sources = find_sources(options)
+    if any(each.adapter and (each.adapter.folder / MODULES).exists() for each in sources):
+        raise LoadError("The adapter is an embedder's. Merge it into its base, and serve the merged model.")
+    return base, sources, open_checkpoint(base.path, options)
+
+
+def chosen_files(options: EngineOptions) -> list[tuple[Path, ...]]:
+    """What each model's `files` would be if it were loaded now. No weights are read."""
+    from engine.loading.formats.detect import open_checkpoint
+
+    base, sources = find_sources(options)
+    return [
+        (each.adapter.weights,) if each.adapter else open_checkpoint(base.path, options).files
+        for each in sources
+    ]
+
+
+def survey(options: EngineOptions) -> Survey:
+    """Raises `LoadError` if a name is no file, folder or model. Any other fault is left for the load."""
+    from engine.loading.formats.detect import task_in
+
+    base, sources = find_sources(options)
+    return Survey([each.name for each in sources], task_in(base.path), sources[0].revision)
+
+
+def locate(name: str, revision: str | None = None) -> Path:
+    """The model's file or folder, which is downloaded or updated if it is on the hub. So is its base."""
+    with log_notices():
+        path = locate_model(name, revision).path
+        if adapter := find_adapter(path):
+            locate_base(adapter)
+    return path
+
+
+def is_adapter(name: str) -> bool:
+    """A folder that has whole weights too is a model of its own, as it is when it is named first."""
+    with log_notices():
+        return find_adapter(locate_model(name, revision=None).path) is not None
 
 
 def model_name(given: str) -> str:

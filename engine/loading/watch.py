@@ -19,6 +19,7 @@ from engine.loading.files.saves import (
     snapshot_of,
 )
 from engine.loading.files.versions import Snapshot, changed
+from engine.loading.sources import chosen_files
 from engine.model import Model
 from engine.options import EngineOptions
 
@@ -97,8 +98,6 @@ class CheckpointWatch:
 
     def is_stale(self, served: Sequence[Model]) -> bool:
         """Whether a load would now give other models. Raises `LoadError` if the files are not whole."""
-        from engine.loading.sources import chosen_files  # it imports torch
-
         chosen = chosen_files(self.options)
         news = changed(self._served, self._tried)
         if all(chosen):
@@ -110,8 +109,6 @@ class CheckpointWatch:
 
     def check_whole(self) -> None:
         """Call this before a load that no poll has asked for. Raises `UnfinishedSave` during a save."""
-        from engine.loading.sources import chosen_files  # it imports torch
-
         if not self._never_rests:
             self.check_at_rest()
         self._tried = self._scan()

@@ -15,7 +15,7 @@ from engine.backends.cpu import _native
 from engine.batch import Batch
 from engine.loading.load import load_model
 from engine.loading.runners.loop import build_loop
-from engine.loading.runners.native import WITHOUT_BYTE_PRODUCTS
+from engine.loading.runners.plan import WITHOUT_BYTE_PRODUCTS
 from engine.sequence import EMPTY_STATE, Sequence, Span
 from tests.support.puppets import Overlapping
 

@@ -8,6 +8,7 @@ from app.chat.prompt.prompter import Prompter
 from app.chat.prompt.template import chat_format
 from engine import EngineOptions
 from engine.loading.formats.detect import open_checkpoint
+from engine.loading.report import capture_notices
 from tests.support.models import all_logits, engine_for, random_tokens
 
 TOKENS = random_tokens(40)
@@ -31,6 +32,12 @@ def assert_serves(path, model, *model_config, **options):
 
 def opened(path, *model_config, **options):
     return open_checkpoint(path, EngineOptions(model=str(path), model_config=model_config, **options))
+
+
+def notices_on_opening(path, *model_config, **options):
+    with capture_notices() as notices:
+        opened(path, *model_config, **options)
+    return notices
 
 
 def notices_of(engine):

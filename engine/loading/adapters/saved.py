@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from engine.errors import LoadError
 from engine.loading.adapters.config import AdapterConfig, read_config
-from engine.loading.files.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Located, weight_files
-from engine.loading.hub.locate import locate_model, logged
+from engine.loading.files.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, weight_files
+from engine.loading.hub.locate import locate_model
+from engine.loading.report import note
 
 HUB_SNAPSHOT = re.compile(r"models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})/?$")
 UNSLOTH_QUANTISED = re.compile(r"(unsloth/.+?)(?:-unsloth)?-bnb-4bit", re.IGNORECASE)
@@ -24,9 +25,9 @@ class SavedAdapter(NamedTuple):
         return next((file for file in files if file.exists()), files[0])
 
 
-class Base(NamedTuple):
+class BaseModel(NamedTuple):
     name: str  # a hub id or a path
-    located: Located
+    path: Path
 
 
 def find_adapter(path: Path) -> SavedAdapter | None:
@@ -62,21 +63,20 @@ def has_whole_model(folder: Path) -> bool:
     return (folder / "config.json").exists() and weight_files(folder)[0].exists()
 
 
-def unapplied_adapter_notices(path: Path) -> list[str]:
+def note_unapplied_adapter(path: Path) -> None:
     """Whole weights beside an adapter are usually its merged copy, which it must not be added to again."""
-    if not (path / ADAPTER_CONFIG).exists():
-        return []
-    return [f"The folder's whole weights are served. To serve its adapter, name {path / ADAPTER_CONFIG}."]
+    if (path / ADAPTER_CONFIG).exists():
+        note(f"The folder's whole weights are served. To serve its adapter, name {path / ADAPTER_CONFIG}.")
 
 
-def locate_base(adapter: SavedAdapter) -> Base:
+def locate_base(adapter: SavedAdapter) -> BaseModel:
     declared = adapter.config.base_model_name_or_path
     way_out = f"Correct base_model_name_or_path there, or run `rushlight serve BASE {adapter.folder}`."
     config_file = adapter.folder / ADAPTER_CONFIG
     if not declared:
         raise LoadError(f"{config_file} names no base model. {way_out}")
     if path := local_base(adapter):
-        return Base(str(path), Located(path))
+        return BaseModel(str(path), path)
     name, revision = hub_base(declared, adapter.config.revision)
     try:
         located = locate_model(name, revision)
@@ -84,10 +84,9 @@ def locate_base(adapter: SavedAdapter) -> Base:
         raise LoadError(f"The base model in {config_file} was not found. {error} {way_out}") from None
     if adapter_folder(located.path):
         raise LoadError(f"The base model in {config_file}, {declared}, is itself an adapter. {way_out}")
-    notices = list(located.notices)
     if UNSLOTH_QUANTISED.fullmatch(declared):
-        notices.append(f"The adapter was trained on {declared}, and is applied to the unquantised weights.")
-    return Base(name, Located(located.path, tuple(notices)))
+        note(f"The adapter was trained on {declared}, and is applied to the unquantised weights.")
+    return BaseModel(name, located.path)
 
 
 def local_base(adapter: SavedAdapter) -> Path | None:
@@ -115,22 +114,14 @@ def hub_base(declared: str, revision: str | None) -> tuple[str, str | None]:
     return declared, None if revision == "unsloth" else revision
 
 
-def other_base_notices(adapter: SavedAdapter, base: Base) -> list[str]:
+def note_other_base(adapter: SavedAdapter, base: BaseModel) -> None:
     """Two fine-tunes of one model have the same shapes, so only the names can show a mix-up."""
     declared = adapter.config.base_model_name_or_path
     if not declared:
-        return []
+        return
     path = local_base(adapter)
-    if path and path.resolve() == base.located.path.resolve():
-        return []
+    if path and path.resolve() == base.path.resolve():
+        return
     if not path and Path(hub_base(declared, None)[0]).name.lower() == Path(base.name).name.lower():
-        return []
-    return [f"The adapter was trained on {declared}. Check that {base.name} is the same model."]
-
-
-def locate(name: str, revision: str | None = None) -> Path:
-    """The model's file or folder, which is downloaded or updated if it is on the hub. So is its base."""
-    path = logged(locate_model(name, revision))
-    if adapter := find_adapter(path):
-        logged(locate_base(adapter).located)
-    return path
+        return
+    note(f"The adapter was trained on {declared}. Check that {base.name} is the same model.")

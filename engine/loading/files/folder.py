@@ -10,13 +10,13 @@ from engine.errors import LoadError
 
 WEIGHTS_NAMES = ("model.safetensors", "pytorch_model.bin")
 INDEX_SUFFIX = ".index.json"
+MODULES = "modules.json"  # sentence-transformers' list of what follows the model
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 class Located(NamedTuple):
     path: Path
-    notices: tuple[str, ...] = ()  # for the user, at start-up
     revision: str | None = None  # the commit, if it is on the hub
 
 

@@ -7,6 +7,7 @@ from engine.errors import LoadError
 from engine.loading.checkpoint import Checkpoint
 from engine.loading.files.folder import (
     INDEX_SUFFIX,
+    MODULES,
     is_safetensors,
     read_json,
     refuse_lfs_pointer,
@@ -16,7 +17,6 @@ from engine.loading.files.folder import (
 from engine.loading.formats.gguf import open_gguf
 from engine.loading.formats.hf.folder import open_hf_folder
 from engine.loading.formats.hf.pooling import task_of
-from engine.loading.formats.hf.sentence_transformers import MODULES
 from engine.loading.formats.newest import newest_checkpoint, newest_file, training_step_of
 from engine.loading.formats.step_folders import step_of_folder
 from engine.loading.formats.trainers.alpaca import with_alpaca
@@ -29,6 +29,7 @@ from engine.loading.formats.trainers.training import (
     state_dict_of,
     with_script_config,
 )
+from engine.loading.report import note
 from engine.models.families import from_scratch, hub_names
 from engine.models.weights import Tensors
 from engine.options import EngineOptions
@@ -42,11 +43,11 @@ def open_checkpoint(path: Path, options: EngineOptions) -> Checkpoint:
         chosen = model_in(newest_checkpoint(path))
     except OSError as error:
         raise LoadError(f"Cannot read {error.filename}: {error.strerror}.") from None
+    if chosen != path and (chosen.parent != path or chosen.is_dir() or has_rivals(chosen)):
+        note(f"The checkpoint is {chosen}.")
     checkpoint = open_folder(chosen, options) if chosen.is_dir() else open_file(chosen, options)
     if checkpoint.step is None:
         checkpoint = replace(checkpoint, step=step_of_folder(chosen if chosen.is_dir() else chosen.parent))
-    if chosen != path and (chosen.parent != path or chosen.is_dir() or has_rivals(chosen)):
-        checkpoint = replace(checkpoint, notices=(f"The checkpoint is {chosen}.", *checkpoint.notices))
     return checkpoint
 
 

@@ -16,6 +16,7 @@ from engine.loading.files.folder import (
 )
 from engine.loading.hub.gguf_names import choose_gguf, gguf_models, parts_of
 from engine.loading.hub.repository import Commit, Repository
+from engine.loading.report import note
 
 # How long the hub has to say what its newest commit is, with a cached copy at hand and without one.
 BRIEF_SECONDS = 3.0
@@ -115,15 +116,15 @@ def small_files(commit: Commit) -> list[str]:
     return [name for name in (*configs, *templates, *modules) if name not in tokenizers] + tokenizers[:1]
 
 
-class Copy(NamedTuple):
+class CachedCopy(NamedTuple):
     sha: str
     path: Path
 
 
-def cached_copy(wanted: ModelFiles | TokenizerFiles) -> Copy | None:
+def cached_copy(wanted: ModelFiles | TokenizerFiles) -> CachedCopy | None:
     for snapshot in wanted.repository.cached_snapshots():
         if path := wanted.find_in(snapshot):
-            return Copy(snapshot.name, path)
+            return CachedCopy(snapshot.name, path)
     return None
 
 
@@ -139,15 +140,16 @@ def newest_copy(wanted: ModelFiles | TokenizerFiles) -> Located:
     except LoadError as error:
         if not cached:
             raise
-        notice = f"The cached copy (commit {cached.sha[:7]}) may be outdated. {error}"
-        return Located(cached.path, (notice, *file_notices(cached.path)), cached.sha)
+        note(f"The cached copy (commit {cached.sha[:7]}) may be outdated. {error}")
+        return located(cached.path, cached.sha)
 
     repository.adopt(commit)
-    notices = []
     if cached and cached.sha != commit.sha:
-        notices.append(f"{repository.name} was updated from commit {cached.sha[:7]} to {commit.sha[:7]}.")
-    return Located(path, (*notices, *file_notices(path)), commit.sha)
+        note(f"{repository.name} was updated from commit {cached.sha[:7]} to {commit.sha[:7]}.")
+    return located(path, commit.sha)
 
 
-def file_notices(path: Path) -> list[str]:
-    return [f"The repository's file is {path.name}."] if path.is_file() else []
+def located(path: Path, sha: str) -> Located:
+    if path.is_file():
+        note(f"The repository's file is {path.name}.")
+    return Located(path, sha)

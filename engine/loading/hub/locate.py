@@ -1,13 +1,12 @@
 """Finds a model's files: on disk, in Ollama's store, or on the hub."""
 
-import logging
 from pathlib import Path
 
 from engine.errors import LoadError
 from engine.loading.files.folder import Located
 from engine.loading.hub.ollama import locate_in_ollama
+from engine.loading.report import log_notices
 
-log = logging.getLogger("rushlight.engine")
 FILE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".gguf", ".safetensors", ".json", ".model", ".pkl")
 OLLAMA_PREFIX = "ollama:"
 
@@ -37,15 +36,10 @@ def locate_tokenizer(name: str) -> Path:
     from engine.loading.hub.repository import Repository
 
     repo = "openai-community/gpt2" if name == "gpt2" else name
-    return logged(newest_copy(TokenizerFiles(Repository(repo, None))))
+    with log_notices():
+        return newest_copy(TokenizerFiles(Repository(repo, None))).path
 
 
 def refuse_if_path(name: str) -> None:
     if name.startswith((".", "/", "~", ":")) or name.count("/") > 1 or name.endswith(FILE_SUFFIXES):
         raise LoadError(f"There is no file or folder {name}.")
-
-
-def logged(located: Located) -> Path:
-    for notice in located.notices:
-        log.warning(notice)
-    return located.path

@@ -7,6 +7,7 @@ import msgspec
 
 from engine.errors import LoadError
 from engine.loading.files.folder import Located, read_json
+from engine.loading.report import note
 
 # A user's own store, and that of Ollama's system service on Linux.
 USUAL_STORES = ("~/.ollama/models", "/usr/share/ollama/.ollama/models")
@@ -34,9 +35,9 @@ def locate_in_ollama(name: str) -> Located:
     blob = store / "blobs" / layers[kinds.index("model")].digest.replace(":", "-")
     if not blob.is_file():
         raise LoadError(f"The weights of ollama:{name} are missing from {store}. Run `ollama pull {name}`.")
-    if {"template", "system", "params"}.isdisjoint(kinds):
-        return Located(blob)
-    return Located(blob, ("Only the GGUF file is used, not the Modelfile's TEMPLATE, SYSTEM or PARAMETER.",))
+    if not {"template", "system", "params"}.isdisjoint(kinds):
+        note("Only the GGUF file is used, not the Modelfile's TEMPLATE, SYSTEM or PARAMETER.")
+    return Located(blob)
 
 
 def find_manifest(name: str) -> Path:

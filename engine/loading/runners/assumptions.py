@@ -11,16 +11,16 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
-import torch
 from torch import Tensor
 
 from engine.backends.cpu.packers import Int8Packer
-from engine.backends.cpu.runner import NativeRunner, choose_instruction_set
+from engine.backends.cpu.runner import NativeRunner
 from engine.backends.runner import Runner
 from engine.backends.torch.runner import TorchRunner
 from engine.errors import LoadError
 from engine.loading.checkpoint import Assumptions, BuiltInNetwork
-from engine.loading.runners.plan import Placement
+from engine.loading.report import capture_notices, note
+from engine.loading.runners.plan import Plan
 from engine.loading.runners.sample_text import PASSAGE_TOKENS, Scorer, Scores, sample_passages
 from engine.loading.runners.weights_cache import CacheSlot
 from engine.models.families.hub_config import ACTIVATIONS
@@ -64,36 +64,36 @@ class Finding(NamedTuple):
         return f"{self.key}={value}"
 
 
-def check_assumptions(
-    network: BuiltInNetwork, placement: Placement, options: EngineOptions
-) -> tuple[str, ...]:
-    """Raises `LoadError`, or returns any notices. A pass is kept beside the packed weights."""
+def check_assumptions(network: BuiltInNetwork, plan: Plan, options: EngineOptions) -> None:
+    """Raises `LoadError` if one is wrong. A pass is kept beside the packed weights, with its notices."""
     if not (network.assumptions and network.sample_tokenizer):
-        return ()
-    test = AssumptionTest(
-        network.assumptions, network.sample_tokenizer, partial(trial_runner, placement, options)
-    )
+        return
+    test = AssumptionTest(network.assumptions, network.sample_tokenizer, partial(trial_runner, plan))
     if not (network.origin and options.weights_cache_mb):
-        return test.run()
+        test.run()
+        return
     slot = CacheSlot(options, network.origin, "assumptions", f"{network.assumptions.values} {test.passages}")
     with suppress(OSError, msgspec.DecodeError):
-        stamp, notices = msgspec.json.decode(slot.path.read_bytes(), type=tuple[str, tuple[str, ...]])
+        stamp, saved_notices = msgspec.json.decode(slot.path.read_bytes(), type=tuple[str, list[str]])
         if stamp == slot.stamp:
             slot.mark_used()
-            return notices
-    notices = test.run()
+            note(*saved_notices)
+            return
+    with capture_notices() as notices:
+        test.run()
+    note(*notices)
     verdict = msgspec.json.encode((slot.stamp, notices))
     slot.save(len(verdict), lambda file: file.write(verdict))
-    return notices
 
 
-def trial_runner(placement: Placement, options: EngineOptions, weights: Weights) -> Runner:
+def trial_runner(plan: Plan, weights: Weights) -> Runner:
     """The quickest to build: it is not calibrated, and compiles no kernels."""
-    device, precision, threads = placement
-    if precision == "int8":
-        kernels = choose_instruction_set(options.instruction_set)
-        return NativeRunner(BuiltInFamily(weights), Int8Packer(), kernels, threads, max_batch=1)
-    return TorchRunner(BuiltInFamily(weights), device, getattr(torch, precision), max_batch=1)
+    if plan.backend == "native":
+        assert plan.instruction_set
+        return NativeRunner(
+            BuiltInFamily(weights), Int8Packer(), plan.instruction_set, plan.threads, max_batch=1
+        )
+    return TorchRunner(BuiltInFamily(weights), plan.device, plan.dtype, max_batch=1)
 
 
 def alternatives_to(key: str, assumed: Any) -> list[Alternatives]:
@@ -128,15 +128,15 @@ class AssumptionTest:
         self._longest = min(PASSAGE_TOKENS, shape.window - len(self._start))
         self.passages = sample_passages(tokenizer, shape.vocab_size)
 
-    def run(self) -> tuple[str, ...]:
-        """Raises `LoadError` if another value is clearly better. Returns any notices."""
+    def run(self) -> None:
+        """Raises `LoadError` if another value is clearly better."""
         assumed_values = self._assumptions.values.items()
         alternatives = [each for key, value in assumed_values for each in alternatives_to(key, value)]
         if not alternatives or min(self._longest, *map(len, self.passages)) < SHORTEST_TEXT:
-            return ()
+            return
         log.info("Testing the checkpoint's assumed settings on a sample text")
         if not (suspects := list(self._screen(alternatives))):
-            return ()
+            return
 
         context, assumed = self._score_assumed()
         findings = [found for each in suspects for found in self._compare(each, assumed[context], context)]
@@ -144,8 +144,8 @@ class AssumptionTest:
             raise self._error(findings, assumed[context])
         for each in filter(self._raises_rope_theta, suspects if context < self._longest else []):
             if findings := self._compare(each, assumed[self._longest], self._longest):
-                return (short_context_notice(context, findings[-1]),)
-        return ()
+                note(short_context_notice(context, findings[-1]))
+                return
 
     def _raises_rope_theta(self, alternatives: Alternatives) -> bool:
         key, values = alternatives

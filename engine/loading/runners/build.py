@@ -1,34 +1,43 @@
-"""Picks the back end for a network."""
-
-from functools import partial
+"""Carries out a plan: reserves the weights' memory, and builds the runner for any kind of network."""
 
 import torch
 
 from engine.core.sharing import MemoryAccount, release_memory
 from engine.errors import OutOfMemory
+from engine.loading.adapters.adapter import Adapter
+from engine.loading.adapters.apply import merge_into_module
 from engine.loading.checkpoint import BuiltInNetwork, StoredNetwork, TransformersNetwork, UserNetwork
-from engine.loading.runners.machine import free_memory
-from engine.loading.runners.paged import Adapt, Backend, built_in_backend, transformers_backend, weight_bytes
-from engine.loading.runners.plan import choose_device
-from engine.loading.runners.user_class import user_backend
+from engine.loading.runners.paged import BuiltRunner, build_family_runner
+from engine.loading.runners.plan import Plan
+from engine.loading.runners.transformers_model import build_transformers_runner
+from engine.loading.runners.user_class import build_user_runner
 from engine.options import EngineOptions
 
 
-def load_backend(
-    network: StoredNetwork, options: EngineOptions, account: MemoryAccount, adapt: Adapt = lambda _: None
-) -> Backend:
-    device = choose_device(options)
-    account.take(device.type, weight_bytes(network, device, options), partial(free_memory, device))
+def build_runner(
+    network: StoredNetwork,
+    plan: Plan,
+    options: EngineOptions,
+    account: MemoryAccount,
+    adapter: Adapter | None,
+) -> BuiltRunner:
+    """A module gets the `adapter` merged into it once it is built. Other networks have it already."""
+
+    def adapt(module: torch.nn.Module) -> None:
+        if adapter:
+            merge_into_module(adapter, module)
+
+    account.take(plan.device.type, plan.weight_bytes, plan.free_bytes)
     try:
         match network:
             case BuiltInNetwork():
-                return built_in_backend(network, options)
+                return build_family_runner(network, plan, options)
             case UserNetwork():
-                backend = user_backend(network, options, adapt)
-                release_memory()  # the class and its exported graphs are no longer needed
-                return backend
+                built = build_user_runner(network, plan, options, adapt)
+                release_memory()  # frees the class and its exported graphs
+                return built
             case TransformersNetwork():
-                return transformers_backend(network, options, adapt)
+                return build_transformers_runner(network, plan, options, adapt)
     except (MemoryError, torch.OutOfMemoryError):
         raise OutOfMemory(
             "Memory ran out while the model was loading. Free some, or serve a smaller model."

@@ -5,9 +5,9 @@ from engine.errors import LoadError
 from engine.model import Model
 from engine.options import NATIVE_PRECISIONS, EngineOptions
 
-# With more replies than this at once, drafts never pay.
+# With more replies than this at once, drafting costs more than it saves.
 MAX_DRAFTED_REPLIES = 8
-# Of --cache-mb, on top of it.
+# The draft model's KV cache is this share of --cache-mb, and comes on top of it.
 CACHE_SHARE = 0.25
 
 
@@ -25,7 +25,7 @@ def draft_options(options: EngineOptions) -> EngineOptions | None:
         precision=options.precision if on_gpu or options.precision in NATIVE_PRECISIONS else "auto",
         instruction_set=options.instruction_set,
         threads=options.threads,
-        max_batch=min(options.max_batch, MAX_DRAFTED_REPLIES),
+        max_batch=min(options.max_batch or MAX_DRAFTED_REPLIES, MAX_DRAFTED_REPLIES),
         cache_mb=options.cache_mb and max(int(options.cache_mb * CACHE_SHARE), 16),
         weights_cache=options.weights_cache,
         weights_cache_mb=options.weights_cache_mb,

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -19,9 +18,9 @@ from engine.cache.states import RecurrentStates
 from engine.cache.stores import CacheStores
 from engine.core.sharing import MemoryAccount
 from engine.errors import LoadError
-from engine.loading.runners.machine import free_memory
-from engine.loading.runners.paged import Backend
-from engine.loading.runners.plan import MIB, choose_device
+from engine.loading.report import note
+from engine.loading.runners.paged import BuiltRunner
+from engine.loading.runners.plan import MIB, Plan
 from engine.options import EngineOptions
 from engine.sequence import BLOCK_TOKENS, Sequence, blocks_for
 
@@ -36,59 +35,55 @@ class CacheMemory:
     stores: CacheStores | None  # if the runner's cache is paged
     files: BlockFiles | None  # the disk tier
     limits: CacheLimits
-    notices: tuple[str, ...]
 
 
-def allocate_cache(backend: Backend, options: EngineOptions, account: MemoryAccount) -> CacheMemory:
-    notices = []
-    device = choose_device(options)
-    room = account.cache_room(device.type, free_memory(device))
+def allocate_cache(
+    built: BuiltRunner, plan: Plan, options: EngineOptions, account: MemoryAccount
+) -> CacheMemory:
+    device, max_batch = plan.device, plan.max_batch
+    room = account.cache_room(device.type, plan.free_bytes())
     folder = account.shared.folder if account.shared else None
     limits = account.inherited or CacheLimits(int(room * CACHE_SHARE[device.type]), folder)
-    sizes, context = size_cache(options, backend.window, backend.runner, limits.memory_bytes)
-    size = sum(backend.runner.cache_costs.block_bytes[kind] * blocks for kind, blocks in sizes.items())
-    account.take(device.type, size, partial(free_memory, device))
-    if context < (options.context or backend.window):
-        notices.append(
-            f"The context is lowered from {backend.window} to {context} tokens; --cache-mb raises it."
-        )
-    if sizes.get("state", options.max_batch) < options.max_batch:
-        notices.append(
-            f"The cache holds the state of only {sizes['state']} replies at once; --cache-mb raises that."
-        )
+    sizes, context = size_cache(options, built.window, built.runner, max_batch, limits.memory_bytes)
+    size = sum(built.runner.cache_costs.block_bytes[kind] * blocks for kind, blocks in sizes.items())
+    account.take(device.type, size, plan.free_bytes)
+    if context < (options.context or built.window):
+        note(f"The context is lowered from {built.window} to {context} tokens; --cache-mb raises it.")
+    if sizes.get("state", max_batch) < max_batch:
+        note(f"The cache holds the state of only {sizes['state']} replies at once; --cache-mb raises that.")
     files = None
-    if options.cache_dir and backend.identity:
+    if options.cache_dir and built.identity:
         folder = limits.folder or BlockFolder(
             Path(options.cache_dir).expanduser(), options.cache_dir_mb * MIB
         )
         limits = limits._replace(folder=folder)
         if account.shared:
             account.shared.folder = folder
-        files = BlockFiles(folder, backend.identity)
+        files = BlockFiles(folder, built.identity)
     elif options.cache_dir:
-        notices.append("--cache-dir has no effect on this path.")
+        note("--cache-dir has no effect on this path.")
     try:
-        stores = backend.runner.allocate_cache(sizes)
+        stores = built.runner.allocate_cache(sizes)
     except torch.OutOfMemoryError:
         raise LoadError(
             "The GPU has too little free memory for the KV cache and a step's work. "
             "Lower --cache-mb or --max-batch."
         ) from None
-    return CacheMemory(sizes, context, stores, files, limits, tuple(notices))
+    return CacheMemory(sizes, context, stores, files, limits)
 
 
-def size_cache(options: EngineOptions, window: int, runner: Runner, available: int) -> tuple[Sizes, int]:
+def size_cache(
+    options: EngineOptions, window: int, runner: Runner, max_batch: int, available: int
+) -> tuple[Sizes, int]:
     """The blocks of each kind, and the context that they allow. One sequence always fits."""
     context = options.context or window
     if context > window:
         raise LoadError(f"--context {context} is beyond the model's window. Set it to {window} or less.")
     if not any(runner.cache_costs.block_bytes.values()):
         # The runner keeps no cache, so the pools are made large enough never to limit the batch.
-        return dict.fromkeys(
-            runner.cache_costs.block_bytes, options.max_batch * blocks_for(context) + 1
-        ), context
+        return dict.fromkeys(runner.cache_costs.block_bytes, max_batch * blocks_for(context) + 1), context
 
-    sizer = CacheSizer(runner.cache_costs, options.max_batch, runner.max_rows)
+    sizer = CacheSizer(runner.cache_costs, max_batch, runner.max_rows)
     budget = min(sizer.bytes_of(sizer.wanted(context)), available)
     if options.cache_mb:
         budget = options.cache_mb * MIB

@@ -11,6 +11,7 @@ from engine.core.spec_decode.draft_model import DraftModel
 from engine.core.spec_decode.speculator import Speculator
 from engine.loading.runners.draft import MAX_DRAFTED_REPLIES
 from engine.loading.runners.kv_cache import CacheMemory, build_manager
+from engine.loading.runners.plan import Plan
 from engine.model import Model
 from engine.models.pooler import Pooler
 from engine.options import EngineOptions
@@ -21,6 +22,7 @@ from engine.sequence import Sequence as CachedSequence
 class LoadedModel:
     models: tuple[Model, ...]  # the one that was named, and any adapters that are served beside it
     runner: Runner
+    plan: Plan
     cache: CacheMemory
     draft: "LoadedModel | None" = None
     pooler: Pooler | None = None  # if it embeds or reranks
@@ -41,11 +43,11 @@ def build_loop(loaded: LoadedModel, options: EngineOptions) -> Loop | PoolingLoo
             draft_model.release(sequence)
 
     cache = build_manager(loaded.cache, runner, end_tokens, release)
-    scheduler = Scheduler(cache, options.max_batch)
+    scheduler = Scheduler(cache, loaded.plan.max_batch)
     if runner.is_encoder:
         scheduler = WholePromptScheduler(cache, max_batch=runner.max_rows)
     elif runner.serial:
-        scheduler = SerialScheduler(cache, options.max_batch, *runner.serial)
+        scheduler = SerialScheduler(cache, loaded.plan.max_batch, *runner.serial)
     if loaded.pooler:
         return PoolingLoop(loaded.model, runner, scheduler, loaded.pooler)
     return Loop(loaded.models, runner, scheduler, Speculator(options.draft_tokens, runner, draft_model))

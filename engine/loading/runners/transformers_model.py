@@ -1,18 +1,27 @@
 """Loads an architecture that is not built in, through the optional transformers extra."""
 
 import re
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from engine.backends.fallback.encoder import EncoderRunner
+from engine.backends.fallback.transformers import TransformersRunner
+from engine.backends.runner import Runner
 from engine.errors import LoadError
 from engine.loading.checkpoint import TransformersNetwork
-from engine.loading.runners.plan import Placement, check_fits
-from engine.models.weights import check_parameters, count_values, name_some
+from engine.loading.report import note
+from engine.loading.runners.paged import BuiltRunner
+from engine.loading.runners.plan import Plan
+from engine.models.weights import check_parameters, name_some
+from engine.options import EngineOptions
 from engine.request import Task
 
+# For a model that declares no window, as recurrent ones do not.
+DEFAULT_WINDOW = 4096
 # The keys of transformers' loading report, and what each says about the weights.
 FAULTS = {
     "missing_keys": "lack the",
@@ -31,11 +40,44 @@ MAPPINGS: dict[Task, tuple[str, ...]] = {
 }
 
 
-def load_pretrained(network: TransformersNetwork, placement: Placement) -> Any:
+def build_transformers_runner(
+    network: TransformersNetwork, plan: Plan, options: EngineOptions, adapt: Callable[[torch.nn.Module], None]
+) -> BuiltRunner:
+    plan.set_up_torch()
+    model = load_pretrained(network, plan)
+    adapt(model)
+    config = model.config.get_text_config()
+    window = getattr(config, "max_position_embeddings", None) or 0
+    if window <= 0:
+        window = options.context or DEFAULT_WINDOW
+    runner: Runner
+    if network.task == "generate":
+        runner = TransformersRunner(model, plan.max_batch)
+    else:
+        runner = EncoderRunner(model, is_classifier=network.task == "rerank")
+        # In RoBERTa and the models built on it, positions begin after the padding token's id.
+        positions = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+        if (padding := getattr(positions, "padding_idx", None)) is not None:
+            window -= padding + 1
+    notice = (
+        f"This is the slower path: {network.model_type} runs through transformers, one sequence at a time."
+    )
+    note(f"{notice} {network.reason}".rstrip())
+    return BuiltRunner(
+        runner=runner,
+        parameters=model.num_parameters(),
+        vocab_size=config.vocab_size,
+        window=window,
+        precision=plan.precision,
+        runs_on=f"transformers, {plan.device.type}",
+    )
+
+
+def load_pretrained(network: TransformersNetwork, plan: Plan) -> Any:
     mapping = mapping_for(network.model_type, network.task)
     import transformers
 
-    check_fits(placement.bytes_for(count_values(network.tensors)), placement)
+    plan.check_fits()
     # transformers would map the files itself, and go on serving from them as they change.
     state = {name: tensor.read() for name, tensor in network.tensors.items()}
     transformers.logging.set_verbosity_error()
@@ -46,7 +88,7 @@ def load_pretrained(network: TransformersNetwork, placement: Placement) -> Any:
             None,
             config=config,
             state_dict=state,
-            dtype=getattr(torch, placement.precision),
+            dtype=plan.dtype,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that the report names them
         )
@@ -65,7 +107,7 @@ def load_pretrained(network: TransformersNetwork, placement: Placement) -> Any:
                 f"The weights {fault} tensor {name_some(names)}. Check that the config belongs to them."
             )
     check_parameters(model)
-    return model.to(placement.device).eval()
+    return model.to(plan.device).eval()
 
 
 def is_old_buffer(name: str, tensor: torch.Tensor | None) -> bool:

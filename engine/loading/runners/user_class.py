@@ -3,11 +3,11 @@
 That is a built-in family, or else the class's own traced graph, or else the class itself with no cache.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
-from msgspec import structs
 from torch import Tensor, nn
 
 from engine.audio import Codes
@@ -16,10 +16,10 @@ from engine.backends.fallback.module import MODULE_CALLS, ModuleRunner, logits_i
 from engine.backends.torch.runner import TorchRunner
 from engine.errors import LoadError
 from engine.loading.checkpoint import BuiltInNetwork, UserNetwork
-from engine.loading.runners.machine import free_memory
-from engine.loading.runners.native import Source
-from engine.loading.runners.paged import Adapt, Backend, built_in_backend, paged_backend
-from engine.loading.runners.plan import Placement, check_fits, place
+from engine.loading.report import capture_notices, note
+from engine.loading.runners.native import PagedNetwork
+from engine.loading.runners.paged import BuiltRunner, build_family_runner, build_paged_runner
+from engine.loading.runners.plan import Plan
 from engine.loading.user.module import build_module, settings_on, user_code_errors
 from engine.loading.user.proof import Proof
 from engine.loading.user.tracing.lowering import trace
@@ -27,7 +27,6 @@ from engine.loading.user.tracing.reads import BRANCHES_ON_VALUES
 from engine.loading.user.tracing.screening import check_has_no_recurrence, watch
 from engine.loading.user.tracing.values import SHORT, Untraceable
 from engine.models.network import BuiltInFamily, Network, TracedClass
-from engine.models.weights import count_values
 from engine.options import NATIVE_PRECISIONS, EngineOptions
 
 
@@ -56,12 +55,13 @@ class UserClass:
         return sum(parameter.numel() for parameter in self.module.parameters())
 
 
-def user_backend(network: UserNetwork, options: EngineOptions, adapt: Adapt) -> Backend:
-    uncached = (
-        structs.replace(options, precision="auto") if options.precision in NATIVE_PRECISIONS else options
-    )
-    placement = place(uncached, model_type="", has_int8_kernels=False)
-    check_fits(placement.bytes_for(count_values(network.tensors)), placement)
+def build_user_runner(
+    network: UserNetwork, plan: Plan, options: EngineOptions, adapt: Callable[[nn.Module], None]
+) -> BuiltRunner:
+    """`plan` is for the paths with a KV cache."""
+    module_plan = plan.for_module()
+    module_plan.set_up_torch()
+    module_plan.check_fits()
     module, declared_window = build_module(network, options.model_class or "")
     adapt(module)
     window = declared_window or options.context
@@ -69,46 +69,47 @@ def user_backend(network: UserNetwork, options: EngineOptions, adapt: Adapt) -> 
         raise LoadError("The checkpoint does not say how long a context the model takes. Set --context.")
     user_class = UserClass(module, window)
     try:
-        return cached_backend(user_class, network, options)
+        return cached_runner(user_class, network, plan, options)
     except Untraceable as reason:
         if options.precision in NATIVE_PRECISIONS:
             raise LoadError(
                 f"{user_class.name} cannot run at {options.precision}: {reason}. Leave out --precision."
             ) from None
-        notice = (
+        note(
             f"This is the slower path: {user_class.name} reads the whole context again for every token, "
             f"because {reason}."
         )
-    return uncached_backend(user_class, options, notice)
+    return uncached_runner(user_class, module_plan, options)
 
 
-def cached_backend(user_class: UserClass, network: UserNetwork, options: EngineOptions) -> Backend:
+def cached_runner(
+    user_class: UserClass, network: UserNetwork, plan: Plan, options: EngineOptions
+) -> BuiltRunner:
     codes = Codes.of(options)
     if codes and codes.codebooks:
         raise Untraceable("it takes frames of audio codes")
-    exact = place(structs.replace(options, precision="float32"), model_type="", has_int8_kernels=False)
     # The proof holds the class and the runner at once.
-    if 2 * user_class.parameters * torch.float32.itemsize > free_memory(exact.device):
+    if 2 * user_class.parameters * torch.float32.itemsize > plan.free_bytes():
         raise Untraceable("there is too little free memory to prove a faster one")
     context = min(options.context or user_class.window, user_class.window)
-    module = Logits(user_class.module.to(exact.device))
+    module = Logits(user_class.module.to(plan.device))
 
     @torch.no_grad()
     def predict(tokens: list[int]) -> Tensor:
-        logits: Tensor = module(torch.tensor([tokens], device=exact.device))
+        logits: Tensor = module(torch.tensor([tokens], device=plan.device))
         return logits[-1].clone().float()
 
     with user_code_errors(f"Calling {user_class.name} with token ids"):
         vocab_size = len(predict([0, 0]))
     try:
-        check_has_no_recurrence(module, context, exact.device)
-        seen = watch(module, min(SHORT, context), exact.device)
+        check_has_no_recurrence(module, context, plan.device)
+        seen = watch(module, min(SHORT, context), plan.device)
         proof = Proof(predict, vocab_size, context, seen.rounds)
         # A family is known by its logits alone. They must be exact, and cover every position and any token.
         is_conclusive = proof.longest == context and not seen.rounds and not seen.tests_ids
-        if is_conclusive and (backend := as_family(user_class, network, proof, exact, options)):
-            return backend
-        return as_traced(user_class, module, context, proof, exact, options)
+        if is_conclusive and (built := as_family(user_class, network, proof, plan, options)):
+            return built
+        return as_traced(user_class, module, context, proof, plan, options)
     except (Untraceable, MemoryError):
         raise
     except (Exception, SystemExit) as error:
@@ -117,8 +118,8 @@ def cached_backend(user_class: UserClass, network: UserNetwork, options: EngineO
 
 
 def as_family(
-    user_class: UserClass, network: UserNetwork, proof: Proof, exact: Placement, options: EngineOptions
-) -> Backend | None:
+    user_class: UserClass, network: UserNetwork, proof: Proof, plan: Plan, options: EngineOptions
+) -> BuiltRunner | None:
     settings = settings_on(user_class.module)
     with suppress(LoadError):
         if not network.as_built_in:
@@ -126,72 +127,65 @@ def as_family(
         weights = network.as_built_in(settings)
         if weights.architecture.window < proof.longest or weights.architecture.vocab_size != proof.vocab_size:
             return None
-        runner = exact_runner(BuiltInFamily(weights), exact)
+        runner = exact_runner(BuiltInFamily(weights), plan)
         if "state" in runner.cache_costs.block_bytes or proof.mismatch(runner):
             return None
         del runner
-        backend = built_in_backend(BuiltInNetwork(weights), options)
-        notice = (
-            f"{user_class.name} computes the same as a built-in family, and runs as that. {proved(proof)}"
-        )
-        return replace(backend, window=user_class.window, notices=(notice, *backend.notices))
+        family = BuiltInNetwork(weights)
+        with capture_notices() as notices:
+            built = build_family_runner(family, plan.sized_for(family), options)
+        note(f"{user_class.name} computes the same as a built-in family, and runs as that. {proved(proof)}")
+        note(*notices)
+        return replace(built, window=user_class.window)
     return None
 
 
 def as_traced(
-    user_class: UserClass,
-    module: Logits,
-    context: int,
-    proof: Proof,
-    exact: Placement,
-    options: EngineOptions,
-) -> Backend:
+    user_class: UserClass, module: Logits, context: int, proof: Proof, plan: Plan, options: EngineOptions
+) -> BuiltRunner:
     with MODULE_CALLS:
-        traced = TracedClass(trace(module, context, exact.device))
-    if mismatch := proof.mismatch(exact_runner(traced, exact)):
+        traced = TracedClass(trace(module, context, plan.device))
+    if mismatch := proof.mismatch(exact_runner(traced, plan)):
         raise Untraceable(f"with a KV cache {mismatch}")
 
-    def loaded(options: EngineOptions) -> Backend:
-        placement = place(options, model_type="", has_int8_kernels=True)
-        return paged_backend(Source(traced, proof.vocab_size, context), placement, options)
-
-    notices = [f"{user_class.name} is traced, and runs with a KV cache. {proved(proof)}"]
-    backend = loaded(options)
-    if backend.precision != "float32" and not proof.is_close(backend.runner):
-        finding = f"At {backend.precision} it strays far from the class"
+    paged = PagedNetwork(traced, proof.vocab_size, context)
+    findings = [f"{user_class.name} is traced, and runs with a KV cache. {proved(proof)}"]
+    with capture_notices() as notices:
+        built = build_paged_runner(paged, plan, options)
+    if built.precision != "float32" and not proof.is_close(built.runner):
+        finding = f"At {built.precision} it strays far from the class"
         if options.precision == "auto":
-            backend = loaded(structs.replace(options, precision="float32"))
+            with capture_notices() as notices:
+                built = build_paged_runner(paged, plan.in_float32(), options)
             finding += ", so it runs in float32"
-        notices.append(f"{finding}.")
-    notices += backend.notices
-    return replace(
-        backend, parameters=user_class.parameters, window=user_class.window, notices=tuple(notices)
-    )
+        findings.append(f"{finding}.")
+    note(*findings, *notices)
+    return replace(built, parameters=user_class.parameters, window=user_class.window)
 
 
-def exact_runner(network: Network, exact: Placement) -> TorchRunner:
-    return TorchRunner(network, exact.device, torch.float32, max_batch=1)
+def exact_runner(network: Network, plan: Plan) -> TorchRunner:
+    return TorchRunner(network, plan.device, torch.float32, max_batch=1)
 
 
-def uncached_backend(user_class: UserClass, options: EngineOptions, notice: str) -> Backend:
-    device, precision, _ = place(options, model_type="", has_int8_kernels=False)
+def uncached_runner(user_class: UserClass, plan: Plan, options: EngineOptions) -> BuiltRunner:
+    device, precision = plan.device, plan.precision
+    plan.set_up_torch()
     module = user_class.module.to(device)
     if precision != "float32":
-        module.to(getattr(torch, precision))
+        module.to(plan.dtype)
     codes = Codes.of(options)
     with user_code_errors(f"Calling {user_class.name} with token ids"):
         if codes and codes.codebooks:
-            runner: ModuleRunner = FramedRunner(module, device, options.max_batch, codes)
+            runner: ModuleRunner = FramedRunner(module, device, plan.max_batch, codes)
         else:
-            runner = ModuleRunner(module, device, options.max_batch)
-    return Backend(
+            runner = ModuleRunner(module, device, plan.max_batch)
+    return BuiltRunner(
         runner=runner,
         parameters=user_class.parameters,
         vocab_size=runner.vocab_size,
         window=user_class.window,
         precision=precision,
         runs_on=f"{user_class.name}, {device.type}",
-        notices=(notice,),
     )
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from engine.errors import LoadError, UnknownCharacter
 from engine.loading.checkpoint import Conventions, Vocabulary
+from engine.loading.report import note
 from engine.models.weights import name_some
 from engine.options import EngineOptions
 from engine.text.tokenizer import Tokenizer
@@ -25,8 +26,8 @@ def fit_to_embedding(vocabulary: Vocabulary, rows: int) -> Vocabulary:
             "Name the one that it was trained with in --tokenizer."
         )
     dropped = [text for text, token in whole.added.items() if token >= rows]
-    notice = f"The model has no embedding for the added token {name_some(dropped)}, which is read as text."
-    return replace(vocabulary, tokenizer=fitted, notices=(*vocabulary.notices, notice))
+    note(f"The model has no embedding for the added token {name_some(dropped)}, which is read as text.")
+    return replace(vocabulary, tokenizer=fitted)
 
 
 class Endings(NamedTuple):

@@ -29,6 +29,10 @@ NEVER_SERVED: dict[str, tuple[object, ...]] = {
 }
 # Options that the decoder has only for the families whose config declares them.
 RARE_OPTIONS = ("rope_interleaved", "per_layer_config", "attn_logit_softcapping", "final_logit_softcapping")
+# The notice for a model whose window `wanted_context` has widened.
+LONG_FACTORS = (
+    "This --context takes longrope's long factors for short prompts too, which changes their logits."
+)
 
 
 def keys_of(model_type: str) -> set[str]:

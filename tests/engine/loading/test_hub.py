@@ -12,6 +12,7 @@ from huggingface_hub import constants
 
 from engine import LoadError, locate
 from engine.loading.hub.locate import locate_model, locate_tokenizer
+from engine.loading.report import capture_notices
 from tests.engine.loading.formats.test_gguf import SHAPE, write_gguf
 from tests.support.models import byte_level_tokenizer, engine_for, random_model
 
@@ -35,6 +36,11 @@ def ggufs(*stems):
     return {f"{stem}.gguf": stem.encode() for stem in stems} | {"config.json": b"{}"}
 
 
+def located_with_notices(revision=None):
+    with capture_notices() as notices:
+        return locate_model(REPO, revision).path, notices
+
+
 def go_offline(monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
@@ -44,10 +50,10 @@ def test_a_newer_commit_is_fetched_and_only_what_changed(hub):
     assert (locate(REPO) / "second.safetensors").read_bytes() == b"second 1"
     assert not {"pytorch_model.bin", "onnx/config.json"} & set(hub.downloads())
     hub.requests.clear()
-    assert (locate_model(REPO, None).notices, len(hub.requests)) == ((), 1)
+    assert (located_with_notices()[1], len(hub.requests)) == ([], 1)
 
     hub.push(REPO, version(2))
-    path, notices, _ = locate_model(REPO, None)
+    path, notices = located_with_notices()
     assert (path / "second.safetensors").read_bytes() == b"second 2"
     assert hub.downloads() == ["first.safetensors", "second.safetensors"]
     assert "was updated" in notices[0]
@@ -70,7 +76,7 @@ def test_the_cached_copy_is_served_soon_with_a_notice(hub, monkeypatch, fault):
     else:
         hub.token = "right"
     hub.requests.clear()
-    path, notices, _ = locate_model(REPO, None)
+    path, notices = located_with_notices()
     assert path == cached
     # The hub is asked at most once, and only one that hangs is waited for, for the brief time.
     assert len(hub.requests) <= 1
@@ -107,7 +113,8 @@ def test_revisions_are_kept_apart(hub, monkeypatch):
         locate(REPO, "other")
 
     go_offline(monkeypatch)
-    assert locate_model(REPO, first) == (pinned, (), first)
+    assert locate_model(REPO, first) == (pinned, first)
+    assert located_with_notices(first) == (pinned, [])
     assert (locate(REPO, "refs/pr/1") / "first.safetensors").read_bytes() == b"first 2"
     with pytest.raises(LoadError, match="HF_HUB_OFFLINE"):
         locate(REPO)

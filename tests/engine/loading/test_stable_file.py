@@ -7,9 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 from engine import LoadError
+from engine.loading import load
 from engine.loading.files.pickles import TorchFile
-from engine.loading.runners import paged as backend
-from engine.loading.runners import user_class as user_backend
 from tests.engine.loading.formats.test_gguf import SHAPE, write_gguf
 from tests.support.checkpoints import own_class, save_checkpoint
 from tests.support.home_made import Config, NanoGpt
@@ -56,13 +55,13 @@ CHANGES = {
 def test_a_file_that_changes_between_its_header_and_its_tensors_is_named(tmp_path, monkeypatch, kind, change):
     path, options = FORMATS[kind](tmp_path)
     os.utime(path, (0, 0))  # the file system's clock may not tick during the test
-    place = backend.place
+    make_plan = load.make_plan
 
-    def change_and_place(*arguments, **named):
+    def change_and_plan(*arguments):
         CHANGES[change](path)
-        return place(*arguments, **named)
+        return make_plan(*arguments)
 
-    monkeypatch.setattr(user_backend if kind == "own class" else backend, "place", change_and_place)
+    monkeypatch.setattr(load, "make_plan", change_and_plan)
     with pytest.raises(LoadError, match=f"{path.name} changed while it was loading"):
         engine_for(**options)
 

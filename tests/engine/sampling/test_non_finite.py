@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from engine import EngineOptions, Failed, LoadError, Request, Sampling, Started
-from engine.loading.runners.plan import choose_precision
+from engine.loading.runners.plan import float_precision
 from tests.support.checkpoints import own_class, save_checkpoint
 from tests.support.home_made import Config, NanoGpt
 from tests.support.models import Reply, engine_for, random_model, random_tokens, save_model
@@ -101,6 +101,6 @@ def test_the_blocks_of_a_failed_sequence_poison_no_later_request(tmp_path):
 def test_auto_never_gives_gemma_float16(monkeypatch, device):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
     chosen = [
-        choose_precision(EngineOptions(), torch.device(device), kind) for kind in ("gemma3_text", "llama")
+        float_precision(EngineOptions(), torch.device(device), kind) for kind in ("gemma3_text", "llama")
     ]
     assert chosen == ["float32", "float16"]

@@ -9,14 +9,12 @@ from engine.loading.formats.gguf.file import GgufContent
 from engine.loading.formats.gguf.keys import Keys, refusal, unsupported
 from engine.loading.formats.gguf.rope import with_adjusted_rotary
 from engine.loading.formats.gguf.tensors import with_separate_qkv
-from engine.models.families.hub import describe
+from engine.loading.report import note
+from engine.models.families.hub import LONG_FACTORS, describe
 from engine.models.weights import Weights
 
 ARCHITECTURES = (
     plain.FAMILIES | gemma.FAMILIES | granite.FAMILIES | lfm.FAMILIES | llama_like.FAMILIES | qwen.FAMILIES
-)
-LONG_FACTORS = (
-    "This --context takes longrope's long factors for short prompts too, which changes their logits."
 )
 
 
@@ -30,7 +28,8 @@ def describe_network(content: GgufContent, wanted_context: int | None) -> BuiltI
     family = ARCHITECTURES[content.fields["general.architecture"]]
     config = family.config(keys, content.tensors)
     shape, _ = describe(config, wanted_context)
-    notices = (LONG_FACTORS,) if describe(config)[0].window < shape.window else ()
+    if describe(config)[0].window < shape.window:
+        note(LONG_FACTORS)
     shape = with_adjusted_rotary(shape, keys, content.tensors)
     keys.check_all_read()
 
@@ -38,7 +37,7 @@ def describe_network(content: GgufContent, wanted_context: int | None) -> BuiltI
     if "attn_qkv" not in family.layout.names["qkv"]:
         tensors = with_separate_qkv(tensors, shape)
     weights = Weights(shape, family.layout, tensors)
-    return BuiltInNetwork(weights, config["model_type"], content.low_bit_format, notices)
+    return BuiltInNetwork(weights, config["model_type"], content.low_bit_format)
 
 
 def check_not_rotated(fields: Mapping[str, Any]) -> None:

@@ -23,9 +23,17 @@ from engine.loading.formats.hf.float8 import is_float8, widened
 from engine.loading.formats.hf.pooling import PoolingFolder, task_of
 from engine.loading.formats.model_config import given_config, keys_to_read, refuse_given_config
 from engine.loading.formats.step_folders import tokenizer_folder
+from engine.loading.report import capture_notices, note
 from engine.loading.tokenizers.files import read_conventions, read_vocabulary
 from engine.loading.user.config import ClassConfig
-from engine.models.families.hub import FAMILIES, check_window_read, describe, keys_of, overridden
+from engine.models.families.hub import (
+    FAMILIES,
+    LONG_FACTORS,
+    check_window_read,
+    describe,
+    keys_of,
+    overridden,
+)
 from engine.models.families.hub_config import UnsupportedOption
 from engine.models.families.hyperparameters import unread_key
 from engine.models.families.multimodal import text_config, text_tensors
@@ -55,13 +63,13 @@ def open_hf_folder(
     tokenizer_home = tokenizer_folder(folder)
     if (task := task_of(folder, config)) != "generate":
         own = PoolingFolder(folder, config, task, options.context, lambda: tensors or open_uncompiled(files))
+        own.note_if_bare()
         return Checkpoint(
             network=own.network,
             vocabulary=partial(read_vocabulary, tokenizer_home),
             task=task,
             pooling=own.pooling,
             files=tuple(files),
-            notices=own.notices,
         )
     return Checkpoint(
         network=lambda: describe_network(folder, config, tensors or open_uncompiled(files), options),
@@ -114,7 +122,8 @@ def as_built_in(
 ) -> Weights:
     if str(config.get("model_type")) not in FAMILIES:
         raise LoadError(f"The model_type {config.get('model_type')!r} is not a built-in family.")
-    return describe_decoder({**settings, **config}, tensors, context).weights
+    with capture_notices():  # the user's class, not this family, decides what is computed
+        return describe_decoder({**settings, **config}, tensors, context).weights
 
 
 def describe_decoder(config: dict[str, Any], tensors: Tensors, context: int | None) -> BuiltInNetwork:
@@ -124,14 +133,9 @@ def describe_decoder(config: dict[str, Any], tensors: Tensors, context: int | No
         config = config | {"quantization_config": None}
         tensors = widened(tensors, float8)
     architecture, layout = describe(config, context)
-    notices = []
     if describe(config)[0].window < architecture.window:
-        notices.append(
-            "This --context takes longrope's long factors for short prompts too, which changes their logits."
-        )
-    return BuiltInNetwork(
-        Weights(architecture, layout, tensors), config["model_type"], notices=tuple(notices)
-    )
+        note(LONG_FACTORS)
+    return BuiltInNetwork(Weights(architecture, layout, tensors), config["model_type"])
 
 
 def sampling_defaults(generation: dict[str, Any]) -> Sampling:

@@ -8,7 +8,9 @@ from typing import Any
 
 from engine.errors import LoadError
 from engine.loading.checkpoint import BuiltInNetwork, Pooling, StoredNetwork, TransformersNetwork
+from engine.loading.files.folder import MODULES
 from engine.loading.formats.hf import sentence_transformers as saved
+from engine.loading.report import note
 from engine.loading.tokenizers.classes import declared_class
 from engine.loading.tokenizers.declarations import read_settings
 from engine.models.architecture import Architecture
@@ -23,7 +25,7 @@ from engine.request import Task
 # These tokenizer classes make no token types unless their settings say so, so a model was trained without.
 GENERIC_TOKENIZERS = ("TokenizersBackend", "PreTrainedTokenizer")
 BARE_ENCODER = (
-    f"The encoder has no {saved.MODULES}, so its embedding is the mean of its tokens, not normalised. "
+    f"The encoder has no {MODULES}, so its embedding is the mean of its tokens, not normalised. "
     "If it was not trained to embed, that will search poorly."
 )
 
@@ -47,9 +49,9 @@ class PoolingFolder:
     context: int | None  # the setting
     open_tensors: Callable[[], Tensors]
 
-    @property
-    def notices(self) -> tuple[str, ...]:
-        return (BARE_ENCODER,) if self.task == "embed" and not self._modules else ()
+    def note_if_bare(self) -> None:
+        if self.task == "embed" and not self._modules:
+            note(BARE_ENCODER)
 
     def pooling(self) -> Pooling:
         text, tokenizer = saved.read_text_settings(self.folder), read_settings(self.folder)

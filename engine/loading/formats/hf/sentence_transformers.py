@@ -11,13 +11,12 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from engine.errors import LoadError
-from engine.loading.files.folder import read_json, read_text, weight_files
+from engine.loading.files.folder import MODULES, read_json, read_text, weight_files
 from engine.loading.files.tensors import open_weights
 from engine.models.pooler import Dense, Mode, Pooler, Step, normalize
 from engine.models.weights import Tensors, checked
 
 T = TypeVar("T")
-MODULES = "modules.json"
 ACTIVATIONS = ("Identity", "Tanh", "Sigmoid", "ReLU", "GELU", "SiLU")
 # Earlier releases wrote a flag for each mode, and put the results side by side in this order.
 MODE_FLAGS: dict[str, Mode] = {

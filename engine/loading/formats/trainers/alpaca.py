@@ -5,6 +5,7 @@ from pathlib import Path
 
 from engine.loading.checkpoint import Checkpoint, Conventions
 from engine.loading.files.folder import read_text
+from engine.loading.report import note
 
 TEMPLATE = Path(__file__).with_name("alpaca.jinja")
 ABOUT_INPUT = ", paired with an input that provides further context"
@@ -24,7 +25,8 @@ def alpaca_template(mentions_input: bool = False, starts_with_bos: bool = False)
 def with_alpaca(checkpoint: Checkpoint, path: Path) -> Checkpoint:
     """For the GPT of LLMs-from-scratch, whose files do not say how it is prompted."""
     if "phi3-prompt" in path.name:  # one of the book's exercises
-        return replace(checkpoint, notices=(*checkpoint.notices, OTHER_FORMAT))
-    notices = () if "sft" in path.name.lower() else (NOT_TUNED,)
-    conventions = Conventions(chat_template=alpaca_template())
-    return replace(checkpoint, conventions=conventions, notices=(*checkpoint.notices, *notices))
+        note(OTHER_FORMAT)
+        return checkpoint
+    if "sft" not in path.name.lower():
+        note(NOT_TUNED)
+    return replace(checkpoint, conventions=Conventions(chat_template=alpaca_template()))

@@ -21,11 +21,12 @@ from engine.loading.formats.trainers.low_rank import Band, merged, misfit
 from engine.loading.formats.trainers.state_dict import StateDict
 from engine.loading.formats.trainers.training import (
     SavedFile,
+    note_tokenizer,
     open_training_checkpoint,
     read_saved,
     start_with_bos,
-    with_source,
 )
+from engine.loading.report import note
 from engine.loading.tokenizers.files import find_tokenizer, no_tokenizer, read_vocabulary
 from engine.models.families.hyperparameters import ConfigSource
 from engine.models.families.litgpt import LITGPT
@@ -69,14 +70,13 @@ def open_litgpt(saved: SavedFile, state: StateDict) -> Checkpoint | None:
             "Serve a model from `litgpt finetune_lora` or `litgpt finetune_full`."
         )
     config = read_yaml(folder / CONFIG) if saved.path.name.startswith("lit_") or not saved.config else {}
-    notices = []
+    base = None
     if saved.path.name.endswith(".lora"):
         lora = lora_settings(folder, given_config(state.options))
         base = base_of(folder, lora.checkpoint_dir)
         tensors = with_lora_merged(read_saved(base).tensors, saved.tensors, lora)
         saved = saved._replace(files=(saved.path, base))
         state = replace(state, tensors=tensors, own_keys=(BASE_KEY,))
-        notices.append(f"The LoRA is merged into {base}.")
     recognised = state.recognised()
     if not recognised or recognised.trainer is not LITGPT:
         return None
@@ -86,12 +86,14 @@ def open_litgpt(saved: SavedFile, state: StateDict) -> Checkpoint | None:
         state = replace(state, beside=ConfigSource(str(folder / CONFIG), config))
     style = str(read_yaml(folder / "prompt_style.yaml").get("class_path", ""))
     checkpoint = open_training_checkpoint(saved, state)
+    if base:
+        note(f"The LoRA is merged into {base}.")
+    note_style(style)
     return replace(
         checkpoint,
         vocabulary=partial(vocabulary_of, folder, style),
         conventions=Conventions(chat_template=template_of(style), end_tokens=declared_ends(folder)),
         sampling=SAMPLING,
-        notices=(*checkpoint.notices, *notices, *style_notices(style)),
     )
 
 
@@ -108,15 +110,14 @@ def template_of(style: str, starts_with_bos: bool = False) -> str | None:
     return None
 
 
-def style_notices(style: str) -> list[str]:
-    if not style:
-        return []
+def note_style(style: str) -> None:
     if template_of(style):
-        return ["Chats are put in Alpaca's format, as prompt_style.yaml says."]
-    return [
-        f"The prompt style {style} is not built in, so the tokenizer's own chat template is used. "
-        "If that differs, give the style as a --chat-template."
-    ]
+        note("Chats are put in Alpaca's format, as prompt_style.yaml says.")
+    elif style:
+        note(
+            f"The prompt style {style} is not built in, so the tokenizer's own chat template is used. "
+            "If that differs, give the style as a --chat-template."
+        )
 
 
 def vocabulary_of(folder: Path, style: str) -> Vocabulary:
@@ -133,7 +134,8 @@ def vocabulary_of(folder: Path, style: str) -> Vocabulary:
     # The base's own template is not the one that the model was tuned with.
     if template := template_of(style, starts_with_bos=bool(tokenizer.start)):
         conventions = replace(conventions, chat_template=template, tool_template=None)
-    return with_source(replace(vocabulary, conventions=conventions), found)
+    note_tokenizer(found)
+    return replace(vocabulary, conventions=conventions)
 
 
 def adds_bos(folder: Path) -> bool:

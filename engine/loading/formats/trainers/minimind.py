@@ -12,11 +12,12 @@ from engine.loading.formats.trainers.low_rank import merged
 from engine.loading.formats.trainers.state_dict import StateDict
 from engine.loading.formats.trainers.training import (
     SavedFile,
+    note_tokenizer,
     open_training_checkpoint,
     read_saved,
     start_with_bos,
-    with_source,
 )
+from engine.loading.report import note
 from engine.loading.tokenizers.files import find_tokenizer, no_tokenizer, read_vocabulary
 from engine.models.families.minimind import MINIMIND
 from engine.models.families.nanogpt import LLAMA2C
@@ -63,15 +64,11 @@ def open_minimind(saved: SavedFile, state: StateDict) -> Checkpoint | None:
     """None if the file is not minimind's."""
     path, stage = saved.path, stage_of(saved.path)
     is_lora = any(name.endswith(DOWN) for name in saved.tensors)
-    notices = []
+    base = None
     if is_lora and all(name.endswith((DOWN, UP)) for name in saved.tensors):
         base = base_of(path, given_config(state.options).get(BASE_KEY, "full_sft"))
         saved = saved._replace(files=(path, base), tensors={**read_saved(base).tensors, **saved.tensors})
         state = replace(state, own_keys=(BASE_KEY,))
-        notices.append(
-            f"The LoRA is merged into {base}. No file records its base: "
-            f"if it was another stage, give --model-config {BASE_KEY}=STAGE."
-        )
     tensors = with_lora_merged(saved.tensors) if is_lora else saved.tensors
     state = replace(state, tensors=tensors, named_as_minimind=bool(stage) and has_width_of(path, tensors))
     recognised = state.recognised()
@@ -79,14 +76,18 @@ def open_minimind(saved: SavedFile, state: StateDict) -> Checkpoint | None:
     trainers = (MINIMIND, LLAMA2C) if state.named_as_minimind else (MINIMIND,)
     if not recognised or recognised.trainer not in trainers:
         return None
-    if stage == "pretrain":
-        notices.append(BASE_MODEL)
     checkpoint = open_training_checkpoint(saved, state)
+    if base:
+        note(
+            f"The LoRA is merged into {base}. No file records its base: "
+            f"if it was another stage, give --model-config {BASE_KEY}=STAGE."
+        )
+    if stage == "pretrain":
+        note(BASE_MODEL)
     return replace(
         checkpoint,
         vocabulary=partial(vocabulary_of, path, starts_with_bos=stage == "pretrain"),
         sampling=SAMPLING,
-        notices=(*checkpoint.notices, *notices),
     )
 
 
@@ -131,4 +132,5 @@ def vocabulary_of(weights: Path, starts_with_bos: bool) -> Vocabulary:
     if conventions.chat_template and "open_thinking" in conventions.chat_template:
         conventions = replace(conventions, chat_template=THINKING_SWITCH + conventions.chat_template)
         vocabulary = replace(vocabulary, conventions=conventions)
-    return with_source(vocabulary, found)
+    note_tokenizer(found)
+    return vocabulary

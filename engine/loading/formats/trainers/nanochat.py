@@ -6,7 +6,6 @@ It is a state dict, with a meta file beside it, and a tokenizer two folders abov
 import re
 import zipfile
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,7 +22,8 @@ from engine.loading.checkpoint import (
 from engine.loading.files.folder import read_json, refuse_lfs_pointer, weight_files
 from engine.loading.files.pickles import TorchFile
 from engine.loading.formats.model_config import given_config
-from engine.loading.formats.trainers.training import WRAPPERS, weights_in
+from engine.loading.formats.trainers.training import WRAPPERS, note_tokenizer, weights_in
+from engine.loading.report import note
 from engine.loading.tokenizers.files import read_vocabulary
 from engine.models.families.nanochat_releases import EMBEDDING, FIRST_QUERIES, recognise_nanochat, release_of
 from engine.models.weights import Tensors, Weights
@@ -184,16 +184,16 @@ def describe_network(
     if options.model_class:
         return UserNetwork({**config, **given}, state)
     weights, assumptions = recognise_nanochat(config, given, state, saved.meta.name)
-    notices = [f"The checkpoint is {saved.weights}.", *assumptions]
+    note(f"The checkpoint is {saved.weights}.", *assumptions)
     if saved.weights.parent.resolve().parent.name == "base_checkpoints":
-        notices.append(BASE_MODEL)
+        note(BASE_MODEL)
 
     def describe_with(changes: Mapping[str, Any]) -> Weights:
         return recognise_nanochat(config, {**given, **changes}, state, saved.meta.name)[0]
 
     is_stated = {**config, **given}.get("rope_theta")
     assumed = Assumptions({} if is_stated else {"rope_theta": release_of(state).rope_theta}, describe_with)
-    return BuiltInNetwork(weights, "nanochat", notices=tuple(notices), assumptions=assumed)
+    return BuiltInNetwork(weights, "nanochat", assumptions=assumed)
 
 
 def vocabulary_of(saved: SavedStep, vocab_size: object) -> Vocabulary:
@@ -211,4 +211,5 @@ def vocabulary_of(saved: SavedStep, vocab_size: object) -> Vocabulary:
             f"{found} has {vocabulary.tokenizer.size} tokens, but the model has {vocab_size}. Name the "
             "tokenizer that it was trained with in --tokenizer, or correct vocab_size with --model-config."
         )
-    return replace(vocabulary, notices=(f"The tokenizer is {found}; --tokenizer names another.",))
+    note_tokenizer(found)
+    return vocabulary

@@ -12,6 +12,7 @@ from engine.loading.checkpoint import Assumptions, BuiltInNetwork, StoredNetwork
 from engine.loading.files.folder import read_json
 from engine.loading.files.pickles import StandIn, fields_of
 from engine.loading.formats.model_config import given_config, keys_to_read
+from engine.loading.report import note
 from engine.loading.user.config import ClassConfig
 from engine.models.families.hyperparameters import FLAG, ConfigSource, Hyperparameters, has_head_count
 from engine.models.families.recognise import Recognised, assumptions, recognise, unknown_architecture
@@ -59,26 +60,25 @@ class StateDict:
         settings = self.settings()
         weights = with_rotary_layout(trainer.describe(settings, state), settings)
         settings.check_read(self._keys_to_read() - set(trainer.idle_keys), trainer.name)
-        notices = assumptions(trainer, weights.architecture, settings)
+        note(*assumptions(trainer, weights.architecture, settings))
         if self.beside:
-            notices = (*notices, f"Its config is {self.beside.name}.")
+            note(f"Its config is {self.beside.name}.")
 
         def describe_with(changes: Mapping[str, Any]) -> Weights:
             changed = self.settings(overrides={**settings.assumed, **changes})
             return with_rotary_layout(trainer.describe(changed, state), changed)
 
         model_type = str(settings.find("model_type", object) or "")
-        return BuiltInNetwork(
-            weights, model_type, notices=notices, assumptions=Assumptions(settings.assumed, describe_with)
-        )
+        return BuiltInNetwork(weights, model_type, assumptions=Assumptions(settings.assumed, describe_with))
 
-    def class_notices(self) -> tuple[str, ...]:
+    def note_default_heads(self) -> None:
         """The count changes no tensor's shape, so a class with a wrong default would load."""
         if not self.options.model_class:
-            return ()
+            return
         config = self._class_config()
         is_known = has_head_count(flattened(config)) or has_head_count(config.inferred)
-        return (DEFAULT_HEADS,) if not is_known and any(map(ATTENTION.search, self.tensors)) else ()
+        if not is_known and any(map(ATTENTION.search, self.tensors)):
+            note(DEFAULT_HEADS)
 
     def _known(self) -> Recognised:
         if recognised := self.recognised():

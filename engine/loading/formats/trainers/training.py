@@ -19,6 +19,7 @@ from engine.loading.formats.model_config import given_config
 from engine.loading.formats.step_folders import tokenizer_folder
 from engine.loading.formats.trainers.state_dict import StateDict, config_in, flattened, json_beside
 from engine.loading.hub.locate import locate_tokenizer
+from engine.loading.report import note
 from engine.loading.tokenizers.files import find_tokenizer, no_tokenizer, read_vocabulary
 from engine.models.families.hyperparameters import ConfigSource, has_head_count
 from engine.models.weights import Tensors
@@ -88,13 +89,13 @@ def state_dict_of(saved: SavedFile, options: EngineOptions) -> StateDict:
 
 
 def open_training_checkpoint(saved: SavedFile, state: StateDict) -> Checkpoint:
+    state.note_default_heads()
     return Checkpoint(
         network=state.network,
         vocabulary=partial(vocabulary_near, saved.path, state.tensors, saved.dataset),
         bos_ends_reply=True,
         step=saved.step,
         files=saved.files,
-        notices=state.class_notices(),
     )
 
 
@@ -115,7 +116,8 @@ def vocabulary_near(path: Path, state: Tensors, dataset: object = None) -> Vocab
         vocabulary, source = read_vocabulary(locate_tokenizer("gpt2")), "GPT-2's, going by its size"
     else:
         raise no_tokenizer(path.parent)
-    return with_source(vocabulary, source)
+    note_tokenizer(source)
+    return vocabulary
 
 
 def start_with_bos(vocabulary: Vocabulary) -> None:
@@ -125,8 +127,8 @@ def start_with_bos(vocabulary: Vocabulary) -> None:
         vocabulary.tokenizer.start = [added[bos]]
 
 
-def with_source(vocabulary: Vocabulary, source: object) -> Vocabulary:
-    return replace(vocabulary, notices=(f"The tokenizer is {source}; --tokenizer names another.",))
+def note_tokenizer(source: object) -> None:
+    note(f"The tokenizer is {source}; --tokenizer names another.")
 
 
 def with_script_config(

@@ -193,7 +193,7 @@ def test_the_disk_cache_keeps_versions_apart_within_one_limit(model, versions, t
 
 def test_the_context_stays_when_less_memory_is_free(model, versions, monkeypatch):
     with watching(model) as client:
-        monkeypatch.setattr("engine.loading.runners.kv_cache.free_memory", lambda _: 100_000)
+        monkeypatch.setattr("engine.core.sharing.MemoryAccount.cache_room", lambda *_: 100_000)
         overwrite(model, versions[1])
         eventually(lambda: reloads(client) == 1)
         assert client.get("/v1/models/model").json()["context_length"] == 1024

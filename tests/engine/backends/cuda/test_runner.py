@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from engine import EngineOptions, LoadError
 from engine.batch import Batch
-from engine.loading.runners import triton_backend
+from engine.loading.checkpoint import UserNetwork
+from engine.loading.runners.plan import choose_device, make_plan
 from engine.sequence import FIRST_PLACEHOLDER, Sequence
 from tests.engine.core.test_draft_model import pair
 from tests.engine.loading.tracing.test_styles import own_logits, saved
@@ -213,4 +214,6 @@ def test_the_default_batch_suits_the_card(monkeypatch, gibibytes, batch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: Card)
     settings = [(0, "triton"), (0, "auto"), (8, "triton")]
     options = [EngineOptions(max_batch=size, gpu_kernels=kernels) for size, kernels in settings]
-    assert [triton_backend.with_batch_size(each).max_batch for each in options] == [batch, 32, 8]
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+    plans = [make_plan(UserNetwork({}, {}), "generate", each, choose_device(each)) for each in options]
+    assert [plan.max_batch for plan in plans] == [batch, 32, 8]

@@ -9,7 +9,7 @@ import yaml
 
 from engine import LoadError
 from tests.support.models import CHATML, all_logits, byte_level_json, engine_for, mean_kl, random_model
-from tests.support.state_dicts import TOKENS, assert_serves, chat_prompt, opened, renamed
+from tests.support.state_dicts import TOKENS, assert_serves, chat_prompt, notices_on_opening, opened, renamed
 
 NAMES = {
     "model.embed_tokens": "transformer.wte", "model.norm": "transformer.ln_f",
@@ -136,7 +136,7 @@ def test_the_style_that_it_was_tuned_with_outranks_the_bases_template(tmp_path):
     assert chat_prompt(engine, user="Hi").startswith(
         "<|im_start|>Below is an instruction that describes a task, paired with an input"
     )
-    assert "mine.Style is not built in" in opened(save(tmp_path, state, style="mine.Style")).notices[0]
+    assert "mine.Style is not built in" in notices_on_opening(save(tmp_path, state, style="mine.Style"))[0]
 
 
 def test_a_lora_is_merged_into_the_base_that_its_run_names(tmp_path):

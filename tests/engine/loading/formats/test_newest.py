@@ -12,7 +12,7 @@ from engine import LoadError
 from engine.loading.formats.newest import newest_checkpoint
 from tests.support.home_made import Config, NanoGpt
 from tests.support.models import random_model, random_tokens, save_model
-from tests.support.state_dicts import assert_serves, opened
+from tests.support.state_dicts import assert_serves, notices_on_opening, opened
 
 
 def train(folder, model):
@@ -48,7 +48,7 @@ def test_a_trainers_last_step_is_served_with_the_tokenizer_above_it(trained):
     assert "<|im_start|>" in assert_serves(run, model).model.chat_template
     checkpoint = opened(run)
     assert (checkpoint.step, checkpoint.files) == (10, (run / "checkpoint-10/model.safetensors",))
-    assert "checkpoint-10" in checkpoint.notices[0]
+    assert "checkpoint-10" in notices_on_opening(run)[0]
     assert opened(run / "checkpoint-8").step == 8
 
 

@@ -12,7 +12,7 @@ from engine.loading.user.module import find_class, user_code_errors
 from tests.support.checkpoints import own_class, write_tokenizer
 from tests.support.home_made import Config, NanoGpt
 from tests.support.models import perturbed
-from tests.support.state_dicts import assert_serves, opened
+from tests.support.state_dicts import assert_serves, notices_on_opening, opened
 
 STATE = {
     "tok_emb.weight": torch.ones(403, 8),
@@ -142,5 +142,5 @@ def test_a_bare_state_dict_is_served_and_a_default_head_count_is_pointed_out(tmp
     write_tokenizer(tmp_path, "json")
     torch.save(model.state_dict(), tmp_path / "bare.pt")
     assert assert_serves(tmp_path, model, "n_head=4", model_class=own_class("NanoGpt")).model.context == 50
-    assert "head count" in opened(tmp_path, model_class=own_class("NanoGpt")).notices[0]
-    assert not opened(tmp_path, "n_head=4", model_class=own_class("NanoGpt")).notices
+    assert "head count" in notices_on_opening(tmp_path, model_class=own_class("NanoGpt"))[0]
+    assert not notices_on_opening(tmp_path, "n_head=4", model_class=own_class("NanoGpt"))
