@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from engine.loading.checkpoint import BuiltInNetwork
-from engine.loading.formats.gguf.families import gemma, granite, lfm, llama_like, plain, qwen
+from engine.loading.formats.gguf.families import gemma, granite, lfm, llama_like, qwen
 from engine.loading.formats.gguf.file import GgufContent
 from engine.loading.formats.gguf.keys import Keys, refusal, unsupported
 from engine.loading.formats.gguf.rope import with_adjusted_rotary
@@ -13,9 +13,7 @@ from engine.loading.report import note
 from engine.models.families.hub import LONG_FACTORS, describe
 from engine.models.weights import Weights
 
-ARCHITECTURES = (
-    plain.FAMILIES | gemma.FAMILIES | granite.FAMILIES | lfm.FAMILIES | llama_like.FAMILIES | qwen.FAMILIES
-)
+ARCHITECTURES = gemma.FAMILIES | granite.FAMILIES | lfm.FAMILIES | llama_like.FAMILIES | qwen.FAMILIES
 
 
 def describe_network(content: GgufContent, wanted_context: int | None) -> BuiltInNetwork:

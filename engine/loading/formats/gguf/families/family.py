@@ -37,16 +37,6 @@ def gguf_with(changes: dict[Part, str], outer_changes: dict[Part, str] | None = 
     return replace(GGUF, names={**GGUF.names, **in_layers("blk", changes), **(outer_changes or {})})
 
 
-def implied_config(tensors: Tensors) -> Config:
-    """What only the tensors tell."""
-    return {
-        "vocab_size": required(tensors, "token_embd.weight").shape[0],
-        "tie_word_embeddings": "output.weight" not in tensors,
-        "attention_bias": has_tensor(tensors, "attn_output.bias"),
-        "mlp_bias": has_tensor(tensors, "ffn_down.bias"),
-    }
-
-
 def base_config(model_type: str, keys: Keys, tensors: Tensors, is_rope_partial: bool = False) -> Config:
     """Missing keys get llama.cpp's defaults. Where layers differ in a size, this gives the largest."""
     keys.ignore(HARMLESS_KEYS)
@@ -65,8 +55,12 @@ def base_config(model_type: str, keys: Keys, tensors: Tensors, is_rope_partial: 
     else:
         keys.expect("rope.dimension_count", head_width)
 
-    return implied_config(tensors) | {
+    return {
         "model_type": model_type,
+        "vocab_size": required(tensors, "token_embd.weight").shape[0],
+        "tie_word_embeddings": "output.weight" not in tensors,
+        "attention_bias": has_tensor(tensors, "attn_output.bias"),
+        "mlp_bias": has_tensor(tensors, "ffn_down.bias"),
         "max_position_embeddings": keys.get("context_length"),
         "hidden_size": width,
         "num_hidden_layers": keys.get("block_count"),

@@ -1,6 +1,8 @@
-"""Ministral 3, OLMo 2 and 3, Phi-3 and 4, and SmolLM3."""
+"""Llama, Qwen2 and 3, Ministral 3, OLMo 2 and 3, Phi-3 and 4, and SmolLM3."""
 
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from engine.loading.formats.gguf.families.family import (
     ADJACENT_PAIRS,
@@ -12,9 +14,21 @@ from engine.loading.formats.gguf.families.family import (
     window_config,
     with_local_rope,
 )
-from engine.loading.formats.gguf.keys import Keys
+from engine.loading.formats.gguf.keys import Keys, unsupported
 from engine.loading.formats.gguf.tensors import required
+from engine.models.families.layouts import GGUF
 from engine.models.weights import Tensors
+
+NOT_IMPLEMENTED = ("expert_count", "attention.sliding_window", "rope.scaling.alpha")
+
+
+def llama_or_qwen(model_type: str, keys: Keys, tensors: Tensors) -> Config:
+    for key in NOT_IMPLEMENTED:
+        if value := keys.get(key, Any, None):
+            raise unsupported(key, value)
+    # Many programs write these architectures, with keys of their own that llama.cpp ignores too.
+    keys.ignore(keys.values)
+    return base_config(model_type, keys, tensors)
 
 
 def original_context(keys: Keys) -> int:
@@ -65,6 +79,9 @@ PHI3_LAYOUT = replace(
     ignored=r"^rope_factors_(long|short)\.weight$",
 )
 FAMILIES = {
+    "llama": GgufFamily(partial(llama_or_qwen, "llama"), ADJACENT_PAIRS),
+    "qwen2": GgufFamily(partial(llama_or_qwen, "qwen2"), GGUF),
+    "qwen3": GgufFamily(partial(llama_or_qwen, "qwen3"), GGUF),
     "mistral3": GgufFamily(mistral3, ADJACENT_PAIRS),
     "olmo2": GgufFamily(olmo2, gguf_with(POST_NORMS)),
     "phi3": GgufFamily(phi3, PHI3_LAYOUT),
