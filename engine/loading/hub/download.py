@@ -143,7 +143,7 @@ def newest_copy(wanted: ModelFiles | TokenizerFiles) -> Located:
         note(f"The cached copy (commit {cached.sha[:7]}) may be outdated. {error}")
         return located(cached.path, cached.sha)
 
-    repository.adopt(commit)
+    repository.move_ref(commit)
     if cached and cached.sha != commit.sha:
         note(f"{repository.name} was updated from commit {cached.sha[:7]} to {commit.sha[:7]}.")
     return located(path, commit.sha)

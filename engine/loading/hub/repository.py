@@ -1,6 +1,5 @@
 """One revision of a repository on the hub, and its copies in the hub client's cache."""
 
-import os
 import re
 import threading
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from huggingface_hub import ModelInfo, constants, errors, hf_hub_download, model_info
+from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from engine.errors import LoadError
@@ -33,8 +33,9 @@ class Repository:
             validate_repo_id(name)
         if any(part in ("", ".", "..") for part in self.revision.split("/")):
             raise LoadError(f"--revision {self.revision} is not a branch, a tag or a commit.")
-        self._cache = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+        self._cache = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=name, repo_type="model")
         self._ref = self._cache / "refs" / self.revision
+        self._downloaded: list[str] = []
 
     def snapshot(self, sha: str) -> Path:
         return self._cache / "snapshots" / sha
@@ -77,17 +78,18 @@ class Repository:
         with self._explaining_errors():
             for file in files:
                 hf_hub_download(self.name, file, revision=commit.sha)
+                self._downloaded.append(file)
 
-    def adopt(self, commit: Commit) -> None:
-        """Move the cached branch or tag to a commit whose files have all arrived."""
+    def move_ref(self, commit: Commit) -> None:
+        """Move the cached branch or tag to a commit whose files have all arrived.
+
+        The client does that when it is asked for a file by the branch's name, even one that it has.
+        """
         if self.is_pinned or read_ref(self._ref) == commit.sha:
             return
-        # In a read-only cache, the copy can still be served.
-        with suppress(OSError):
-            self._ref.parent.mkdir(parents=True, exist_ok=True)
-            draft = self._ref.with_name(f"{self._ref.name}.{os.getpid()}.tmp")
-            draft.write_text(commit.sha)
-            draft.replace(self._ref)
+        # The copy can be served even if the hub has stopped answering.
+        with suppress(LoadError), self._explaining_errors():
+            hf_hub_download(self.name, self._downloaded[0], revision=self.revision)
 
     @contextmanager
     def _explaining_errors(self) -> Iterator[None]:
