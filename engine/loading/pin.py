@@ -77,7 +77,7 @@ class CheckpointPin:
         return [*self._pinned.base_weights, *([adapter.weights] if adapter else [])]
 
     def digest(self, model_index: int) -> str:
-        """Of the content of those files and the ones beside them. Batch results store it across releases."""
+        """A hash of the weights and the files beside them. Batch results store it, so it must not change."""
         assert self._pinned
         folders = {absolute(path).parent for path in self.weights(model_index)}
         digests = sorted(own.digest for path, own in self._pinned.contents.items() if path.parent in folders)

@@ -10,7 +10,6 @@ from torch import Tensor
 from engine.errors import LoadError
 from engine.loading.adapters.adapter import Adapter
 from engine.loading.adapters.change import Change
-from engine.loading.adapters.experts import expert_factors
 from engine.models.families.multimodal import TEXT_PREFIX
 from engine.models.weights import Tensors
 
@@ -22,6 +21,13 @@ TOWERS = re.compile(
 # A model that was saved or adapted without its head lacks one of these.
 BODY_PREFIXES = ("model.", "transformer.", "gpt_neox.")
 CHECK_BASE = "Check that it was trained on this base, in this format."
+Factors = tuple[Tensor, Tensor]
+FindTensor = Callable[[str], tuple[str, Change] | None]
+
+# Each stack, and the projections that it is made of in a checkpoint that stores experts one by one.
+STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+# PEFT's earlier releases may have a stack's inputs and outputs the other way round.
+CHECKED_RELEASE = (0, 22)
 
 
 class Target(NamedTuple):
@@ -83,7 +89,7 @@ class Matching:
         tables = (target.embedding, target.head)
         resaved = by_stored_name(self._adapter.resaved)
         if target.is_tied:
-            # A resized table is saved under either name. Only `modules_to_save` parts the two.
+            # A resized table is saved under either name. Only `modules_to_save` unties the two.
             for name, twin in (tables, tables[::-1]):
                 if name in resaved:
                     resaved.setdefault(twin, resaved[name])
@@ -177,3 +183,49 @@ class Matching:
                     f"leaves {sizes[0]} tokens in {tables[0]}, but {sizes[1]} in {tables[1]}. "
                     "Put both in modules_to_save."
                 )
+
+
+def expert_factors(
+    adapter: Adapter, module: str, down: Tensor, up: Tensor, find: FindTensor
+) -> dict[str, Factors]:
+    """LoRA on stacked experts, which PEFT reaches through `target_parameters`, by the base's tensor names.
+
+    The file does not say which stack a pair of factors belongs to, so their shapes decide.
+    """
+    config = adapter.saved.config
+    module = re.sub(r"(\.base_layer)+$", "", module)
+    release = tuple(map(int, re.findall(r"[0-9]+", config.peft_version or "")[:2]))
+    could_be_transposed = len(up) == down.shape[1] and release < CHECKED_RELEASE
+    for stack, projections in STACKS.items():
+        name = f"{module}.{stack}"
+        rank = config.rank(name)
+        if not config.targets_parameter(name) or len(down) % rank or len(down) != up.shape[1]:
+            continue
+        downs = down.unflatten(0, (-1, rank))  # [experts, rank, inputs]
+        ups = up.unflatten(1, (rank, -1)).permute(2, 0, 1) * config.scaling(name)  # [experts, outputs, rank]
+        if stacked := find(name):
+            fits = stacked[1].product_shape == (len(downs), len(up), down.shape[1])
+            factors = {stacked[0]: (downs, ups)} if fits else {}
+        else:
+            factors = one_by_one(module, projections, downs, ups, find)
+        if factors and not could_be_transposed:
+            return factors
+    raise adapter.error(
+        f"has target_parameters in {module} that do not fit the base's experts. "
+        "Merge it with the PEFT release that saved it, and serve that model."
+    )
+
+
+def one_by_one(
+    module: str, projections: tuple[str, ...], downs: Tensor, ups: Tensor, find: FindTensor
+) -> dict[str, Factors]:
+    """Empty unless every expert fits."""
+    factors = {}
+    for expert, (down, fused_up) in enumerate(zip(downs, ups, strict=True)):
+        for projection, up in zip(projections, fused_up.tensor_split(len(projections)), strict=True):
+            found = find(f"{module}.{expert}.{projection}.weight")
+            if not found or found[1].product_shape != (len(up), down.shape[1]):
+                return {}
+            factors[found[0]] = (down, up)
+    has_more_experts = find(f"{module}.{len(downs)}.{projections[0]}.weight")
+    return {} if has_more_experts else factors

@@ -21,8 +21,7 @@ def locate_model(name: str, revision: str | None, only_adapter: bool = False) ->
     repo, _, tag = name.partition(":")
     refuse_if_path(repo or name)
     # The hub's client is slow to import, and `--help` should not wait for it.
-    from engine.loading.hub.download import ModelFiles, newest_copy
-    from engine.loading.hub.repository import Repository
+    from engine.loading.hub.repository import ModelFiles, Repository, newest_copy
 
     return newest_copy(ModelFiles(Repository(repo, revision), tag, only_adapter))
 
@@ -32,8 +31,7 @@ def locate_tokenizer(name: str) -> Path:
     if path.exists():
         return path
     refuse_if_path(name)
-    from engine.loading.hub.download import TokenizerFiles, newest_copy
-    from engine.loading.hub.repository import Repository
+    from engine.loading.hub.repository import Repository, TokenizerFiles, newest_copy
 
     repo = "openai-community/gpt2" if name == "gpt2" else name
     with log_notices():

@@ -8,28 +8,34 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
+import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from engine.backends.cpu.packers import Int8Packer
 from engine.backends.cpu.runner import NativeRunner
 from engine.backends.runner import Runner
 from engine.backends.torch.runner import TorchRunner
-from engine.errors import LoadError
+from engine.batch import Batch
+from engine.errors import LoadError, UnknownCharacter
 from engine.loading.checkpoint import Assumptions, BuiltInNetwork
 from engine.loading.report import capture_notices, note
 from engine.loading.runners.plan import Plan
-from engine.loading.runners.sample_text import PASSAGE_TOKENS, Scorer, Scores, sample_passages
 from engine.loading.runners.weights_cache import CacheSlot
 from engine.models.families.hub_config import ACTIVATIONS
 from engine.models.families.hyperparameters import FLAG, HEADS, ROPE_INTERLEAVED, spellings
 from engine.models.network import BuiltInFamily
 from engine.models.weights import Weights
 from engine.options import EngineOptions
+from engine.sequence import Sequence, Span, blocks_for
 from engine.text.tokenizer import Tokenizer
 
+PASSAGE_TOKENS = 256
+CHUNK_TOKENS = 32
 log = logging.getLogger("rushlight.engine")
 ROPE_THETAS = (10_000, 100_000, 500_000, 1_000_000, 5_000_000)
 USUAL_ACTIVATIONS = ("silu", "gelu", "relu", "relu2")
@@ -39,10 +45,69 @@ LOOKALIKES = {("model_type", "llama"): "smollm3", ("mlp_class_name", "LLaMAMLP")
 # The true rope_theta gains SmolLM2-135M 0.06 nats, which is 6 standard errors.
 CLEAR_NATS = 0.02
 CLEAR_ERRORS = 3
-# A model that ranks the text's own tokens no higher than this above decoys cannot read it, and shows nothing.
+# The text's own tokens must rank this far above decoys, or the model cannot read it and proves nothing.
 MIN_READING_GAIN = 0.75
 SHORTEST_CONTEXT = 16
 SHORTEST_TEXT = 8
+
+
+class Scores(NamedTuple):
+    """Each has a value for each predicted token, and lower is better."""
+
+    losses: Tensor
+    # Unlike the loss, the token's rank does not improve when a model merely becomes less sure of itself.
+    log_ranks: Tensor
+    # Of a token from elsewhere in the text. A model that knows only which tokens are common ranks both alike.
+    decoy_log_ranks: Tensor
+
+    @classmethod
+    def joined(cls, parts: "list[Scores]") -> "Scores":
+        return cls(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def sample_passages(tokenizer: Tokenizer, vocab_size: int) -> list[list[int]]:
+    """What the model has no token for is left out, as a character-level model may need."""
+    text = Path(__file__).with_name("sample_text.txt").read_text(encoding="utf-8")
+    known = set()
+    for character in set(text):
+        with suppress(UnknownCharacter):
+            tokenizer.encode_plain(character)
+            known.add(character)
+    passages = ("".join(filter(known.__contains__, passage)) for passage in text.split("\n\n"))
+    encoded = ([token for token in tokenizer.encode_plain(each) if token < vocab_size] for each in passages)
+    return [tokens[:PASSAGE_TOKENS] for tokens in encoded]
+
+
+class Scorer:
+    """Scores how well a network predicts a few passages of plain English."""
+
+    def __init__(self, runner: Runner, start: list[int], vocab_size: int) -> None:
+        """`start` precedes each text, as a BOS does."""
+        self._runner = runner
+        self._start = [token for token in start if token < vocab_size]
+        self._vocab_size = vocab_size
+        self._blocks = list(range(blocks_for(PASSAGE_TOKENS + len(start))))
+        runner.allocate_cache(dict.fromkeys(runner.cache_costs.block_bytes, len(self._blocks)))
+
+    def score(self, texts: list[list[int]]) -> Scores:
+        return Scores.joined([chunk for text in texts for chunk in self.score_in_chunks(text)])
+
+    def score_in_chunks(self, text: list[int]) -> Iterator[Scores]:
+        """Each chunk is run only when it is asked for."""
+        tokens = self._start + text
+        sequence, targets = Sequence(tokens), torch.tensor(tokens[1:])
+        decoys = targets.roll(len(targets) // 2)
+        for first in range(0, len(targets), CHUNK_TOKENS):
+            rows = slice(first, min(first + CHUNK_TOKENS, len(targets)))
+            span = Span(tokens[rows], first, self._blocks, rows.stop - first, sequence, self._blocks, [])
+            # A wrong activation may overflow, and then predicts nothing.
+            logits = self._runner.forward(Batch([span]))[:, : self._vocab_size].cpu().nan_to_num(0, 0, 0)
+            losses = cross_entropy(logits, targets[rows], reduction="none")
+            yield Scores(losses, log_ranks(logits, targets[rows]), log_ranks(logits, decoys[rows]))
+
+
+def log_ranks(logits: Tensor, tokens: Tensor) -> Tensor:
+    return (logits >= logits.gather(1, tokens[:, None])).sum(dim=1).log()
 
 
 class Alternatives(NamedTuple):

@@ -21,7 +21,7 @@ TEXTS = 16
 TEXT_TOKENS = 16
 # Logits are compared at the end of each chunk of this many tokens.
 CHUNK_TOKENS = 4
-# Of w8a8 from int8. Each strays about as far from float32, so about half of this is w8a8's own.
+# The largest KL divergence of w8a8 from int8. About half of it is int8's own error.
 MAX_DIVERGENCE = 0.01
 
 # These differ in subject, form and script.
@@ -43,7 +43,7 @@ POOLING_TEXTS = (
     "(1) ... ?",
 )
 POOLING_TEXT_TOKENS = 48
-# Of the pooled hidden states, on average. int8 is itself this close to float32 several times over.
+# The least mean cosine of w8a8's pooled states with int8's. int8's own error is several times smaller.
 MIN_COSINE = 0.999
 
 

@@ -112,7 +112,7 @@ def load_pretrained(network: TransformersNetwork, plan: Plan) -> Any:
 
 def is_old_buffer(name: str, tensor: torch.Tensor | None) -> bool:
     own_name = name.rpartition(".")[2]
-    # GPT-2's heirs called their causal mask `bias`. It is [1, 1, positions, positions].
+    # Models like GPT-2 saved their causal mask as `bias`. It is [1, 1, positions, positions].
     is_mask = own_name == "bias" and tensor is not None and tensor.dim() == 4
     return is_mask or own_name in OLD_BUFFERS
 

@@ -11,7 +11,7 @@ WHITESPACE = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
 def word_pattern(digits: int, letters: str = r"\p{L}") -> str:
-    """GPT-4's way to split a text. Its heirs differ in how many digits stay together, and in the letters."""
+    """GPT-4's way to split a text. Its variants differ in how many digits they group, and in the letters."""
     word = rf"{LEADING_SYMBOL}[{letters}]+"
     number = rf"\p{{N}}{{1,{digits}}}"
     symbols = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"

@@ -15,7 +15,7 @@ SHORT_LENGTHS = (1, 2, 3, 19, 20, 21, 40)
 # In float32 a logit may be off by this share of the logits' spread, plus this share of their size.
 SPREAD_TOLERANCE = 2e-4
 SIZE_TOLERANCE = 2e-5
-# A class that computes in 16 bits is itself no closer than this many times that.
+# The tolerance is this many times wider for a class that computes in 16 bits.
 ROUNDING_LOOSENESS = 500
 # int8 costs the built-in families about 0.005. Ten times that means that a class does not suit it.
 MAX_DIVERGENCE = 0.05

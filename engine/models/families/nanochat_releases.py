@@ -1,4 +1,4 @@
-"""The networks that nanochat's own code has trained. Their constants are not saved, but their keys tell."""
+"""The networks that nanochat's own code has trained. Their tensors' names imply their constants."""
 
 import math
 from collections.abc import Mapping

@@ -17,5 +17,5 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setenv("HF_TOKEN", "wrong")
         # A busy machine must not make this hub look as if it hangs.
-        monkeypatch.setattr("engine.loading.hub.download.BRIEF_SECONDS", 30)
+        monkeypatch.setattr("engine.loading.hub.repository.BRIEF_SECONDS", 30)
         yield hub

@@ -67,7 +67,7 @@ def test_the_cached_copy_is_served_soon_with_a_notice(hub, monkeypatch, fault):
     hub.push(REPO, version(2))
     if fault == "hangs":
         hub.answers.clear()
-        monkeypatch.setattr("engine.loading.hub.download.BRIEF_SECONDS", 0.2)
+        monkeypatch.setattr("engine.loading.hub.repository.BRIEF_SECONDS", 0.2)
     elif fault == "is down":
         hub.shutdown()
         hub.server_close()

@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 
 from engine.loading.formats.gguf.keys import refusal
-from engine.models.architecture import Architecture, AttentionShape
+from engine.models.architecture import Architecture, AttentionShape, DeltaNetShape
 from engine.models.stored_tensor import StoredTensor, joined
 from engine.models.weights import Tensors
+
+# Newer converters fuse each of these pairs of input projections.
+PROJECTIONS = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
 
 
 def has_tensor(tensors: Tensors, ending: str) -> bool:
@@ -60,3 +63,63 @@ def with_separate_qkv(tensors: Tensors, shape: Architecture) -> Tensors:
                 for letter, span in spans.items():
                     result[f"blk.{index}.attn_{letter}.{kind}"] = fused.rows(range(fused.shape[0])[span])
     return result
+
+
+def restored_delta_nets(tensors: Tensors, shape: Architecture) -> Tensors:
+    """Brings each Gated DeltaNet's tensors back to the form that transformers has."""
+    result = dict(tensors)
+    for index, layer in enumerate(shape.layers):
+        if isinstance(layer.mixer, DeltaNetShape):
+            restore_layer(result, f"blk.{index}.", layer.mixer)
+    return result
+
+
+def restore_layer(tensors: dict[str, StoredTensor], prefix: str, shape: DeltaNetShape) -> None:
+    """The input projections become one tensor, `ssm_in`."""
+    heads = stored_heads(shape)
+    values = [head * shape.value_width + offset for head in heads for offset in range(shape.value_width)]
+    queries_and_keys = list(range(2 * shape.key_heads * shape.key_width))
+    qkv = chained(queries_and_keys, values)
+
+    def reorder(name: str, order: list[int], dim: int = 0) -> None:
+        tensors[prefix + name] = reordered(prefix + name, required(tensors, prefix + name), order, dim)
+
+    pieces = pop_projections(tensors, prefix)
+    order = chained(qkv, values, heads, heads)  # then the gates, the strengths and the decays
+    tensors[f"{prefix}ssm_in.weight"] = reordered(" + ".join(pieces), joined_projections(pieces), order)
+    reorder("ssm_conv1d.weight", qkv)
+    reorder("ssm_out.weight", values, dim=-1)
+    reorder("ssm_dt.bias", heads)
+    reorder("ssm_a", heads)
+    # The file holds -exp(A_log).
+    tensors[f"{prefix}ssm_a"] = mapped(tensors[f"{prefix}ssm_a"], lambda rates: rates.neg().log())
+
+
+def stored_heads(shape: DeltaNetShape) -> list[int]:
+    """Where the file has each value head.
+
+    transformers keeps a key head's value heads together. The file has every key head's first, then every
+    key head's second, and so on.
+    """
+    group = shape.value_heads // shape.key_heads
+    return [member * shape.key_heads + key for key in range(shape.key_heads) for member in range(group)]
+
+
+def chained(*orders: list[int]) -> list[int]:
+    """The order of several runs of rows that follow one another."""
+    result: list[int] = []
+    for order in orders:
+        start = len(result)
+        result += [start + index for index in order]
+    return result
+
+
+def pop_projections(tensors: dict[str, StoredTensor], prefix: str) -> dict[str, StoredTensor]:
+    pieces = {}
+    for fused, halves in PROJECTIONS.items():
+        stems = (fused,) if f"{prefix}{fused}.weight" in tensors else halves
+        for stem in stems:
+            name = f"{prefix}{stem}.weight"
+            pieces[name] = required(tensors, name)
+            del tensors[name]
+    return pieces

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec import Struct
+from torch import Tensor
 
 from engine.errors import LoadError
 from engine.loading.checkpoint import (
@@ -19,7 +21,6 @@ from engine.loading.checkpoint import (
 )
 from engine.loading.files.folder import read_json, weight_files, weight_files_with
 from engine.loading.files.tensors import open_weights
-from engine.loading.formats.hf.float8 import is_float8, widened
 from engine.loading.formats.hf.pooling import PoolingFolder, task_of
 from engine.loading.formats.model_config import given_config, keys_to_read, refuse_given_config
 from engine.loading.formats.step_folders import tokenizer_folder
@@ -34,15 +35,17 @@ from engine.models.families.hub import (
     keys_of,
     overridden,
 )
-from engine.models.families.hub_config import UnsupportedOption
+from engine.models.families.hub_config import Size, UnsupportedOption
 from engine.models.families.hyperparameters import unread_key
 from engine.models.families.multimodal import text_config, text_tensors
+from engine.models.stored_tensor import StoredTensor
 from engine.models.weights import Tensors, Weights
 from engine.options import EngineOptions
 from engine.request import Sampling
 
 # Lengths are left out: they suit a script's example, and would cut chat replies short.
 SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "no_repeat_ngram_size")
+SCALE_SUFFIX = "_scale_inv"
 
 
 class DeclaredEnds(msgspec.Struct):
@@ -158,3 +161,40 @@ def end_tokens(*configs: object) -> frozenset[int]:
         ids = each.eos_token_id
         tokens.update([ids] if isinstance(ids, int) else ids or [])
     return frozenset(tokens)
+
+
+class Float8(Struct):
+    weight_block_size: tuple[Size, Size] | None = None  # if None, a matrix has one scale
+
+
+def is_float8(quantization: object) -> bool:
+    return isinstance(quantization, dict) and quantization.get("quant_method") == "fp8"
+
+
+def widened(tensors: Tensors, quantization: Mapping[str, Any]) -> Tensors:
+    """For weights that were published in 8-bit floats, as those of Ministral 3 and some Qwens are."""
+    try:
+        block = msgspec.convert(quantization, Float8).weight_block_size
+    except msgspec.ValidationError as error:
+        raise LoadError(f"The model's quantization_config is not valid: {error}.") from None
+    found = {}
+    for name, tensor in tensors.items():
+        if scales := tensors.get(name + SCALE_SUFFIX):
+            found[name] = tensor._replace(read=partial(read_scaled, name, tensor, scales, block))
+        elif not name.endswith((SCALE_SUFFIX, "activation_scale")):  # activations are not rounded here
+            found[name] = tensor
+    return found
+
+
+def read_scaled(
+    name: str, weight: StoredTensor, stored: StoredTensor, block: tuple[int, int] | None
+) -> Tensor:
+    scales = stored.read().float()
+    if scales.numel() == 1:
+        return weight.read().float() * scales.item()
+    *stacked, outputs, inputs = weight.shape
+    block_rows, block_columns = block or (outputs, inputs)
+    if scales.shape != (*stacked, -(-outputs // block_rows), -(-inputs // block_columns)):
+        raise LoadError(f"The scales of the tensor {name} do not fit the config's weight_block_size.")
+    scales = scales.repeat_interleave(block_rows, -2).repeat_interleave(block_columns, -1)
+    return weight.read().float() * scales[..., :outputs, :inputs]

@@ -1,8 +1,8 @@
 """Qwen3 with experts, and Qwen3.5."""
 
-from engine.loading.formats.gguf.delta_net import restored_delta_nets
 from engine.loading.formats.gguf.families.family import EXPERTS, Config, GgufFamily, base_config, gguf_with
 from engine.loading.formats.gguf.keys import Keys
+from engine.loading.formats.gguf.tensors import restored_delta_nets
 from engine.models.architecture import Architecture, Part
 from engine.models.weights import Tensors
 
