@@ -165,8 +165,7 @@ def test_servers_may_start_at_the_same_time(start, tiny, tmp_path):
 
 
 def test_weights_are_hashed_only_for_a_disk_cache(tiny, monkeypatch):
-    sizes = []
-    add = Fingerprint.add
-    monkeypatch.setattr(Fingerprint, "add", lambda self, *parts: sizes.append(add(self, *parts)))
+    hashed = []
+    monkeypatch.setattr(Fingerprint, "add", lambda _, value: hashed.append(value))
     engine_for(tiny, weights_cache_mb=0)
-    assert not sizes
+    assert not any(map(torch.is_tensor, hashed))
