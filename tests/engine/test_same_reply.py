@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from engine.backends.cpu import _native
-from tests.engine.loading.formats.test_gguf import SHAPE, TYPES, write_gguf
 from tests.support import models
 from tests.support.families import HYBRIDS, model_of
+from tests.support.gguf_files import SHAPE, TYPES, write_gguf
 from tests.support.models import Reply, all_logits, random_tokens, save_model
 from tests.support.nanochat import save_run
 

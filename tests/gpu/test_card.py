@@ -9,11 +9,11 @@ from engine import Failed, GrammarCompiler, LoadError
 from engine.backends.runner import SampleParams
 from engine.batch import Batch
 from engine.sampling.logits import ban_tokens
-from tests.engine.loading.tracing.test_styles import TRACED, own_logits, saved
 from tests.support.adapters import save_adapter
 from tests.support.families import CASES, HYBRIDS, expected_logits, model_of
 from tests.support.models import Reply, all_logits, engine_for, mean_kl, random_tokens, save_model, span_of
 from tests.support.serving import serving
+from tests.support.traced import TRACED, own_logits, saved
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")]
 PROMPTS = [random_tokens(length, seed=length) for length in (1, 16, 47, 300)]

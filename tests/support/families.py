@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.support.models import VOCABULARY, random_model
+from tests.support.models import VOCABULARY, random_model, save_model
 
 LLAMA3 = {
     "rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
@@ -119,3 +119,13 @@ def model_of(case):
 def expected_logits(model, tokens):
     with torch.no_grad():
         return model(torch.tensor([tokens]), use_cache=False).logits[0]
+
+
+def pair(folder, case="llama"):
+    """A model, and a blurred copy that often agrees with it."""
+    model = model_of(case)
+    model.lm_head.weight.data *= 8  # a draft model that is never sure is seldom asked
+    served = save_model(folder / "served", model)
+    for weight in model.parameters():
+        weight.data += torch.randn_like(weight) * 0.0005
+    return served, str(save_model(folder / "draft", model))

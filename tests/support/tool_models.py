@@ -4,9 +4,14 @@ import json
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from app.api.chat_completions.structs import ChatRequest
+from app.api.chat_completions.translate import messages_of, toolbox_of
+from app.api.openai.content import DroppedImages
 from app.chat.dialect.learn import learn_dialect
-from app.chat.prompt.template import Template
+from app.chat.prompt.prompter import Prompter
+from app.chat.prompt.template import Template, chat_format
 from app.chat.tools.syntax import HERMES, LLAMA3, TAUGHT, CallSyntax
+from app.http.body import decode
 from tests.support.models import (
     CHATML,
     VOCABULARY,
@@ -122,3 +127,16 @@ def joined(chunks):
         "calls": calls,
         "finish": choices[-1]["finish_reason"],
     }
+
+
+OSLO = '{"city": "Oslo"}'
+OSLO_CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+
+
+def prompt_for(folder, messages, **fields):
+    model = engine_for(folder).model
+    chat = decode(json.dumps({"messages": messages, **fields}).encode(), ChatRequest)
+    ids = Prompter(model, chat_format(None, model), None).prompt(
+        messages_of(chat.messages, DroppedImages()), toolbox=toolbox_of(chat)
+    )
+    return ids, b"".join(map(model.tokenizer.token_bytes, ids)).decode()

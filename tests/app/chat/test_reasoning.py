@@ -4,12 +4,11 @@ import pytest
 from jsonschema import validate
 
 from app.api.openai.request import BUDGET_FIELDS
-from tests.app.chat.tools.test_calls import HERMES, OSLO, prompt_for
-from tests.app.chat.tools.test_schemas import held_to
 from tests.support.models import engine_for
 from tests.support.puppets import script
+from tests.support.schemas import held_to
 from tests.support.serving import CHAT, serving, user
-from tests.support.tool_models import CITY, TOOLS, scripted, tool_model
+from tests.support.tool_models import CITY, OSLO, OSLO_CALL, TOOLS, prompt_for, scripted, tool_model
 
 pytestmark = pytest.mark.slow
 
@@ -50,9 +49,9 @@ def test_schemas_and_tools_apply_to_the_answer_only(model):
     ask, _ = model
     said = ask(f"Not JSON.</think>\n\n{OSLO}", **held_to(CITY))
     assert (said["reasoning"], said["content"], said["finish"]) == ("Not JSON.", OSLO, "stop")
-    mulled = HERMES.replace('"city"', "what")
+    mulled = OSLO_CALL.replace('"city"', "what")
     for choice in ("auto", "required"):
-        said = ask(f"{mulled}</think>\n{HERMES}", tools=TOOLS, tool_choice=choice)
+        said = ask(f"{mulled}</think>\n{OSLO_CALL}", tools=TOOLS, tool_choice=choice)
         assert (said["reasoning"], said["content"], said["calls"]) == (mulled, "", [("weather", OSLO)])
 
 
@@ -60,7 +59,7 @@ def test_schemas_and_tools_apply_to_the_answer_only(model):
 @pytest.mark.parametrize("ending", ["", "\n", "\n</think>", "\n</think>\n\n"])
 def test_calls_written_before_the_thinking_closes_are_returned(model, choice, calls, ending):
     said = model[0](
-        "I will look.\n\n" + "\n".join([HERMES] * calls) + ending, tools=TOOLS, tool_choice=choice
+        "I will look.\n\n" + "\n".join([OSLO_CALL] * calls) + ending, tools=TOOLS, tool_choice=choice
     )
     assert (said["reasoning"], said["content"]) == ("I will look.", "")
     assert (said["calls"], said["finish"]) == ([("weather", OSLO)] * calls, "tool_calls")
@@ -68,14 +67,14 @@ def test_calls_written_before_the_thinking_closes_are_returned(model, choice, ca
 
 def test_a_call_in_the_thinking_stays_there_if_an_answer_follows_or_the_limit_cuts_it(model):
     ask, count = model
-    said = ask(f"Perhaps {HERMES}\n</think>\n\nNo need.", tools=TOOLS)
-    assert (said["reasoning"], said["content"], said["calls"]) == (f"Perhaps {HERMES}", "No need.", [])
-    said = ask(f"Perhaps {HERMES} or not", tools=TOOLS, max_tokens=count(f"Perhaps {HERMES}"))
-    assert (said["reasoning"], said["calls"], said["finish"]) == (f"Perhaps {HERMES}", [], "length")
+    said = ask(f"Perhaps {OSLO_CALL}\n</think>\n\nNo need.", tools=TOOLS)
+    assert (said["reasoning"], said["content"], said["calls"]) == (f"Perhaps {OSLO_CALL}", "No need.", [])
+    said = ask(f"Perhaps {OSLO_CALL} or not", tools=TOOLS, max_tokens=count(f"Perhaps {OSLO_CALL}"))
+    assert (said["reasoning"], said["calls"], said["finish"]) == (f"Perhaps {OSLO_CALL}", [], "length")
 
 
 def test_an_invalid_call_in_the_thinking_is_not_returned(model):
-    wrong = HERMES.replace('"city"', '"town"')
+    wrong = OSLO_CALL.replace('"city"', '"town"')
     said = model[0](f"So {wrong}", tools=TOOLS, max_tokens=120)
     assert said["reasoning"].startswith(f"So {wrong}")
     assert said["finish"] != "stop" or said["content"]

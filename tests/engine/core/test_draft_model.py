@@ -1,11 +1,10 @@
 """A draft model may save steps, and may change nothing else."""
 
 import pytest
-import torch
 
 from engine import LoadError
 from engine.core.spec_decode import draft_model
-from tests.support.families import model_of
+from tests.support.families import pair
 from tests.support.models import (
     Reply,
     engine_for,
@@ -34,16 +33,6 @@ def drafted(replies):
     """How many draft tokens were accepted, and how many rejected."""
     outputs = [output for reply in replies for output in reply.outputs()]
     return sum(output.accepted for output in outputs), sum(output.rejected for output in outputs)
-
-
-def pair(folder, case="llama"):
-    """A model, and a blurred copy that often agrees with it."""
-    model = model_of(case)
-    model.lm_head.weight.data *= 8  # a draft model that is never sure is seldom asked
-    served = save_model(folder / "served", model)
-    for weight in model.parameters():
-        weight.data += torch.randn_like(weight) * 0.0005
-    return served, str(save_model(folder / "draft", model))
 
 
 @pytest.mark.parametrize("case", ["llama", "gemma 4", "qwen3.5", "lfm3"])

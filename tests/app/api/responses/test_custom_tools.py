@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from app.api.openai.custom_tools import InputDecoder, InputGrammar, as_function
-from tests.app.chat.tools.test_input_grammar import accepts, matcher_for
+from tests.support.lark import accepts, matcher_for
 
 CHARACTERS = st.sampled_from('"\\/\nud8é😀\ud83d\ude00') | st.characters()
 

@@ -4,10 +4,9 @@ import openai
 import pytest
 
 from app.http import sse
-from tests.app.chat.tools.test_calls import HERMES, OSLO
 from tests.support.puppets import Gate, last_prompt, record_requests, script
 from tests.support.serving import events_in
-from tests.support.tool_models import TOOLS
+from tests.support.tool_models import OSLO, OSLO_CALL, TOOLS
 
 FUNCTIONS = [{"type": "function", **tool["function"]} for tool in TOOLS]
 
@@ -34,7 +33,7 @@ def test_a_response_says_what_a_chat_completion_does(client):
 
 def test_the_events_build_the_response_that_is_stored(served):
     engine, _, sdk = served
-    script(engine, f"<think>Hm, so.</think>I will look.\n{HERMES}")
+    script(engine, f"<think>Hm, so.</think>I will look.\n{OSLO_CALL}")
     with sdk.responses.stream(model="m", input="Hi", tools=FUNCTIONS) as stream:
         events, final = list(stream), stream.get_final_response()
     assert [event.sequence_number for event in events] == list(range(len(events)))
@@ -62,7 +61,7 @@ def test_the_events_build_the_response_that_is_stored(served):
 
 def test_history_is_one_prompt_whether_it_is_sent_referred_to_or_held(served):
     engine, _, sdk = served
-    requests = record_requests(script(engine, f"<think>Hm</think>Looking{HERMES}"))
+    requests = record_requests(script(engine, f"<think>Hm</think>Looking{OSLO_CALL}"))
     request, question = {"model": "m", "tools": FUNCTIONS}, [{"role": "user", "content": "Hi"}]
     conversation = sdk.conversations.create(items=question)
     first = sdk.responses.create(**request, input=question, instructions="Only now")

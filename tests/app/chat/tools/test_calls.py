@@ -3,23 +3,15 @@ import json
 import pytest
 from jsonschema import validate
 
-from app.api.chat_completions.structs import ChatRequest
-from app.api.chat_completions.translate import messages_of, toolbox_of
-from app.api.openai.content import DroppedImages
-from app.chat.prompt.prompter import Prompter
-from app.chat.prompt.template import chat_format
-from app.http.body import decode
 from tests.support.models import engine_for
 from tests.support.serving import serving, user
-from tests.support.tool_models import CITY, TOOLS, scripted, tool_model
+from tests.support.tool_models import CITY, OSLO, OSLO_CALL, TOOLS, prompt_for, scripted, tool_model
 
 pytestmark = pytest.mark.slow
-OSLO = '{"city": "Oslo"}'
 BOTH = [("weather", OSLO), ("clock", "{}")]
-HERMES = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 TWO_CALLS = {
-    "taught": HERMES + '\n<tool_call>{"name":"clock","arguments":{}}</tool_call>',
-    "hermes": HERMES + '\n<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>',
+    "taught": OSLO_CALL + '\n<tool_call>{"name":"clock","arguments":{}}</tool_call>',
+    "hermes": OSLO_CALL + '\n<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>',
     "llama": '<|python_tag|>{"name": "weather", "parameters": {"city": "Oslo"}}; '
     '{"name": "clock", "parameters": {}}',
     "mistral": '[TOOL_CALLS] [{"name": "weather", "arguments": {"city": "Oslo"}, "id": "a1"}, '
@@ -117,17 +109,8 @@ def test_only_a_taught_model_may_drop_the_markers_of_a_call_that_starts_its_answ
 
 def test_an_invented_result_is_not_passed_on(tmp_path):
     with scripted(tool_model(tmp_path, "taught")) as ask:
-        said = ask(f"{HERMES}\n<tool_response>sunny</tool_response>", tools=TOOLS)
+        said = ask(f"{OSLO_CALL}\n<tool_response>sunny</tool_response>", tools=TOOLS)
     assert (said["content"], said["calls"], said["finish"]) == ("", BOTH[:1], "tool_calls")
-
-
-def prompt_for(folder, messages, **fields):
-    model = engine_for(folder).model
-    chat = decode(json.dumps({"messages": messages, **fields}).encode(), ChatRequest)
-    ids = Prompter(model, chat_format(None, model), None).prompt(
-        messages_of(chat.messages, DroppedImages()), toolbox=toolbox_of(chat)
-    )
-    return ids, b"".join(map(model.tokenizer.token_bytes, ids)).decode()
 
 
 def history(text="Looking", broken='{"city": "Os', result="rainy"):

@@ -6,12 +6,11 @@ import random
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from llguidance import LLMatcher, LLTokenizer
 
 from app.chat.tools.grammar.input_grammar import COMMON, json_escaped
+from tests.support.lark import accepts, matcher_for
 
 pytestmark = pytest.mark.slow
-BYTES = LLTokenizer("byte")
 CHARACTERS = 'abnNu01 +*/#-()[],"\\\n\r\t\f\b\x00\x1f\x7fé😀'
 EDITS = r"""
 // Lines of free text, each ended by a terminal of its own.
@@ -49,19 +48,8 @@ GRAMMARS = [
 ]
 
 
-def matcher_for(lark):
-    matcher = LLMatcher(BYTES, LLMatcher.grammar_from_lark(lark), log_level=0)
-    assert not matcher.is_error(), matcher.get_error()
-    return matcher
-
-
 def quoted_matcher(lark):
     return matcher_for(f'start: "\\"" inside "\\""\ninside: %lark {{\n{json_escaped(lark)}}}')
-
-
-def accepts(matcher, text):
-    matcher = matcher.deep_copy()
-    return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
 
 
 def written_by(matcher, rng):

@@ -13,9 +13,9 @@ from app.chat.tools.grammar.exact_schemas import FORMATS
 from app.chat.tools.toolbox import Tool
 from app.errors import InvalidInput
 from engine.sampling.grammar import GrammarState
-from tests.app.chat.tools.test_arguments import EMITTED, FULL
 from tests.support.models import engine_for
 from tests.support.real_templates import SOURCES, Reply, TemplateModel, calls_of
+from tests.support.schemas import EMITTED, FULL
 
 pytestmark = pytest.mark.slow
 TEMPLATES = {

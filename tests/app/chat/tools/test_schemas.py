@@ -11,6 +11,7 @@ from app.chat.tools.grammar.exact_schemas import FORMATS
 from tests.support.checkpoints import save_checkpoint, write_tokenizer
 from tests.support.home_made import Config, NanoGpt
 from tests.support.models import engine_for
+from tests.support.schemas import held_to
 from tests.support.serving import serving
 from tests.support.tool_models import CITY, scripted
 
@@ -40,10 +41,6 @@ SCHEMAS = {
         "required": ["format"],
     },
 }
-
-
-def held_to(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}}
 
 
 @pytest.mark.parametrize("name", SCHEMAS)

@@ -12,14 +12,13 @@ from engine.batch import Batch
 from engine.loading.checkpoint import UserNetwork
 from engine.loading.runners.plan import choose_device, make_plan
 from engine.sequence import FIRST_PLACEHOLDER, Sequence
-from tests.engine.core.test_draft_model import pair
-from tests.engine.loading.tracing.test_styles import own_logits, saved
 from tests.support.adapters import save_adapter
 from tests.support.cuda import DEVICE, TRITON, triton_module
-from tests.support.families import expected_logits, model_of
+from tests.support.families import expected_logits, model_of, pair
 from tests.support.models import Reply, engine_for, random_tokens, save_model, span_of
 from tests.support.nanochat import save_run
 from tests.support.puppets import record_steps
+from tests.support.traced import own_logits, saved
 
 graphs = triton_module("graphs")
 pytestmark = pytest.mark.slow

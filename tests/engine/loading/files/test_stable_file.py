@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 from engine import LoadError
 from engine.loading import load
 from engine.loading.files.pickles import TorchFile
-from tests.engine.loading.formats.test_gguf import SHAPE, write_gguf
 from tests.support.checkpoints import own_class, save_checkpoint
+from tests.support.gguf_files import SHAPE, write_gguf
 from tests.support.home_made import Config, NanoGpt
 from tests.support.models import all_logits, engine_for, random_model, save_model
 

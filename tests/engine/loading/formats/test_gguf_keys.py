@@ -6,8 +6,8 @@ import torch
 
 from engine import LoadError, Sampling
 from engine.loading.formats.gguf.file import read_gguf
-from tests.engine.loading.formats.test_gguf import SHAPE, TYPES, write_gguf
 from tests.support.families import YARN, expected_logits
+from tests.support.gguf_files import SHAPE, TYPES, write_gguf
 from tests.support.models import all_logits, engine_for, random_model, random_tokens
 
 TOKENS = random_tokens(100)

@@ -13,7 +13,7 @@ from huggingface_hub import constants
 from engine import LoadError, locate
 from engine.loading.hub.locate import locate_model, locate_tokenizer
 from engine.loading.report import capture_notices
-from tests.engine.loading.formats.test_gguf import SHAPE, write_gguf
+from tests.support.gguf_files import SHAPE, write_gguf
 from tests.support.models import byte_level_tokenizer, engine_for, random_model
 
 REPO = "owner/model"

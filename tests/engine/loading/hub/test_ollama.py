@@ -3,7 +3,7 @@ import json
 import pytest
 
 from engine import LoadError, locate
-from tests.engine.loading.formats.test_gguf import SHAPE, write_gguf
+from tests.support.gguf_files import SHAPE, write_gguf
 from tests.support.models import engine_for, random_model
 
 

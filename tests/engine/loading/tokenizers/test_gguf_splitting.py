@@ -8,9 +8,9 @@ import transformers
 from engine.loading.tokenizers import pipelines
 from engine.loading.tokenizers.gguf import gguf_vocabulary
 from engine.loading.tokenizers.gguf_splitting import SPLITTINGS
-from tests.engine.loading.formats.test_gguf import byte_level_fields
-from tests.engine.loading.tokenizers.test_pretrained import TEXTS, unsplit_bpe
+from tests.support.gguf_files import byte_level_fields
 from tests.support.models import metaspace_tokenizer
+from tests.support.splitting import TEXTS, unsplit_bpe
 
 TEXT = "It's camelCase 12345 你好(x)\n/"
 

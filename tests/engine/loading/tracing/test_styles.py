@@ -6,15 +6,11 @@ import pytest
 import torch
 
 from engine import LoadError
-from engine.backends.fallback.module import logits_in
-from tests.support import home_made, styles
+from tests.support import home_made
 from tests.support.checkpoints import own_class, save_checkpoint
 from tests.support.models import USUAL_PRECISION, Reply, all_logits, engine_for, mean_kl, random_tokens
+from tests.support.traced import TRACED, own_logits, saved
 
-TRACED = [
-    "HeadByHead", "TorchLayers", "MultiheadModule", "ComplexRotary", "Einsums", "Alibi", "Windowed",
-    "Oddities", "ReadsItsWeights", "NoAttention",
-]  # fmt: skip
 UNCACHED = {
     "SeesTheFuture": r"its attention is not causal \(styles.py, line \d+\)",
     "Recurrent": "it has a recurrent layer, GRU",
@@ -30,20 +26,6 @@ UNCACHED = {
     "ChangesInTheMiddle": "with a KV cache the logits differ by .* at a length of 21",
 }
 TOKENS = random_tokens(96, seed=3)
-
-
-def saved(folder, name, **shape):
-    """The class with random weights, and the arguments that serve it."""
-    torch.manual_seed(0)
-    model = getattr(styles, name)(styles.Shape(**shape)).eval()
-    return model, {"model": save_checkpoint(folder, model), "model_class": f"{styles.__file__}:{name}"}
-
-
-@torch.no_grad()
-def own_logits(model, tokens):
-    """Each position's, from a call on just the tokens up to it."""
-    ends = range(1, len(tokens) + 1)
-    return torch.stack([logits_in(model(torch.tensor([tokens[:end]])), end)[-1] for end in ends])
 
 
 @pytest.mark.slow
