@@ -4,10 +4,14 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint config/constraints.txt
 BUILD_INPUTS := pyproject.toml config/constraints.txt CMakeLists.txt $(shell find engine/backends/cpu/native -type f)
 
+# Each core gets a worker of one thread. More than 8 would only wait for the longest file, and each takes up to
+# 4 GB. The tests start Python a hundred times, so its bytecode is cached.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --maxprocesses 8
+
 # The pip options that find torch. Set it to nothing to take whichever build pip would.
 TORCH_SOURCE ?= $(shell sh config/torch-source.sh $(BIN)/pip)
 
-.PHONY: serve wheel test quick lint format openapi clean
+.PHONY: serve wheel test test-kernels quick lint format openapi clean
 
 # For example: make serve ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --port 9000"
 serve: $(VENV)/.built
@@ -19,11 +23,15 @@ wheel: | $(BIN)/pip
 	$(BIN)/pip wheel --disable-pip-version-check --no-deps --wheel-dir dist .
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) -m "not kernel_builds" $(ARGS)
 
-# The tests that need no download, browser, cluster or compiler. Each core runs one, on one thread.
+# Compiles the kernels for other CPUs and runs them under emulation, with sanitizers, and for several GPUs.
+test-kernels: $(VENV)/.dev
+	$(PYTEST) --dist load -m kernel_builds $(ARGS)
+
+# The short tests, and one case of each long test of the core.
 quick: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist loadfile --ignore tests/end_to_end -m "not slow" $(ARGS)
+	$(PYTEST) --ignore tests/end_to_end -m "quick or not slow" $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,4 +1,12 @@
+import asyncio
+import gc
+import json
 import os
+from functools import lru_cache
+from types import SimpleNamespace
+
+# An idle OpenMP thread would otherwise spin on a core that another worker needs. torch reads this on import.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest
 import torch
@@ -9,6 +17,7 @@ os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
 import transformers
 from hypothesis import settings
 
+from engine.sampling import grammar_trial
 from tests.support.models import REAL_MODEL, engine_for, random_model, save_model
 from tests.support.serving import command, serving
 
@@ -21,10 +30,60 @@ transformers.logging.disable_progress_bar()
 SLOW_FIXTURES = {"real", "real_pair", "byte_level_pair"}
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports make many objects and little garbage."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         if SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+    yield
+    # The workers take whole files in this order. With the short ones last, they finish together.
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: ("end_to_end" not in item.path.parts, item.path not in slow_files))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """The server collects garbage at each unload, which takes a second if it walks every test's libraries.
+
+    So what earlier files left is frozen, and a server in this process may not change that.
+    """
+    gc.collect()
+    gc.freeze()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gc, "freeze", lambda: None)
+        patch.setattr(gc, "unfreeze", lambda: None)
+        patch.setattr(gc, "get_freeze_count", lambda: 0)  # counting walks them too
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_ticks():
+    """uvicorn sleeps twice for a tenth of a second as it stops, and the tests stop hundreds of servers."""
+    hurried = SimpleNamespace(**vars(asyncio) | {"sleep": lambda seconds: asyncio.sleep(seconds / 5)})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("uvicorn.server.asyncio", hurried)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def remembered_grammar_trials():
+    """Each trial starts a process, and hundreds of templates and servers are given the same few tools."""
+    run = grammar_trial.verdicts_of_child
+    remembered = lru_cache(256)(lambda encoded: run(json.loads(encoded)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(grammar_trial, "verdicts_of_child", lambda given: list(remembered(json.dumps(given))))
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -77,6 +77,7 @@ def metrics(client):
     }
 
 
+@pytest.mark.slow
 def test_flags():
     assert lost("command", flags()) == set()
 

@@ -29,7 +29,7 @@ def shared(request, tmp_path_factory):
     save_model(folder / "base", model_of(request.param))
     for seed, (name, options) in enumerate(WAYS.items()):
         save_adapter(folder / name, folder / "base", seed, **options)
-    return {"model": folder / "base", "adapter": tuple(str(folder / name) for name in WAYS)}
+    return {"model": folder / "base", "adapter": tuple(str(folder / name) for name in WAYS), "threads": 2}
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ import torch
 
 from engine.backends.cpu import _native
 from tests.support import models
+from tests.support.cases import also_quick
 from tests.support.families import HYBRIDS, model_of
 from tests.support.gguf_files import SHAPE, TYPES, write_gguf
 from tests.support.models import Reply, all_logits, random_tokens, save_model
@@ -20,10 +21,10 @@ def ask(engine, prompt, **fields):
 
 def engine_for(tiny, **options):
     """Each start packs the weights afresh, so calibration must not depend on the threads either."""
-    return models.engine_for(**tiny | options, weights_cache_mb=0)
+    return models.engine_for(**{"threads": 2} | tiny | options, weights_cache_mb=0)
 
 
-@pytest.fixture(scope="module", params=["llama", "int8", "q4_0", *HYBRIDS, "nanochat"])
+@pytest.fixture(scope="module", params=also_quick(["llama", "int8", "q4_0", *HYBRIDS, "nanochat"], "llama"))
 def tiny(request, tmp_path_factory):
     """The options that load a model."""
     folder = tmp_path_factory.mktemp("model")
@@ -109,9 +110,9 @@ def test_drafted(tiny, fields):
 
 
 def test_the_torch_path_batches_caches_and_preempts_to_the_same_tokens(tiny):
-    with engine_for(tiny, precision="float32") as engine:
+    with engine_for(tiny, precision="float32", threads=1) as engine:
         expected = [ask(engine, prompt, temperature=0).tokens() for prompt in PROMPTS]
-    engine = engine_for(tiny, precision="float32", blocks=44)
+    engine = engine_for(tiny, precision="float32", threads=1, blocks=44)
     replies = [ask(engine, prompt, temperature=0) for prompt in PROMPTS for _ in range(2)]
     with engine:
         assert [reply.tokens() for reply in replies] == [tokens for tokens in expected for _ in range(2)]

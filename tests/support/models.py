@@ -31,6 +31,8 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 VOCABULARY = 403
+# Each core has a worker of its own. A test to which threads matter asks for more.
+ONE_CORE = {"device": "cpu", "threads": 1}
 # transformers' fused attention leaves out soft-capping, and its fused experts need aligned sizes.
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 # Nothing here is a multiple of a vector, a panel or a group.
@@ -113,10 +115,10 @@ def save_version(folder, number, **shape):
     return save_model(folder, perturbed(model))
 
 
-def engine_for(model, blocks=None, states=None, overlaps=False, **options):
+def engine_for(model, blocks=None, states=None, overlaps=False, tests_assumptions=True, **options):
     """An engine that also hands the test its `runner`. `blocks` and `states` shrink the cache."""
-    options = EngineOptions(model=str(model), **{"device": "cpu"} | options)
-    loaded = load_model(options)
+    options = EngineOptions(model=str(model), **ONE_CORE | options)
+    loaded = load_model(options, tests_assumptions=tests_assumptions)
     for kind, limit in {"full": blocks, "window": blocks, "state": states}.items():
         if limit and kind in loaded.cache.sizes:
             loaded.cache.sizes[kind] = min(limit, loaded.cache.sizes[kind])

@@ -19,6 +19,7 @@ from app.serving.models.catalog import PlannedModel
 from app.serving.models.deployment import Deployment
 from app.serving.models.files import ModelFiles
 from app.serving.service import Service
+from tests.support.models import ONE_CORE
 
 CHAT = "/v1/chat/completions"
 
@@ -104,7 +105,7 @@ def serving(engine, settings=None, port=0, **changes):
 @contextmanager
 def serving_models(*names, **flags):
     """As the command would serve them, but in this process."""
-    settings = configure({"models": list(map(str, names)), "device": "cpu"} | flags, {})
+    settings = configure({"models": list(map(str, names))} | ONE_CORE | flags, {})
     service = Service(settings)
     service.models.start(settings)
     with closing(service.models), running_server(service) as client:

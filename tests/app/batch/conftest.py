@@ -4,6 +4,7 @@ import pytest
 
 from app.batch import dispatch, run
 from app.config.sources import configure
+from tests.support.models import ONE_CORE
 
 
 @pytest.fixture
@@ -11,7 +12,6 @@ def batch(tiny, tmp_path, monkeypatch):
     """Runs lines in this process. `sent` has the bodies that the last run sent to a route."""
     send = dispatch.send_when_there_is_room
     monkeypatch.setattr(run, "set_up_process", lambda _: None)
-    monkeypatch.setattr("app.process.server.gc.freeze", lambda: None)
     monkeypatch.setattr(run.signal, "signal", lambda *_: None)
     monkeypatch.setattr(
         dispatch, "send_when_there_is_room", lambda *args: go.sent.append(args[2]) or send(*args)
@@ -21,7 +21,7 @@ def batch(tiny, tmp_path, monkeypatch):
         go.sent = []
         (tmp_path / "in").write_bytes(lines if isinstance(lines, bytes) else "\n".join(lines).encode())
         with (tmp_path / "in").open("rb") as requests:
-            settings = configure({"model": str(tiny), "device": "cpu"} | flags, {})
+            settings = configure({"model": str(tiny)} | ONE_CORE | flags, {})
             run.run_batch(requests, go.output, settings, from_flags)
         return [json.loads(line) for line in go.output.read_text().splitlines()]
 

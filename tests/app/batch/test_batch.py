@@ -159,7 +159,7 @@ def test_a_resumed_run_may_work_at_another_pace(batch, tiny):
         return batch(lines, model=None, models={"a": {"model": str(tiny), "max_batch": max_batch}}, **flags)
 
     [first] = run_with([request("a")], max_batch=2)
-    results = run_with([request("a"), request("b")], max_batch=4, threads=1, cache_mb=4, draft_tokens=0)
+    results = run_with([request("a"), request("b")], max_batch=4, threads=2, cache_mb=4, draft_tokens=0)
     assert (results[0], len(batch.sent)) == (first, 1)
 
 
@@ -199,7 +199,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
 def test_the_command_is_interrupted_and_goes_on(tiny, tmp_path, stop):
     requests, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     requests.write_text(
-        "\n".join(request(n, f"Hello {n}", max_tokens=100, ignore_eos=True) for n in range(600))
+        "\n".join(request(n, f"Hello {n}", max_tokens=100, ignore_eos=True) for n in range(200))
     )
     line = [sys.executable, "-m", "app", "batch", requests, output, "--model", tiny]
     with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as process:
@@ -210,10 +210,10 @@ def test_the_command_is_interrupted_and_goes_on(tiny, tmp_path, stop):
         process.send_signal(signal.SIGCONT)
         assert "Traceback" not in process.stderr.read()
     earlier = output.read_text().split("\n")[:-1]
-    assert 0 < len(earlier) < 600
+    assert 0 < len(earlier) < 200
 
     ended = subprocess.run(line, capture_output=True, text=True, check=True)
     results = output.read_text().splitlines()
-    assert [json.loads(result)["custom_id"] for result in results] == list(range(600))
+    assert [json.loads(result)["custom_id"] for result in results] == list(range(200))
     assert set(earlier) <= set(results)
-    assert "600 succeeded, 0 failed." in ended.stderr
+    assert "200 succeeded, 0 failed." in ended.stderr

@@ -18,6 +18,7 @@ from tests.support.batches import request, said, statuses
 from tests.support.encoders import save_embedder
 from tests.support.models import CHATML, USUAL_PRECISION, save_version
 
+pytestmark = pytest.mark.slow
 # 880feca wrote these, with `rushlight batch requests.jsonl FILE --model tiny`.
 FORMAT_1 = Path(__file__).parent / "format_1"
 TWO = [request("a"), request("b")]
@@ -215,7 +216,6 @@ def test_a_further_model_that_no_line_uses_gets_a_warning(batch, model, tmp_path
     assert "No line uses" not in capsys.readouterr().err
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("flag", "status"), [("--adapter", 1), ("--model", 1), ("--config", 0)])
 def test_the_command_tells_a_flags_adapter_from_a_files(tiny, tmp_path, flag, status):
     save_adapter(tmp_path / "tuned", tiny)

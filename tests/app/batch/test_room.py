@@ -15,6 +15,7 @@ from tests.support.encoders import save_embedder
 from tests.support.models import PROSE, random_model, save_model
 from tests.support.serving import user
 
+pytestmark = pytest.mark.slow
 MIB = 1 << 20
 
 

@@ -16,6 +16,7 @@ def bench(*arguments):
     return CliRunner().invoke(rushlight, ["bench", *map(str, arguments), "--rounds", "1"])
 
 
+@pytest.mark.slow
 def test_every_workload_runs_and_counts_what_the_server_counts(tmp_path, monkeypatch):
     monkeypatch.setattr("app.bench.workloads.accumulate", lambda gaps: [0 for _ in gaps])
     folder = save_model(tmp_path / "long", random_model(max_position_embeddings=16384))

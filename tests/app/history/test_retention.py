@@ -9,6 +9,8 @@ from tests.support.history import respond, sdk_for
 from tests.support.models import engine_for
 from tests.support.serving import serving
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def server(tiny, tmp_path, monkeypatch):

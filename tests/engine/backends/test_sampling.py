@@ -18,6 +18,7 @@ def sample(request):
     return lambda logits, rows, params: backend.sample(logits.to(DEVICE), rows, params).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("temperature", "top_k", "top_p", "min_p"),
     [(1, 0, 1, 0), (0.8, 0, 0.95, 0), (2, 40, 1, 0), (1.3, 20, 0.7, 0), (1, 0, 1, 0.1), (1.5, 90, 0.9, 0.03)],

@@ -32,6 +32,7 @@ def cold(tiny):
         return ask(engine)[1]
 
 
+@pytest.mark.quick
 def test_a_restart_resumes_with_the_same_bits_from_private_files(tiny, tmp_path, cold):
     folder = tmp_path / "cache"
     assert [run(tiny, folder) for _ in range(2)] == [(0, cold), (320, cold)]

@@ -15,6 +15,7 @@ from tests.support.models import (
 )
 from tests.support.nanochat import save_run
 
+pytestmark = pytest.mark.slow
 PROMPTS = [random_tokens(length, seed=length) for length in (1, 40, 300)]
 
 
@@ -83,6 +84,7 @@ def test_a_draft_model_may_have_a_shorter_window_or_a_padded_embedding(tiny, tmp
         assert [ask(engine, prompt).bits() for prompt in PROMPTS] == expected
 
 
+@pytest.mark.quick
 def test_a_failing_draft_model_fails_no_request(tiny, monkeypatch, caplog):
     with engine_for(tiny) as engine:
         expected = ask(engine, PROMPTS[1]).bits()

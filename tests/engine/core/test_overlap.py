@@ -123,6 +123,7 @@ def test_a_request_that_is_cancelled_with_a_token_in_flight_frees_everything(tin
         assert len(Reply(engine, [5], max_tokens=3, ignore_eos=True).tokens()) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["forward", "sampling", "not finite", "out of memory"])
 @pytest.mark.parametrize("length", [12, 16, 17])
 def test_a_fault_in_an_overlapped_step_fails_one_request_and_spoils_no_cache(tiny, tmp_path, fault, length):

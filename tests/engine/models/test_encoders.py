@@ -27,6 +27,7 @@ from tests.support.encoders import (
 )
 from tests.support.models import PROSE, engine_for
 
+pytestmark = pytest.mark.slow
 QUERY = "what is the value?"
 
 
@@ -45,6 +46,7 @@ def rewrite(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("family", ["bert", "xlm-roberta", "distilbert"])
 def test_an_encoder_at_every_precision(tmp_path, family):
     folder = save_embedder(tmp_path, save_encoder(tmp_path / "body", family))

@@ -10,7 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from engine import LoadError
 from engine.batch import Batch
-from tests.support.families import CASES, YARN, expected_logits, model_of
+from tests.support.cases import also_quick
+from tests.support.families import CASES, HYBRIDS, YARN, expected_logits, model_of
 from tests.support.models import (
     all_logits,
     engine_for,
@@ -34,7 +35,7 @@ def rounded_to_int8(model):
     return rounded
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", also_quick(CASES, "llama", *HYBRIDS))
 def test_logits_match_transformers(tmp_path, case):
     model, tokens = model_of(case), random_tokens(300)
     expected = expected_logits(model, tokens)
@@ -43,15 +44,15 @@ def test_logits_match_transformers(tmp_path, case):
     rounding_error = mean_kl(expected, expected_logits(rounded_to_int8(model), tokens))
     # w8a8 rounds the activations as coarsely as the weights, which doubles the error.
     for precision, allowance in (("int8", 2), ("w8a8", 4)):
-        engine = engine_for(tmp_path, precision=precision)
+        engine = engine_for(tmp_path, precision=precision, threads=2)
         assert engine.model.runs_on.startswith("native")
         assert mean_kl(expected, all_logits(engine, tokens)) < allowance * rounding_error
 
     new = json.loads((tmp_path / "config.json").read_text())
     old = {key: new[key] for key in new.keys() - NEW_SPELLINGS} | CASES[case][1]
-    for config, chunk in ((new, 200), (old, 299)):
+    for config, chunk, threads in ((new, 200, 2), (old, 299, 1)):
         (tmp_path / "config.json").write_text(json.dumps(config))
-        exact = all_logits(engine_for(tmp_path, precision="float32"), tokens, chunk)
+        exact = all_logits(engine_for(tmp_path, precision="float32", threads=threads), tokens, chunk)
         torch.testing.assert_close(exact, expected, atol=3e-4, rtol=0)
 
 

@@ -19,6 +19,7 @@ from tests.support.models import (
     save_model,
 )  # fmt: skip
 
+pytestmark = pytest.mark.slow
 TOKENS = random_tokens(80)
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 QWEN_TOWER = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 8, "out_hidden_size": 78}

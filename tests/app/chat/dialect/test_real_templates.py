@@ -9,6 +9,7 @@ from app.chat.processor import ChatInput
 from app.chat.reasoning import Effort, ReasoningChoice
 from app.chat.tools.toolbox import Tool
 from engine import Sampling
+from tests.support.cases import also_quick
 from tests.support.models import engine_for
 from tests.support.real_templates import QUESTION, SOURCES, Reply, TemplateModel, calls_of
 from tests.support.serving import user
@@ -40,9 +41,9 @@ CALLING = (
 # Those of DeepSeek write them only beside null content, which transformers does not pass on.
 NOT_CALLING = ("llama3_1_v2", "qwen2_5_vl", "deepseek_r1", "deepseekv3_v3")
 # A variant for training differs from its original in little but the marks around the assistant's text.
-NAMES = [
-    pytest.param(name, marks=pytest.mark.slow) if name.endswith("_training") else name for name in SOURCES
-]
+ORIGINALS = [name for name in SOURCES if not name.endswith("_training")]
+# One for each notation of arguments.
+QUICK = ("qwen3", "qwen3_coder_v2", "lfm2_v2", "gemma4")
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +53,7 @@ def models(tiny):
 
 
 def tool_choices_that_allow(calls):
-    choices = [{"tools": TOOLS}, {"tools": TOOLS, "required": True}]
+    choices = [{"tools": TOOLS, "required": True}]
     if len(calls) == 1:
         named = [tool for tool in TOOLS if tool.name == calls[0][0]]
         choices += [
@@ -62,7 +63,7 @@ def tool_choices_that_allow(calls):
     return [*choices, {"tools": TOOLS, "schema": {"type": "integer"}}]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", also_quick(SOURCES, *QUICK))
 def test_what_a_template_writes_is_allowed_and_read_back(models, name):
     """Each turn runs to its end token, with any whitespace that the template puts before that."""
     model = models(name)
@@ -77,7 +78,11 @@ def test_what_a_template_writes_is_allowed_and_read_back(models, name):
             continue
         reply = model.read(text, TOOLS)
         assert (reply.reasoning, reply.content, reply.decoded_calls) == ("", "", calls)
-        for choice in tool_choices_that_allow(calls):
+        assert model.allows(model.prepare(TOOLS), text)
+        choices = tool_choices_that_allow(calls)
+        if name not in ORIGINALS:
+            choices = [choices[list(SOURCES).index(name) // 2 % len(choices)]]
+        for choice in choices:
             assert model.allows(model.prepare(**choice), text), choice
             reply = model.read(text, **choice)
             assert (reply.content, reply.decoded_calls) == ("", calls)
@@ -86,7 +91,7 @@ def test_what_a_template_writes_is_allowed_and_read_back(models, name):
     assert not model.allows(model.prepare(TOOLS), model.written(TOOLS, calls_of(("look", {"size": 1}))))
 
 
-@pytest.mark.parametrize("name", [name for name in SOURCES if not name.endswith("_training")])
+@pytest.mark.parametrize("name", ORIGINALS)
 def test_reasoning_text_and_calls_are_told_apart(models, name):
     model = models(name)
     if not model.written(TOOLS, calls_of(*ONE)):
@@ -115,7 +120,7 @@ def test_reasoning_text_and_calls_are_told_apart(models, name):
     assert model.allows(model.prepare(schema={"type": "object"}), text)
 
 
-@pytest.mark.parametrize("name", [name for name in SOURCES if not name.endswith("_training")])
+@pytest.mark.parametrize("name", ORIGINALS)
 def test_a_spent_budget_closes_the_reasoning_as_the_template_does(models, name):
     model = models(name)
     text = model.written([], content='{"a": 1}', **dict.fromkeys(["reasoning_content", "thinking"], "Hm."))
@@ -143,7 +148,7 @@ def history(calls, text=""):
     return [*start, {"role": "assistant", "content": text, "tool_calls": written}, *results]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", SOURCES)
 def test_the_prompt_is_transformers(models, name):
     model = models(name)
     lists_tools = "Looks again" in model.prompt(QUESTION, TOOLS) and model.prompter.dialect.lists_tools
@@ -159,7 +164,7 @@ def test_the_prompt_is_transformers(models, name):
         assert text in prompt
 
 
-@pytest.mark.parametrize("name", [name for name in SOURCES if not name.endswith("_training")])
+@pytest.mark.parametrize("name", ORIGINALS)
 def test_a_late_system_message_stays_in_place(models, name):
     messages = [*history(THREE[:1]), {"role": "system", "content": "Hurry up."}]
     prompt = models(name).prompt(messages, TOOLS)
@@ -178,7 +183,7 @@ AFTER_A_RESULT = {
 }
 
 
-@pytest.mark.parametrize("name", [name for name in SOURCES if not name.endswith("_training")])
+@pytest.mark.parametrize("name", ORIGINALS)
 def test_a_turn_straight_after_a_result_leaves_the_earlier_turns_as_they_were(models, name):
     model = models(name)
     earlier = [*history(THREE[:1]), {"role": "assistant", "content": "So."}, *user("Again")]
@@ -190,7 +195,7 @@ def test_a_turn_straight_after_a_result_leaves_the_earlier_turns_as_they_were(mo
             assert prompt.rindex("Result 0") < prompt.index("Stop.")
 
 
-@pytest.mark.parametrize("name", [name for name in SOURCES if not name.endswith("_training")])
+@pytest.mark.parametrize("name", ORIGINALS)
 def test_any_effort_is_accepted(models, name):
     for effort in get_args(Effort):
         assert "What now?" in prompt_with(models(name), effort=effort)

@@ -58,6 +58,7 @@ texts = st.lists(st.sampled_from(["Hi", " ", "\n", "<", "<|", "2024", "é🦊", 
 )
 
 
+@pytest.mark.slow
 @given(
     st.lists(
         st.fixed_dictionaries({"role": st.sampled_from(list(ROLES.values())), "content": texts}), min_size=1
@@ -78,6 +79,7 @@ def test_a_continued_message_gets_transformers_ids(real_pair, start):
     assert ours.prompt(messages, continues=True) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inner", [byte_level_tokenizer(), metaspace_tokenizer()])
 @given(
     st.lists(

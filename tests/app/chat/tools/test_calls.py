@@ -35,6 +35,7 @@ def ask(folder):
         yield lambda text, **fields: ask(text, **{"tools": TOOLS} | fields)
 
 
+@pytest.mark.quick
 def test_calls_are_read_in_the_models_own_syntax(ask, kind):
     said = ask(TWO_CALLS[kind])
     assert (said["calls"], said["finish"]) == (BOTH, "tool_calls")

@@ -33,6 +33,7 @@ def parse(syntax, pieces):
     return text, calls, parser.in_arguments
 
 
+@pytest.mark.slow
 @SYNTAXES
 @settings(max_examples=200)
 @given(data=st.data())

@@ -17,6 +17,7 @@ from tests.support.hub import running_hub
 from tests.support.models import engine_for, perturbed, random_model, save_model
 from tests.support.serving import command, eventually, serving, serving_models
 
+pytestmark = pytest.mark.slow
 ROOM_FOR_ONE = {"cache_mb": 2, "memory_mb": 3}
 
 
@@ -223,7 +224,6 @@ def test_a_runs_folder_stays_at_the_step_that_was_first_loaded(saves, tmp_path, 
         assert client.get("/v1/models").json()["data"][0]["step"] == 1
 
 
-@pytest.mark.slow
 def test_a_hub_adapter_and_its_base_stay_at_their_commits(saves, tmp_path, monkeypatch):
     def push(number):
         adapter = tmp_path / f"adapter-{number}"

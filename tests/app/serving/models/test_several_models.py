@@ -19,6 +19,7 @@ from tests.support.models import engine_for, save_version
 from tests.support.puppets import hold_steps
 from tests.support.serving import command, eventually, read_until, serving, serving_models
 
+pytestmark = pytest.mark.slow
 # Each of these tiny models takes a little over 2 MiB, nearly all of it cache.
 ROOM_FOR = {1: {"cache_mb": 2, "memory_mb": 3}, 2: {"cache_mb": 2, "memory_mb": 5}}
 
@@ -52,6 +53,7 @@ def loaded(client):
     return "".join(name for name, status in cards(client).items() if status == "loaded")
 
 
+@pytest.mark.quick
 def test_the_others_load_on_first_use_and_only_once(models, replies):
     with serving_models(*models) as client, ThreadPoolExecutor(12) as pool:
         assert cards(client) == {"a": "loaded", "b": "unloaded", "c": "unloaded"}
@@ -342,7 +344,6 @@ def files_of(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.slow
 def test_a_hub_model_is_fetched_at_start_and_stays_at_that_commit(models, tmp_path, monkeypatch):
     with running_hub() as hub:
         hub.push("owner/embedder", files_of(save_embedder(tmp_path / "first", mode="cls")))
@@ -359,7 +360,6 @@ def test_a_hub_model_is_fetched_at_start_and_stays_at_that_commit(models, tmp_pa
             assert len(hub.requests) == asked
 
 
-@pytest.mark.slow
 def test_fifty_loads_and_unloads_hold_memory_flat(tmp_path):
     shape = {"hidden_size": 516, "intermediate_size": 2048, "num_hidden_layers": 3}  # 10 MB at int8
     saves = [save_version(tmp_path / name, seed, **shape) for seed, name in enumerate("ab")]

@@ -30,6 +30,7 @@ def test_no_call_is_lost_when_threads_race_with_the_rounds(monkeypatch):
     assert [number for name, number in calls if name == 1] == list(range(3000))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions"])
 def test_many_streams_get_the_chunks_that_one_gets_alone(tiny, path):
     prompt = {"messages": [{"role": "user", "content": "Hi"}]} if "chat" in path else {"prompt": "Hi"}

@@ -10,7 +10,7 @@ import pytest
 from engine.backends.cpu import _native
 from tests.support.programs import need
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.kernel_builds]
 HERE = Path(__file__).parent
 NATIVE = HERE.parents[3] / "engine/backends/cpu/native"
 

@@ -247,6 +247,7 @@ def test_delta_rule(compare, key_heads, heads, key_width, width):
     compare(network, widths, RECURRENT_STEPS, tolerance=1e-4, has_state=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("window", "soft_cap"), [(None, None), (1, None), (37, 2.0), (300, None)])
 @pytest.mark.parametrize(("heads", "kv_heads", "width"), [(1, 1, 2), (6, 2, 22), (4, 4, 64), (14, 1, 80)])
 @pytest.mark.parametrize(("kv_format", "tolerance"), [("float16", 1e-5), ("integer", 5e-4)])

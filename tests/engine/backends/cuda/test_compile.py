@@ -12,7 +12,7 @@ from tests.support.families import CASES
 from tests.support.models import random_model, save_model
 
 pytest.importorskip("triton")
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.kernel_builds]
 # A program's limit on the consumer cards, which have the least.
 MAX_SHARED_BYTES = 99 << 10
 KERNELS = {"norm", "activation", "store", "attention", "merge", "experts", "sample"}

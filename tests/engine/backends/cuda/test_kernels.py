@@ -1,6 +1,7 @@
 """Each Triton kernel against the torch back end, in float32."""
 
 import random
+from itertools import product
 from typing import get_args
 
 import pytest
@@ -14,6 +15,7 @@ from engine.backends.torch.operations import TorchOps
 from engine.backends.torch.step import StepLayout
 from engine.batch import Batch
 from engine.models.architecture import Activation, ExpertsShape, KVLayer, Rotary
+from tests.support.cases import pairwise_cases
 from tests.support.cuda import DEVICE, triton_module
 from tests.support.models import span_of
 
@@ -100,18 +102,27 @@ STEPS = [
 ]
 
 
+# Heads, KV heads, width, rotary pairs, window and soft cap.
+ATTENTION_SHAPES = [
+    (6, 2, 22, 11, None, None),
+    (2, 2, 8, 0, None, None),
+    (3, 1, 64, 12, 37, None),
+    (2, 1, 130, 65, 70, 2.0),
+    (18, 1, 16, 8, None, None),
+]
+WHOLE_AND_SPLIT = [1, 12]
+# The interpreter takes seconds for a case, so without a card every pair of the three is covered, and no more.
+cross = product if DEVICE.type == "cuda" else pairwise_cases
+
+
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "width", "pairs", "window", "soft_cap"),
-    [
-        (6, 2, 22, 11, None, None),
-        (2, 2, 8, 0, None, None),
-        (3, 1, 64, 12, 37, None),
-        (2, 1, 130, 65, 70, 2.0),
-        (18, 1, 16, 8, None, None),
-    ],
+    ("shape", "wanted_programs", "compare"),
+    list(cross(ATTENTION_SHAPES, WHOLE_AND_SPLIT, TOLERANCES)),
+    indirect=["compare"],
+    ids=str,
 )
-@pytest.mark.parametrize("wanted_programs", [1, 12], ids=["whole", "split"])
-def test_attention(compare, monkeypatch, wanted_programs, heads, kv_heads, width, pairs, window, soft_cap):
+def test_attention(compare, monkeypatch, wanted_programs, shape):
+    heads, kv_heads, width, pairs, window, soft_cap = shape
     monkeypatch.setattr("engine.backends.cuda.kernels.attention.WANTED_PROGRAMS", wanted_programs)
 
     def network(ops, queries, keys, values):

@@ -34,6 +34,7 @@ def pickled_encoding(pattern=PATTERN, ranks=BYTES, special=None):
     )
 
 
+@pytest.mark.slow
 @given(st.text() | st.lists(st.sampled_from(PIECES)).map("".join))
 @example(PROSE[:20_000])
 @example("zqz\n123123 they'LL  \n\n  x")

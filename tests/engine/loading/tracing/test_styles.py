@@ -1,6 +1,7 @@
 """A user's class gets the whole engine, and the class itself is the oracle."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -28,7 +29,29 @@ UNCACHED = {
 TOKENS = random_tokens(96, seed=3)
 
 
+@pytest.fixture
+def exported_once(monkeypatch):
+    """For a test that loads one checkpoint twice. torch takes seconds to export it at each length."""
+    export, programs = torch.export.export, {}
+
+    def remembered(module, inputs, **options):
+        if inputs[0].shape not in programs:
+            program = export(module, inputs, **options)
+            decompose, decomposed = program.run_decompositions, []
+
+            def decompose_once(table):
+                if not decomposed:
+                    decomposed.append(decompose(table))
+                return decomposed[0]
+
+            programs[inputs[0].shape] = SimpleNamespace(run_decompositions=decompose_once)
+        return programs[inputs[0].shape]
+
+    monkeypatch.setattr(torch.export, "export", remembered)
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("exported_once")
 @pytest.mark.parametrize("name", TRACED)
 def test_a_class_of_any_style_is_traced_and_matches_itself(tmp_path, name):
     model, served = saved(tmp_path, name)
@@ -37,7 +60,7 @@ def test_a_class_of_any_style_is_traced_and_matches_itself(tmp_path, name):
     assert "is traced" in exact.model.notices[0]
     torch.testing.assert_close(all_logits(exact, TOKENS, chunk=37), expected, atol=1e-4, rtol=1e-4)
 
-    native = engine_for(**served)
+    native = engine_for(**served, threads=2)
     assert (native.model.precision, native.model.runs_on.split(",")[0]) == (USUAL_PRECISION, "native")
     logits = all_logits(native, TOKENS)
     assert mean_kl(expected, logits) < 1e-3
@@ -88,6 +111,7 @@ def test_a_traced_class_gets_batching_and_both_caches_with_the_same_bits(tmp_pat
     assert together[2].cached_tokens() == 64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "path"),
     [("NanoGpt", "built-in family"), ("LastOnly", "is traced")],

@@ -54,6 +54,7 @@ def save(path, content):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind",
     [

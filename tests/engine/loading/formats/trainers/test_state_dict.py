@@ -55,6 +55,7 @@ def nanogpt():
     return perturbed(NanoGpt(Config()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["weights.pt", "weights.safetensors"])
 @pytest.mark.parametrize("case", CASES)
 def test_shapes_give_all_but_the_key_that_is_asked_for(tmp_path, case, name):

@@ -57,6 +57,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prefix", ["", "module._orig_mod."])
 @pytest.mark.parametrize("case", CASES)
 def test_logits_match_the_trainers_own(tmp_path, case, prefix):
