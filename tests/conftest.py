@@ -104,8 +104,9 @@ def tiny(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("models") / "tiny", random_model())
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def client(tiny):
+    """It ends with the file, or its history's upkeep would run under the patches of other files' tests."""
     with serving(engine_for(tiny)) as client:
         yield client
 
