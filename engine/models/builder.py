@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from engine.models.architecture import Activation, Part
-from engine.models.lazy_matrix import LazyMatrix
 from engine.models.operations import Delta, Index, Matrix, Operations, Rows, Table
+from engine.models.stored_tensor import LazyMatrix
 from engine.models.weights import AdapterWeights, Weights
 
 T = TypeVar("T")

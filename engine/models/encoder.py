@@ -6,8 +6,8 @@ from engine.models.architecture import ENCODER_KV_LAYER, AttentionShape
 from engine.models.attention import Attention
 from engine.models.builder import LayerBuilder
 from engine.models.feed_forward import Mlp
-from engine.models.lazy_matrix import LazyMatrix
 from engine.models.operations import Operations, Rows
+from engine.models.stored_tensor import LazyMatrix
 from engine.models.weights import Weights
 
 

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, Protocol, TypeVar
 from torch import Tensor
 
 from engine.models.architecture import Activation, DeltaNetShape, ExpertsShape, QueryGrowth, Rotary
-from engine.models.lazy_matrix import Weight
+from engine.models.stored_tensor import Weight
 
 Rows = TypeVar("Rows")
 Index = Literal["token", "position", "segment"]

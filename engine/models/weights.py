@@ -13,9 +13,8 @@ from engine.errors import LoadError
 from engine.models.architecture import Architecture, AttentionShape, Part
 from engine.models.fingerprint import Fingerprint
 from engine.models.layout import Layout, TensorNames
-from engine.models.lazy_matrix import LazyMatrix
 from engine.models.operations import Delta
-from engine.models.stored_tensor import StoredTensor, joined
+from engine.models.stored_tensor import LazyMatrix, StoredTensor, joined
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 

@@ -1,7 +1,7 @@
 """Finds the audio codes that go with a sampled token."""
 
 from engine.audio import Codes
-from engine.backends.fallback.framed import FramedRunner
+from engine.backends.fallback.module import FramedRunner
 from engine.backends.runner import Runner
 from engine.sampling.state import SamplerState
 from engine.sequence import Sequence

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from engine.backends.cpu import _native
 from engine.backends.cpu.cache import cache_costs, reserve
-from engine.backends.cpu.operations import NativeOps
+from engine.backends.cpu.operations import NativeOps, NativePrimitives
 from engine.backends.cpu.packers import Packer
-from engine.backends.cpu.primitives import NativePrimitives
 from engine.backends.kv_layout import KVLayout
 from engine.backends.runner import Runner, SampleParams
 from engine.batch import Batch

@@ -21,7 +21,7 @@ from engine.backends.torch.matrix import TorchMatrix
 from engine.backends.torch.operations import TorchOps, choose_experts, sum_experts
 from engine.backends.torch.step import StepLayout
 from engine.models.architecture import Activation, ExpertsShape
-from engine.models.lazy_matrix import LazyMatrix, Weight
+from engine.models.stored_tensor import LazyMatrix, Weight
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from engine.backends.cuda.step import PagedStep
 from engine.backends.kv_layout import KVLayout
 from engine.backends.runner import Runner, SampleParams
 from engine.backends.torch.cache import PagedCache
-from engine.backends.torch.primitives import TorchPrimitives
+from engine.backends.torch.operations import TorchPrimitives
 from engine.batch import Batch
 from engine.cache.stores import CacheStores, Kind
 from engine.models.network import Network

@@ -10,11 +10,12 @@ from torch.nn import functional
 from engine.backends.torch import recurrent
 from engine.backends.torch.attention import Group, attend, plan_groups
 from engine.backends.torch.cache import PagedCache
-from engine.backends.torch.matrix import TorchMatrix, activated
+from engine.backends.torch.matrix import ACTIVATIONS, TorchMatrix, activated
 from engine.backends.torch.step import StepLayout
 from engine.models.architecture import Activation, DeltaNetShape, ExpertsShape, QueryGrowth, Rotary
-from engine.models.lazy_matrix import LazyMatrix, Weight
-from engine.models.operations import Delta, DeltaRule
+from engine.models.operations import Delta, DeltaRule, Index
+from engine.models.stored_tensor import LazyMatrix, Weight
+from engine.models.traced.primitives import Function, RowFunction
 
 
 class TorchOps:
@@ -220,3 +221,45 @@ def choose_experts(router_logits: Tensor, shape: ExpertsShape) -> tuple[Tensor, 
 def sum_experts(results: Tensor, weights: Tensor) -> Tensor:
     """`results` is [rows × active, width]."""
     return (results.view(*weights.shape, results.shape[1]) * weights[..., None]).sum(dim=1).to(results.dtype)
+
+
+FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    **{str(name): function for name, function in ACTIVATIONS.items()},
+    "power": torch.pow,
+    "greater": lambda a, b: (a > b).to(a.dtype),
+    "greater_equal": lambda a, b: (a >= b).to(a.dtype),
+    "where": lambda condition, a, b: torch.where(condition != 0, a, b),
+}
+
+
+class TorchPrimitives:
+    """What traced networks need beside the operations."""
+
+    def __init__(self, ops: TorchOps) -> None:
+        self._ops = ops
+
+    def constant(self, values: Tensor) -> Callable[[], Tensor]:
+        row = self._ops.place(values)
+        return lambda: row.expand(len(self._ops.step.tokens), -1)
+
+    def lookup(self, table: Tensor, index: Index) -> Callable[[], Tensor]:
+        placed = self._ops.table(table)
+        return lambda: placed.embed(index)
+
+    def gather(self, columns: Tensor) -> Callable[..., Tensor]:
+        placed = self._ops.place(columns, torch.long)
+        return lambda *sources: torch.cat(sources, dim=1).index_select(1, placed)
+
+    def elementwise(self, function: Function) -> Callable[..., Tensor]:
+        """The other functions have the same names in torch."""
+        return FUNCTIONS.get(function) or getattr(torch, function)
+
+    def sums(self, slices: int) -> Callable[[Tensor], Tensor]:
+        return lambda x: torch.unflatten(x, 1, (slices, -1)).sum(dim=2)
+
+    def in_torch(self, function: RowFunction, width: int) -> Callable[..., Tensor]:
+        def run(*inputs: Tensor) -> Tensor:
+            first = inputs[0]
+            return function(*inputs).to(first.dtype) if len(first) else first.new_empty(0, width)
+
+        return run

@@ -8,8 +8,7 @@ from torch import Tensor
 from engine.backends.kv_layout import KVLayout
 from engine.backends.runner import Runner, SampleParams
 from engine.backends.torch.cache import PagedCache
-from engine.backends.torch.operations import TorchOps
-from engine.backends.torch.primitives import TorchPrimitives
+from engine.backends.torch.operations import TorchOps, TorchPrimitives
 from engine.backends.torch.sampling import sample
 from engine.backends.torch.step import StepLayout
 from engine.batch import Batch

@@ -15,9 +15,8 @@ from engine.backends.cpu.packed_file import (
     read_index,
     write_packed,
 )
-from engine.backends.cpu.packers import Int8Packer, LowBitPacker, Packer
+from engine.backends.cpu.packers import Int8Packer, LowBitPacker, MeasuringPacker, Packer, W8a8Packer
 from engine.backends.cpu.runner import NativeRunner
-from engine.backends.cpu.w8a8 import MeasuringPacker, W8a8Packer
 from engine.loading.checkpoint import PoolingTrial
 from engine.loading.files.versions import Origin
 from engine.loading.report import capture_notices, note

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from engine.audio import Codes
-from engine.backends.fallback.framed import FramedRunner
-from engine.backends.fallback.module import MODULE_CALLS, ModuleRunner, logits_in
+from engine.backends.fallback.module import MODULE_CALLS, FramedRunner, ModuleRunner, logits_in
 from engine.backends.torch.runner import TorchRunner
 from engine.errors import LoadError
 from engine.loading.checkpoint import BuiltInNetwork, UserNetwork

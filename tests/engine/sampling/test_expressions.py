@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.sampling.expressions import MAX_CHARACTERS, calculate
+from engine.sampling.calculator import MAX_CHARACTERS, calculate
 
 NUMBERS = st.from_regex(r"[0-9]{1,4}(\.[0-9]{0,2})?", fullmatch=True)
 OPERATORS = st.sampled_from(["+", "-", "*", "/", "//", " * -", " + "])

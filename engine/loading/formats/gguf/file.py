@@ -18,8 +18,7 @@ from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType,
 from engine.errors import LoadError
 from engine.loading.files.versions import StableFile
 from engine.loading.hub.gguf_names import parts_of
-from engine.models.lazy_matrix import Run
-from engine.models.stored_tensor import StoredTensor
+from engine.models.stored_tensor import Run, StoredTensor
 from engine.models.weights import Tensors, not_finite
 
 # The header holds the tokenizer. With a vocabulary of 262,144 tokens, it is about a quarter of this.
