@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from engine.core.engine import Engine, Load
+from engine.core.engine import Engine, EngineStats
 from engine.core.sharing import MemoryAccount, SharedMemory, release_memory
 from engine.errors import (
     BadGrammar,
@@ -77,12 +77,12 @@ __all__ = [
     "CheckpointWatch",
     "Engine",
     "EngineOptions",
+    "EngineStats",
     "Event",
     "Failed",
     "Grammar",
     "GrammarCompiler",
     "Job",
-    "Load",
     "LoadError",
     "Logprob",
     "Model",

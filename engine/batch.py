@@ -67,12 +67,12 @@ class Batch(tuple[Span, ...]):
         return [
             first + offset
             for first, span in zip(self.first_rows, self, strict=True)
-            for offset in range(len(span.tokens) - span.sampled, len(span.tokens))
+            for offset in range(len(span.tokens) - span.num_sampled, len(span.tokens))
         ]
 
     def sampled_only(self) -> "Batch":
         return Batch(
-            span._replace(tokens=span.tokens[-span.sampled :], start=span.end - span.sampled)
+            span._replace(tokens=span.tokens[-span.num_sampled :], start=span.end - span.num_sampled)
             for span in self
-            if span.sampled
+            if span.num_sampled
         )

@@ -41,14 +41,14 @@ class Model:
     adapter_digest: str = ""  # keeps its cached prefixes apart from those of the models that share its base
 
     @cached_property
-    def size(self) -> int:
+    def vocab_size(self) -> int:
         """One more than the highest token in use. The network's vocabulary may be padded beyond it."""
         return max(self.tokenizer.size, self._code_tokens.stop)
 
     @cached_property
-    def gaps(self) -> list[int]:
-        """The unused token ids below `size`, which are never sampled."""
-        without_text = [*self.tokenizer.gaps, *range(self.tokenizer.size, self.size)]
+    def unused_token_ids(self) -> list[int]:
+        """The unused token ids below `vocab_size`, which are never sampled."""
+        without_text = [*self.tokenizer.unused_token_ids, *range(self.tokenizer.size, self.vocab_size)]
         return [token for token in without_text if token not in self._code_tokens]
 
     @cached_property

@@ -60,14 +60,14 @@ class Grammar:
 
 class Request(Struct, frozen=True, kw_only=True):
     prompts: Sequence[Sequence[int]]
-    adapter: int = 0  # an index into `Engine.models`
+    model_index: int = 0  # an index into `Engine.models`
     sampling: Sampling = Sampling()
     choices: int = 1  # for each prompt
     top_logprobs: int | None = None  # None asks for no logprobs at all
     scores_prompt: bool = False  # also give logprobs for the prompt's tokens
     drops_space: bool = False  # a space that starts the reply only separates it from the prompt
     prediction: Sequence[int] = ()  # the expected reply, used as a source of draft tokens
-    spoken: frozenset[int] = frozenset()  # special tokens whose text appears in the reply
+    visible_special_tokens: frozenset[int] = frozenset()  # special tokens whose text appears in the reply
     thinking: Thinking | None = None
     grammar: Grammar | None = None
     cache_salt: str = ""  # only requests with the same salt share KV blocks
@@ -75,7 +75,7 @@ class Request(Struct, frozen=True, kw_only=True):
     public_digests: frozenset[bytes] = frozenset()  # the only KV blocks that owners share; see `Model`
     # If set, a reply that fills the context window goes on after a context shift.
     # This many leading tokens are kept, and the older half of the rest are dropped.
-    keeps: int | None = None
+    context_shift_keep: int | None = None
     # For a model that embeds or reranks, only these two apply beside `prompts` and `owner`.
     second_segments: Sequence[int] = ()  # for each prompt, as `Framed` gives it
     dimensions: int | None = None  # an embedding is cut to this many

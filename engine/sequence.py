@@ -21,7 +21,7 @@ def blocks_for(tokens: int) -> int:
 class Sequence:
     """The scheduler's record of one choice.
 
-    Prefix-cache hits, chunked prefill and decode are all the same to it: `computed` catches up with `tokens`.
+    Prefix-cache hits, chunked prefill and decode are all the same to it: the computed tokens catch up.
     """
 
     def __init__(
@@ -37,13 +37,13 @@ class Sequence:
         self.owner = owner
         self.model_index = model_index  # among the engine's models, where 0 is the base
         self.tokens = list(tokens)  # those in the context window
-        self.computed = 0  # tokens whose keys and values are stored, or will be by the end of this step
+        self.num_computed_tokens = 0  # whose KV is stored, or will be by the end of this step
         self.score_from: int | None = None  # while prompt logprobs are wanted, the first position without one
         self.second_segment = 0  # where the second text of a cross-encoder's pair begins, or else 0
-        self.blocks: list[int] = []
-        self.window_blocks: list[int] = []  # the block table of the sliding-window layers
-        self.published = 0  # leading blocks that have been offered to the prefix cache
-        self.saved = 0  # leading blocks that have been offered to the disk
+        self.block_table: list[int] = []
+        self.window_block_table: list[int] = []  # of the sliding-window layers
+        self.num_published_blocks = 0  # that have been offered to the prefix cache
+        self.num_saved_blocks = 0  # that have been offered to the disk
         self._root_digest = sha256(f"{adapter_digest}salt:{cache_salt}".encode()).digest()
         self._public_digests = public_digests
         self._digests: list[bytes] = []
@@ -51,8 +51,8 @@ class Sequence:
         self._shifted_out = 0
 
     @property
-    def pending(self) -> int:
-        return len(self.tokens) - self.computed
+    def num_pending_tokens(self) -> int:
+        return len(self.tokens) - self.num_computed_tokens
 
     @property
     def first_sampled(self) -> int:
@@ -109,10 +109,10 @@ class Span(NamedTuple):
 
     tokens: list[int]  # any draft tokens come last
     start: int  # the position of the first
-    blocks: list[int]  # the sequence's block table
-    sampled: int  # how many of the last rows need logits
+    block_table: list[int]
+    num_sampled: int  # the last so many rows need logits
     sequence: Sequence
-    window_blocks: list[int]  # the table of any sliding-window layers
+    window_block_table: list[int]  # of any sliding-window layers
     states: list[int]  # for any recurrent layers, the slot of the state before the first token and after each
 
     @property

@@ -127,7 +127,7 @@ def card(name: str, models: ModelRegistry) -> ModelCard:
     listing = models.find(name)
     slot, facts = listing.slot, listing.facts
     parent = facts.base
-    if listing.adapter and not slot.listings[0].facts.base:
+    if listing.model_index and not slot.listings[0].facts.base:
         parent = slot.name  # the base is served too, perhaps under another name
     return ModelCard(
         id=name,

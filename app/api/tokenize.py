@@ -140,7 +140,7 @@ def piece_of(token: int, spelt: bytes) -> Piece:
 
 
 def text_of(tokens: list[int], model: Model) -> str:
-    if tokens and (min(tokens) < 0 or max(tokens) >= model.size):
-        message = f"The token ids in 'tokens' must be from 0 to {model.size - 1}."
+    if tokens and (min(tokens) < 0 or max(tokens) >= model.vocab_size):
+        message = f"The token ids in 'tokens' must be from 0 to {model.vocab_size - 1}."
         raise ApiError(message, param="tokens", code="invalid_value")
     return b"".join(model.tokenizer.prompt_bytes(tokens)).decode(errors="replace")

@@ -27,7 +27,7 @@ class PinnedModels:
     def provenance(self, lease: Lease) -> Provenance:
         listing, model = lease.listing, lease.model
         if listing not in self._digests:
-            digest = xxh3_128(pin_of(listing).digest(listing.adapter).encode())
+            digest = xxh3_128(pin_of(listing).digest(listing.model_index).encode())
             for path in files_named_by(lease.settings):
                 digest.update(xxh3_128(path.read_bytes()).digest())
             self._digests[listing] = digest.hexdigest()
@@ -48,7 +48,7 @@ class PinnedModels:
         """Format 1 does not say which weights made a result."""
         for listing in self._models:
             async with self._loaded(listing.names[0]):
-                weights = pin_of(listing).weights(listing.adapter)
+                weights = pin_of(listing).weights(listing.model_index)
             if newer := [path for path in weights if path.stat().st_mtime > written_at]:
                 raise results.refusal(
                     f"results that are older than the weights in {newer[0]}",

@@ -96,11 +96,11 @@ def check_all_are_used(
     for listing in models:
         is_default = listing is next(each for each in models if each.task == listing.task)
         name, slot = listing.names[0], listing.slot
-        users = [listing] if listing.adapter else slot.listings  # a base is used through its adapters too
+        users = [listing] if listing.model_index else slot.listings  # a base is used through its adapters too
         if is_default or any(is_named_by_a_line(each) for user in users for each in user.names):
             continue
-        kind = "adapter" if listing.adapter else "model"
+        kind = "adapter" if listing.model_index else "model"
         finding = f"""No line uses the {kind} {name}. A line selects it with "model": "{name}" in its body."""
-        if listing.adapter and (given := slot.settings.adapter[listing.adapter - 1]) in from_flags:
+        if listing.model_index and (given := slot.settings.adapter[listing.model_index - 1]) in from_flags:
             raise StartupError(f"{finding} To run every line on it, give it alone: --model {given}.")
         warn(finding)

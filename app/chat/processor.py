@@ -69,12 +69,12 @@ class ChatProcessor:
         added = model.tokenizer.added
         markers = {token for text, token in added.items() if text in prompter.reply_texts and text.strip()}
         # These may be special tokens, but the parsers need to see their text. So does every grammar.
-        self.spoken = frozenset(markers - model.end_tokens)
-        self._compiler = GrammarCompiler(model.tokenizer, model.size, self.spoken)
+        self.visible_special_tokens = frozenset(markers - model.end_tokens)
+        self._compiler = GrammarCompiler(model.tokenizer, model.vocab_size, self.visible_special_tokens)
         self._grammars = GrammarCache(self._compiler)
 
     def answer_grammar(self, schema: Schema | None, grammar: str | None) -> Grammar | None:
-        """For a completion, which has no reasoning and no tools. Its request must have `spoken` too."""
+        """For a completion, which has no reasoning and no tools. Its request must show the markers too."""
         return self._grammars.get(GrammarSpec(schema=schema, lark=grammar))
 
     def prepare(self, chat: ChatInput) -> PreparedChat:
@@ -101,11 +101,11 @@ class ChatProcessor:
             top_logprobs=chat.top_logprobs,
             drops_space=drops_space,
             prediction=self._prompter.prediction(chat.prediction),
-            spoken=self.spoken,
+            visible_special_tokens=self.visible_special_tokens,
             thinking=thinking,
             grammar=self._grammars.get(spec),
             cache_salt=chat.cache_salt,
-            keeps=prompt.system_tokens,
+            context_shift_keep=prompt.system_tokens,
         )
         parsers = [
             ReplyParser(tools, chat.is_constrained, chat.reasoning.is_hidden) for _ in range(chat.choices)

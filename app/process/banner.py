@@ -46,9 +46,9 @@ def model_line(listing: Listing, facts: list[str]) -> str:
 
 
 def describe(listing: Listing, deployment: Deployment) -> list[str]:
-    model = deployment.engine.models[listing.adapter]
+    model = deployment.engine.models[listing.model_index]
     size = f"{model.parameters / 1e6:,.1f}M" if model.parameters >= 1e6 else f"{model.parameters:,}"
-    facts = [] if listing.adapter else [f"{size} parameters", f"{model.context} tokens of context"]
+    facts = [] if listing.model_index else [f"{size} parameters", f"{model.context} tokens of context"]
     if listing.facts.dimensions:
         facts.append(f"{listing.facts.dimensions} dimensions")
     if model.base:
@@ -56,10 +56,10 @@ def describe(listing: Listing, deployment: Deployment) -> list[str]:
     if model.step is not None:
         facts.append(f"step {model.step}")
     lines = [model_line(listing, facts)]
-    if not listing.adapter:
+    if not listing.model_index:
         lines.append(f"  precision  {model.precision} ({model.runs_on})")
     if listing.task == "generate":
-        prompter = deployment.models[listing.adapter].prompter
+        prompter = deployment.models[listing.model_index].prompter
         lines.append(f"  tools      {prompter.tool_dialect.describe_calls()}")
         if prompter.dialect.is_known_to_reason:
             lines.append(f"  reasoning  {prompter.dialect.markers.open} … {prompter.dialect.markers.close}")
@@ -78,7 +78,7 @@ def start_up_notices(service: Service) -> list[str]:
 
 
 def notices_of(listing: Listing, deployment: Deployment) -> tuple[str, ...]:
-    notices = deployment.engine.models[listing.adapter].notices
+    notices = deployment.engine.models[listing.model_index].notices
     if listing.task == "generate":
-        notices += deployment.models[listing.adapter].prompter.format.notices
+        notices += deployment.models[listing.model_index].prompter.format.notices
     return notices

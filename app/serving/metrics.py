@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
-from engine import Load
+from engine import EngineStats
 
 OUTCOMES = ("completed", "cancelled", "rejected", "overloaded", "failed")
 SECONDS = (
@@ -36,7 +36,7 @@ class Metrics:
         self.inter_token = InterTokenCollector()
         self._registry.register(self.inter_token)
 
-    def report_loads(self, by_model: Callable[[], Mapping[str, Load]]) -> None:
+    def report_loads(self, by_model: Callable[[], Mapping[str, EngineStats]]) -> None:
         self._registry.register(EngineCollector(by_model))
 
     def report_loaded(self, model: str, is_loaded: Callable[[], bool]) -> None:
@@ -119,7 +119,7 @@ class ModelMetrics:
 class EngineCollector(Collector):
     """Reads the engines' own state at each scrape, so that the gauges cannot drift from it."""
 
-    def __init__(self, loads: Callable[[], Mapping[str, Load]]) -> None:
+    def __init__(self, loads: Callable[[], Mapping[str, EngineStats]]) -> None:
         self._loads = loads
 
     def collect(self) -> Iterator[Metric]:

@@ -134,17 +134,19 @@ class DiskTier:
             self._pools[kind].release(blocks)
 
     def save_new_blocks(self, sequence: Sequence) -> None:
-        if sequence.saved < sequence.published:
-            self._save(sequence, range(sequence.saved, sequence.published), has_ended=False)
-            sequence.saved = sequence.published
+        if sequence.num_saved_blocks < sequence.num_published_blocks:
+            self._save(
+                sequence, range(sequence.num_saved_blocks, sequence.num_published_blocks), has_ended=False
+            )
+            sequence.num_saved_blocks = sequence.num_published_blocks
 
     def save_all_blocks(self, sequence: Sequence) -> None:
         """The last block goes first, so that a prefix is evicted after its continuations."""
-        self._save(sequence, range(sequence.published)[::-1], has_ended=True)
+        self._save(sequence, range(sequence.num_published_blocks)[::-1], has_ended=True)
 
     def discard(self, sequence: Sequence) -> None:
         with self._changed:
-            for index in range(sequence.published):
+            for index in range(sequence.num_published_blocks):
                 for kind in self._pools:
                     self._writes[key_of(kind, sequence.digest(index))] = None
             self._changed.notify()

@@ -51,8 +51,8 @@ class CacheManager:
             return False
         for part, count, cached in wanted:
             part.attach(sequence, prefix, part.pool.take(count, cached) or [])
-        sequence.published = prefix
-        sequence.computed = prefix * BLOCK_TOKENS
+        sequence.num_published_blocks = prefix
+        sequence.num_computed_tokens = prefix * BLOCK_TOKENS
         return True
 
     def trim(self, sequences: Iterable[Sequence]) -> None:
@@ -78,20 +78,20 @@ class CacheManager:
 
     def publish(self, sequence: Sequence) -> None:
         """Add the blocks that a sequence has filled, or fills in this step, to the prefix cache."""
-        filled = sequence.computed // BLOCK_TOKENS
-        while sequence.published < filled and sequence.has_digest(sequence.published):
+        filled = sequence.num_computed_tokens // BLOCK_TOKENS
+        while sequence.num_published_blocks < filled and sequence.has_digest(sequence.num_published_blocks):
             for part in self.parts:
-                part.publish(sequence, sequence.published)
-            sequence.published += 1
+                part.publish(sequence, sequence.num_published_blocks)
+            sequence.num_published_blocks += 1
 
     def discard(self, sequence: Sequence) -> None:
         """What a sequence has computed may be corrupt, so no other sequence may find it in a cache."""
         for part in self.parts:
-            for index in range(sequence.published):
+            for index in range(sequence.num_published_blocks):
                 part.pool.forget(sequence.digest(index))
         if self._disk:
             self._disk.discard(sequence)
-        sequence.published = 0
+        sequence.num_published_blocks = 0
 
     def reset_prefix_cache(self) -> None:
         for part in self.parts:
@@ -100,7 +100,7 @@ class CacheManager:
     def free(self, sequence: Sequence) -> None:
         for part in self.parts:
             part.free(sequence)
-        sequence.computed = sequence.published = sequence.saved = 0
+        sequence.num_computed_tokens = sequence.num_published_blocks = sequence.num_saved_blocks = 0
         self._on_free(sequence)
 
     def finish_loading(self, wait_seconds: float) -> None:

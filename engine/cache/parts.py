@@ -75,17 +75,17 @@ class FullBlocks(CachePart):
         return blocks_for(len(sequence.tokens)) - prefix
 
     def attach(self, sequence: Sequence, prefix: int, blocks: list[int]) -> None:
-        sequence.blocks = blocks
+        sequence.block_table = blocks
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
-        return self._extend(sequence.blocks, tokens)
+        return self._extend(sequence.block_table, tokens)
 
     def publish(self, sequence: Sequence, index: int) -> None:
-        self.pool.publish(sequence.blocks[index], sequence.digest(index))
+        self.pool.publish(sequence.block_table[index], sequence.digest(index))
 
     def free(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks)
-        sequence.blocks = []
+        self.pool.release(sequence.block_table)
+        sequence.block_table = []
 
 
 class WindowBlocks(CachePart):
@@ -115,22 +115,24 @@ class WindowBlocks(CachePart):
 
     def attach(self, sequence: Sequence, prefix: int, blocks: list[int]) -> None:
         first = self._first_held[sequence] = self.needed(prefix).start
-        sequence.window_blocks = [0] * first + blocks
+        sequence.window_block_table = [0] * first + blocks
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
-        return self._extend(sequence.window_blocks, min(tokens, sequence.computed + self._max_chunk))
+        return self._extend(
+            sequence.window_block_table, min(tokens, sequence.num_computed_tokens + self._max_chunk)
+        )
 
     def publish(self, sequence: Sequence, index: int) -> None:
-        self.pool.publish(sequence.window_blocks[index], sequence.digest(index))
+        self.pool.publish(sequence.window_block_table[index], sequence.digest(index))
 
     def trim(self, sequence: Sequence) -> None:
-        first = self._first_seen(sequence.computed)
-        self.pool.release(sequence.window_blocks[self._first_held[sequence] : first])
+        first = self._first_seen(sequence.num_computed_tokens)
+        self.pool.release(sequence.window_block_table[self._first_held[sequence] : first])
         self._first_held[sequence] = first
 
     def free(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.window_blocks[self._first_held.pop(sequence) :])
-        sequence.window_blocks = []
+        self.pool.release(sequence.window_block_table[self._first_held.pop(sequence) :])
+        sequence.window_block_table = []
 
     def _first_seen(self, position: int) -> int:
         """The first block that the token at this position sees."""

@@ -65,7 +65,7 @@ class RecurrentStates(CachePart):
     def plan_draft(self, sequence: Sequence, length: int) -> list[int]:
         """A slot for the state after each draft token, since any may be the last to be accepted."""
         taken = self.pool.take(min(length, self.pool.size - self.pool.held)) or []
-        self._slots[sequence].others.update(enumerate(taken, sequence.computed + 1))
+        self._slots[sequence].others.update(enumerate(taken, sequence.num_computed_tokens + 1))
         return taken
 
     def publish(self, sequence: Sequence, index: int) -> None:
@@ -83,7 +83,7 @@ class RecurrentStates(CachePart):
 
     def trim(self, sequence: Sequence) -> None:
         others = self._slots[sequence].others
-        for position in sorted(others.keys() - {sequence.computed}):
+        for position in sorted(others.keys() - {sequence.num_computed_tokens}):
             self.pool.release([others.pop(position)])
 
     def free(self, sequence: Sequence) -> None:

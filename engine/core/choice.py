@@ -21,7 +21,7 @@ class Choice:
             prompt,
             request.cache_salt,
             request.owner,
-            request.adapter,
+            request.model_index,
             model.adapter_digest,
             request.public_digests,
         )
@@ -41,7 +41,7 @@ class Choice:
 
         max_tokens = request.sampling.max_tokens
         self._tokens_left = model.context if max_tokens is None else max_tokens
-        if request.keeps is None:
+        if request.context_shift_keep is None:
             self._tokens_left = min(self._tokens_left, model.context - len(prompt))
 
     @property
@@ -55,7 +55,7 @@ class Choice:
     def shift_context(self) -> None:
         """Make room in a full window: keep its start, and drop the older half of the rest."""
         length = len(self.sequence.tokens)
-        kept = min(self.job.request.keeps or 0, 3 * length // 4)
+        kept = min(self.job.request.context_shift_keep or 0, 3 * length // 4)
         self.sequence.shift(kept, (length - kept + 1) // 2)
 
     @property

@@ -26,7 +26,7 @@ class State(Enum):
     STOPPED = auto()
 
 
-class Load(NamedTuple):
+class EngineStats(NamedTuple):
     running: int  # requests, as is `waiting`
     waiting: int
     cache_usage: float  # the share of the KV blocks that running requests hold
@@ -93,14 +93,16 @@ class Engine:
         """The engine has been stopped, but a step has not returned."""
         return self._thread.is_alive() and self._is_stopped()
 
-    def load(self, adapter: int | None = None) -> Load:
+    def stats(self, model_index: int | None = None) -> EngineStats:
         """Of one of `models`, or of all. They have one cache."""
         scheduler = self._loop.scheduler
         with self._changed:
-            jobs = {job for job in self._jobs if adapter in (None, job.request.adapter)}
+            jobs = {job for job in self._jobs if model_index in (None, job.request.model_index)}
             running = len(jobs & self._loop.tracker.running_jobs())
-        preemptions = scheduler.preemptions if adapter is None else scheduler.preemptions_by_model[adapter]
-        return Load(running, len(jobs) - running, scheduler.cache.usage, preemptions)
+        preemptions = (
+            scheduler.preemptions if model_index is None else scheduler.preemptions_by_model[model_index]
+        )
+        return EngineStats(running, len(jobs) - running, scheduler.cache.usage, preemptions)
 
     def check_room(self, owner: str = "") -> None:
         """Raise if any request of this owner would be refused now.
@@ -144,16 +146,16 @@ class Engine:
             job.emit(Failed(reason, "engine_stopped"))
 
     def _validate(self, request: Request) -> None:
-        if request.adapter not in range(len(self.models)):
+        if request.model_index not in range(len(self.models)):
             raise ValueError("the engine has no such adapter")
-        model = self.models[request.adapter]
+        model = self.models[request.model_index]
         context = model.context
         needs_reply_room = model.task == "generate" and request.sampling.max_tokens != 0
         longest_prompt = context - 1 if needs_reply_room else context
         for prompt in request.prompts:
             if len(prompt) > longest_prompt:
                 raise PromptTooLong(len(prompt), context)
-            if not prompt or min(prompt) < 0 or max(prompt) >= model.size:
+            if not prompt or min(prompt) < 0 or max(prompt) >= model.vocab_size:
                 raise ValueError("a prompt needs at least one token, and only tokens of the vocabulary")
 
     def _is_stopped(self) -> bool:

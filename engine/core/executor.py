@@ -68,8 +68,8 @@ class LaunchedStep:
         parts, first_row = [], 0
         for model_index, group in groupby(self.batch, key=lambda entry: entry.span.sequence.model_index):
             model, entries = self._models[model_index], list(group)
-            end_row = first_row + sum(entry.span.sampled for entry in entries)
-            parts.append((model, self._logits[first_row:end_row, : model.size], entries))
+            end_row = first_row + sum(entry.span.num_sampled for entry in entries)
+            parts.append((model, self._logits[first_row:end_row, : model.vocab_size], entries))
             first_row = end_row
         return parts
 

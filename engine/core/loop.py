@@ -59,7 +59,7 @@ class Loop(StepLoop[Choice]):
     ) -> None:
         max_active = max(scheduler.max_batch // 2, 1)
         super().__init__(
-            models, scheduler, lambda job: ChoiceQueue(job, models[job.request.adapter], max_active)
+            models, scheduler, lambda job: ChoiceQueue(job, models[job.request.model_index], max_active)
         )
         self._runner = runner
         self._pacer = Pacer(runner.max_rows - scheduler.max_batch)
@@ -108,7 +108,7 @@ class Loop(StepLoop[Choice]):
     def _drafts(self, choices: list[Choice], spans: list[Span]) -> list[list[int]]:
         if self._in_flight or not self._speculator.is_worth_drafting(len(spans)):
             return []
-        is_decode_only = all(len(span.tokens) == 1 and not span.sequence.pending for span in spans)
+        is_decode_only = all(len(span.tokens) == 1 and not span.sequence.num_pending_tokens for span in spans)
         return self._speculator.drafts(choices) if is_decode_only else []
 
     def _may_overlap(self, step: LaunchedStep) -> bool:
@@ -119,7 +119,7 @@ class Loop(StepLoop[Choice]):
         if not entries or any(entry.draft for entry in entries):
             return False
         if not self._speculator.is_worth_drafting(len(entries)) or any(
-            each.span.sequence.pending for each in entries
+            each.span.sequence.num_pending_tokens for each in entries
         ):
             return True
         return not self._speculator.expects_drafts(
@@ -145,7 +145,7 @@ class Loop(StepLoop[Choice]):
 
         for entry in following.batch if following else ():
             sequence = entry.span.sequence
-            entry.is_dropped = not sequence.computed  # it has finished, failed or been preempted
+            entry.is_dropped = not sequence.num_computed_tokens  # it has finished, failed or been preempted
             if following and not following.error:
                 cache.publish(sequence)  # a block that ended in the placeholder has its digest now
 

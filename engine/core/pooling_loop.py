@@ -88,7 +88,7 @@ class PoolingLoop(StepLoop[Input]):
     def _run(self, spans: list[Span]) -> list[Tensor | Exception]:
         """Each span's hidden states. After a failure, the inputs that can start afresh are run alone."""
         try:
-            return list(self._runner.forward(Batch(spans)).cpu().split([span.sampled for span in spans]))
+            return list(self._runner.forward(Batch(spans)).cpu().split([span.num_sampled for span in spans]))
         except torch.AcceleratorError:
             raise  # after a fault in a kernel, every later call on that device fails too
         except Exception as error:
@@ -106,7 +106,7 @@ class PoolingLoop(StepLoop[Input]):
         try:
             if isinstance(result, Exception):
                 raise result
-            if sequence.pending:
+            if sequence.num_pending_tokens:
                 own.chunks.append(result.clone())  # the runner's rows last only until the next step
                 if sequence.score_from is not None:
                     sequence.score_from = sum(map(len, own.chunks))

@@ -72,7 +72,7 @@ class Scheduler:
 
     @property
     def decoding(self) -> int:
-        return [sequence.pending for sequence in self.running].count(1)
+        return [sequence.num_pending_tokens for sequence in self.running].count(1)
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -100,22 +100,22 @@ class Scheduler:
 
         spans, prefilling = [], []
         for sequence in self.running:
-            pending = sequence.pending
+            pending = sequence.num_pending_tokens
             if pending == 1:
                 spans.append(self._advance(sequence, 1))
             elif pending > 1:
                 prefilling.append(sequence)
         # The shortest goes first, so that what it leaves of its equal share passes to the longer ones.
-        prefilling.sort(key=lambda sequence: sequence.pending)
+        prefilling.sort(key=lambda sequence: sequence.num_pending_tokens)
         for index, sequence in enumerate(prefilling):
             share = math.ceil(prefill_budget / (len(prefilling) - index))
-            if chunk := min(sequence.pending, share):
+            if chunk := min(sequence.num_pending_tokens, share):
                 spans.append(self._advance(sequence, chunk))
                 prefill_budget -= chunk
 
         while may_admit and prefill_budget > 0 and self._admit_next():
             sequence = self.running[-1]
-            chunk = min(sequence.pending, prefill_budget)
+            chunk = min(sequence.num_pending_tokens, prefill_budget)
             spans.append(self._advance(sequence, chunk))
             if chunk > 1:
                 prefill_budget -= chunk
@@ -129,11 +129,11 @@ class Scheduler:
         if states is not None:
             draft = draft[: len(states)]
             span = span._replace(states=span.states + states)
-        return span._replace(tokens=span.tokens + draft, sampled=1 + len(draft))
+        return span._replace(tokens=span.tokens + draft, num_sampled=1 + len(draft))
 
     def accept_draft_token(self, sequence: Sequence) -> None:
         """The sequence's newest token was drafted, so this step has computed its keys and values."""
-        sequence.computed += 1
+        sequence.num_computed_tokens += 1
         self.cache.publish(sequence)
 
     def _grow_running(self) -> bool:
@@ -143,7 +143,7 @@ class Scheduler:
         self.cache.trim(self.running)
         for sequence in self.running.copy():
             # A sequence with no blocks has just been preempted.
-            while sequence.blocks and not self.cache.grow(sequence, len(sequence.tokens)):
+            while sequence.block_table and not self.cache.grow(sequence, len(sequence.tokens)):
                 victim = self._victim()
                 self.preempt(victim)
                 self.preemptions += 1
@@ -176,7 +176,11 @@ class Scheduler:
 
     def _candidate(self, owner: str) -> Sequence | None:
         queue = self.waiting.of(owner)
-        prefills = [each.pending for each in self.running if each.owner == owner and each.pending > 1]
+        prefills = [
+            each.num_pending_tokens
+            for each in self.running
+            if each.owner == owner and each.num_pending_tokens > 1
+        ]
         if not prefills:
             return queue[0]
         longest_allowed = min(prefills) // 2
@@ -197,8 +201,8 @@ class Scheduler:
         return True
 
     def _advance(self, sequence: Sequence, tokens: int) -> Span:
-        start = sequence.computed
-        end = sequence.computed = start + tokens
+        start = sequence.num_computed_tokens
+        end = sequence.num_computed_tokens = start + tokens
         states = self.cache.plan_states(sequence, start, end)
         self.cache.publish(sequence)
         unsampled = sequence.first_sampled - start
@@ -206,10 +210,10 @@ class Scheduler:
         return Span(
             sequence.tokens[start:end],
             start,
-            sequence.blocks,
+            sequence.block_table,
             sampled,
             sequence,
-            sequence.window_blocks,
+            sequence.window_block_table,
             states,
         )
 
@@ -238,9 +242,11 @@ class SerialScheduler(Scheduler):
         if not self.running:
             return []
         sequence = self._next_in_turn()
-        unsampled = max(sequence.first_sampled - sequence.computed, 0)
+        unsampled = max(sequence.first_sampled - sequence.num_computed_tokens, 0)
         budget = unsampled + prefill_budget if self._has_free_prefill else prefill_budget
-        return [self._advance(sequence, min(sequence.pending, budget, unsampled + self._max_sampled))]
+        return [
+            self._advance(sequence, min(sequence.num_pending_tokens, budget, unsampled + self._max_sampled))
+        ]
 
     def _next_in_turn(self) -> Sequence:
         newcomers = [sequence for sequence in self.running if sequence not in self._turns]
@@ -257,10 +263,10 @@ class WholePromptScheduler(Scheduler):
         spans: list[Span] = []
         while owners := self._owners_by_turn():
             sequence = self.waiting.of(owners[0])[0]
-            if (spans and sequence.pending > prefill_budget) or not self._admit(sequence):
+            if (spans and sequence.num_pending_tokens > prefill_budget) or not self._admit(sequence):
                 break
-            prefill_budget -= sequence.pending
-            spans.append(self._advance(sequence, sequence.pending))
+            prefill_budget -= sequence.num_pending_tokens
+            spans.append(self._advance(sequence, sequence.num_pending_tokens))
         return spans
 
 

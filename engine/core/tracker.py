@@ -65,7 +65,7 @@ class JobTracker(Generic[M]):
 
     def fail(self, job: Job, error: Exception) -> None:
         self._end(job)
-        job.emit(failure_from(error, self._models[job.request.adapter]))
+        job.emit(failure_from(error, self._models[job.request.model_index]))
         job.cancel()
 
     def start_members(self, job: Job) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from engine.models.architecture import Activation, Part
-from engine.models.operations import Delta, Index, Matrix, Operations, Rows, Table
+from engine.models.operations import AdapterDelta, Index, Matrix, Operations, Rows, Table
 from engine.models.stored_tensor import LazyMatrix
 from engine.models.weights import AdapterWeights, Weights
 
@@ -77,19 +77,19 @@ class LayerBuilder(Generic[Rows]):
         def arranged(stored: Tensor) -> Tensor:
             return reorder(stored if scale == 1 else stored.float() * scale)
 
-        def arranged_delta(delta: Delta) -> Delta:
+        def arranged_delta(delta: AdapterDelta) -> AdapterDelta:
             scales = None if delta.scale is None else reorder(delta.scale)
             shift = None if delta.shift is None else arranged(delta.shift)
-            return Delta(delta.down, arranged(delta.up), scales, shift)
+            return AdapterDelta(delta.down, arranged(delta.up), scales, shift)
 
         def build(
-            weight: LazyMatrix, bias: Tensor | None, deltas: Sequence[Delta | None] = ()
+            weight: LazyMatrix, bias: Tensor | None, deltas: Sequence[AdapterDelta | None] = ()
         ) -> Matrix[Rows]:
             bias = None if bias is None else arranged(bias)
             return self.ops.matrix(weight.scaled(scale).reordered(reorder), bias, activation, gated, deltas)
 
         weight, bias = self.weights.take_matrix(part, self.layer, outputs, inputs)
-        deltas: list[Delta | None] = [None] * len(self.weights.adapters)
+        deltas: list[AdapterDelta | None] = [None] * len(self.weights.adapters)
         own = {}
         for index, adapter in self._adapters_of(part).items():
             if delta := adapter.delta(part, self.layer, outputs, inputs, bias):

@@ -15,7 +15,7 @@ Rows = TypeVar("Rows")
 Index = Literal["token", "position", "segment"]
 
 
-class Delta(NamedTuple):
+class AdapterDelta(NamedTuple):
     """What an adapter does to a matrix's outputs y, before any activation.
 
     y ← y × scale + shift + x @ down.T @ up.T
@@ -61,7 +61,7 @@ class Operations(Protocol[Rows]):
         bias: Tensor | None = None,
         activation: Activation | None = None,
         gated: bool = False,
-        deltas: Sequence[Delta | None] = (),
+        deltas: Sequence[AdapterDelta | None] = (),
     ) -> Matrix[Rows]:
         """If `gated`, the first half of the outputs is activated and multiplies the second.
 

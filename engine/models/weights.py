@@ -13,7 +13,7 @@ from engine.errors import LoadError
 from engine.models.architecture import Architecture, AttentionShape, Part
 from engine.models.fingerprint import Fingerprint
 from engine.models.layout import Layout, TensorNames
-from engine.models.operations import Delta
+from engine.models.operations import AdapterDelta
 from engine.models.stored_tensor import LazyMatrix, StoredTensor, joined
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -225,7 +225,7 @@ class AdapterWeights:
 
     def delta(
         self, part: Part, layer: int | None, outputs: tuple[int, ...], inputs: int, base_bias: Tensor | None
-    ) -> Delta | None:
+    ) -> AdapterDelta | None:
         """The change to a fused matrix. None if the adapter replaces one of its weights whole."""
         pieces = []
         for name, width in widths_by_name(self.merged.names.weights(part, layer), outputs):
@@ -245,7 +245,7 @@ class AdapterWeights:
         own_bias = self.merged.take_bias(part, layer, outputs)
         if own_bias is not None and base_bias is not None:
             shift = own_bias.float() - base_bias.float() * scale
-        return Delta(
+        return AdapterDelta(
             down=torch.cat([piece.down for piece in pieces]),
             up=up,
             scale=scale if (scale != 1).any() else None,

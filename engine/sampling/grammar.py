@@ -27,14 +27,14 @@ class GrammarVocabulary:
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer, size: int, spoken: Collection[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, size: int, visible_special_tokens: Collection[int]) -> None:
         self._tokenizer = tokenizer
         self.eos_token_id = size
-        texts = [tokenizer.reply_bytes(token, spoken) for token in range(size)] + [b""]
+        texts = [tokenizer.reply_bytes(token, visible_special_tokens) for token in range(size)] + [b""]
         self.tokens = [text or b"<%d>" % token for token, text in enumerate(texts)]
         self.special_token_ids = [token for token, text in enumerate(texts) if not text]
         self._byte_tokens = {text[0]: token for token, text in enumerate(texts) if len(text) == 1}
-        self._markers = {texts[token].decode(): token for token in spoken}
+        self._markers = {texts[token].decode(): token for token in visible_special_tokens}
         self._any_marker = re.compile(f"({any_of(self._markers)})")
 
     def __call__(self, text: bytes) -> list[int]:
@@ -58,10 +58,10 @@ class GrammarVocabulary:
 class GrammarCompiler:
     """It may be used from any thread, and releases the GIL while it compiles."""
 
-    def __init__(self, tokenizer: Tokenizer, size: int, spoken: Collection[int]) -> None:
-        """A grammar sees the `spoken` special tokens as their text, and allows no other special token."""
+    def __init__(self, tokenizer: Tokenizer, size: int, visible_special_tokens: Collection[int]) -> None:
+        """A grammar sees the visible special tokens as their text, and allows no other special token."""
         self._size = size
-        self._vocabulary = GrammarVocabulary(tokenizer, size, spoken)
+        self._vocabulary = GrammarVocabulary(tokenizer, size, visible_special_tokens)
         self._tokenizer = LLTokenizer(TokenizerWrapper(self._vocabulary))
 
     def tokens_for(self, text: str) -> list[int]:

@@ -76,12 +76,12 @@ class Sampler:
         end_row = 0
         for entry in self._batch:
             span = entry.span
-            end_row += span.sampled
-            if not span.sampled or entry.is_dropped:
+            end_row += span.num_sampled
+            if not span.num_sampled or entry.is_dropped:
                 continue
             if span.sequence.score_from is not None:
-                self._score_prompt(entry, end_row - span.sampled)
-            if span.sequence.pending:
+                self._score_prompt(entry, end_row - span.num_sampled)
+            if span.sequence.num_pending_tokens:
                 continue
             first_row = end_row - 1 - len(entry.draft)
             rows.append(RowToSample(first_row, entry, 0))
@@ -92,14 +92,14 @@ class Sampler:
 
     def _score_prompt(self, entry: BatchEntry, first_row: int) -> None:
         span = entry.span
-        tokens = span.sequence.tokens[span.end - span.sampled + 1 : span.end + 1]
+        tokens = span.sequence.tokens[span.end - span.num_sampled + 1 : span.end + 1]
         logits = self._logits[first_row : first_row + len(tokens)]
-        entry.prompt_logprobs = score(logits, tokens, self._model.size, entry.state.top_logprobs or 0)
+        entry.prompt_logprobs = score(logits, tokens, self._model.vocab_size, entry.state.top_logprobs or 0)
 
     def _launch(self, rows: list[RowToSample]) -> LaunchedRound | None:
         if not rows:
             return None
-        size, device = self._model.size, self._logits.device
+        size, device = self._model.vocab_size, self._logits.device
         # Logprobs are the model's own, so their tables are made before any edit.
         tables = self._logprob_tables(rows)
         candidates = self._logits if self._logits.shape[1] == size else self._logits[:, :size]
@@ -107,8 +107,8 @@ class Sampler:
         if stepwise:
             apply_edits(candidates, edits_of(stepwise.values()))
         indices = [each.row for each in rows]
-        if self._model.gaps:
-            ban_tokens(candidates, indices, self._model.gaps)
+        if self._model.unused_token_ids:
+            ban_tokens(candidates, indices, self._model.unused_token_ids)
 
         params = [each.entry.state.params(size, each.depth - len(each.entry.tokens)) for each in rows]
         tokens = self._runner.sample(candidates, indices, params)
@@ -131,7 +131,7 @@ class Sampler:
         for top, members in by_top.items():
             own_rows = upload([rows[index].row for index in members], self._logits.device)
             tables.append(
-                (top, members, LogprobTable(self._logits.index_select(0, own_rows), self._model.size))
+                (top, members, LogprobTable(self._logits.index_select(0, own_rows), self._model.vocab_size))
             )
         return tables
 
@@ -162,8 +162,8 @@ class Sampler:
     def _fail_non_finite(self, is_finite: list[bool]) -> None:
         end_row = 0
         for entry in self._batch:
-            end_row += entry.span.sampled
-            if not all(is_finite[end_row - entry.span.sampled : end_row]):
+            end_row += entry.span.num_sampled
+            if not all(is_finite[end_row - entry.span.num_sampled : end_row]):
                 entry.error = NonFiniteLogits()
                 entry.prompt_logprobs = None
 

@@ -145,7 +145,7 @@ class SamplerState:
     def _banned_tokens(self) -> NDArray[numpy.bool_] | None:
         closing_token = self._thinking.forced_token() if self._thinking else None
         if closing_token is not None:
-            banned = numpy.ones(self._plan.model.size, bool)
+            banned = numpy.ones(self._plan.model.vocab_size, bool)
             banned[closing_token] = False
             return banned
         if not self._grammar:

@@ -37,7 +37,9 @@ class ThinkingState:
         self._tokens += 1
         del self._still_to_force[:1]
         if not self._splitter.is_done:
-            self._splitter.push(self._utf8.decode(self._tokenizer.reply_bytes(token, self._request.spoken)))
+            self._splitter.push(
+                self._utf8.decode(self._tokenizer.reply_bytes(token, self._request.visible_special_tokens))
+            )
 
     def forced_token(self) -> int | None:
         """The next token of the closing, if the block must close now."""

@@ -48,10 +48,10 @@ class CalculatorNotation:
         self._place: Literal["text", "expression", "after_expression", "result"] = "text"
 
     @staticmethod
-    def of(tokenizer: Tokenizer, spoken: Collection[int]) -> "CalculatorNotation | None":
+    def of(tokenizer: Tokenizer, visible_special_tokens: Collection[int]) -> "CalculatorNotation | None":
         """None also for a request that wants the markers' own text."""
         markers = CalculatorMarkers.of(tokenizer)
-        if markers is None or markers.expression_start in spoken:
+        if markers is None or markers.expression_start in visible_special_tokens:
             return None
         return CalculatorNotation(markers)
 

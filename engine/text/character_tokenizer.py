@@ -11,7 +11,7 @@ class CharacterTokenizer(Tokenizer):
         self._ids = ids
         self._characters = {token: character for character, token in ids.items()}
         self.size = max(self._characters) + 1
-        self.gaps = [token for token in range(self.size) if token not in self._characters]
+        self.unused_token_ids = [token for token in range(self.size) if token not in self._characters]
         self.added = {}
         self.special = frozenset()
         self.start = []

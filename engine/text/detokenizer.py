@@ -37,11 +37,11 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
         self.reasoning_tokens = 0
         self._tokenizer = tokenizer
-        self._spoken = request.spoken
+        self._visible_special_tokens = request.visible_special_tokens
         self._drops_space = request.drops_space  # until the first token with text
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._splitter = ThinkingSplitter(request.thinking, request.grammar) if request.thinking else None
-        self._notation = CalculatorNotation.of(tokenizer, request.spoken)
+        self._notation = CalculatorNotation.of(tokenizer, request.visible_special_tokens)
         self._stops = StopMatcher(request.sampling.stop)
         self._held_logprobs: deque[HeldLogprob] = deque()
         self._previous_logprob: Logprob | None = None
@@ -66,7 +66,9 @@ class Detokenizer:
     def push(self, token: int, logprob: Logprob | None = None) -> Released:
         self._tokens += 1
         if self._passes_through:
-            return Released("", self._utf8.decode(self._tokenizer.reply_bytes(token, self._spoken)))
+            return Released(
+                "", self._utf8.decode(self._tokenizer.reply_bytes(token, self._visible_special_tokens))
+            )
         if not self._notation:
             return self._push_own_text(token, logprob)
         released = self._push_marker(self._notation.end_expression(token), self._previous_logprob)
@@ -85,7 +87,7 @@ class Detokenizer:
         return self._add_text(self._utf8.decode(shown.encode()))
 
     def _push_own_text(self, token: int, logprob: Logprob | None) -> Released:
-        if token in self._tokenizer.special and token not in self._spoken:
+        if token in self._tokenizer.special and token not in self._visible_special_tokens:
             return self._add_text("")
         spelt = self._tokenizer.token_bytes(token)
         if self._drops_space:

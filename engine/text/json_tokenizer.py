@@ -55,7 +55,7 @@ class JsonTokenizer(Tokenizer):
 
         ids = set(inner.get_vocab().values())
         self.size = max(ids) + 1
-        self.gaps = [token for token in range(self.size) if token not in ids]
+        self.unused_token_ids = [token for token in range(self.size) if token not in ids]
         added = inner.get_added_tokens_decoder()
         self.added = {token.content: number for number, token in added.items()}
         self.special = frozenset(number for number, token in added.items() if token.special)

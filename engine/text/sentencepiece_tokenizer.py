@@ -23,7 +23,7 @@ class SentencePieceTokenizer(Tokenizer):
         ids = range(inner.vocab_size())
         self._pieces = dict(enumerate(inner.id_to_piece(list(ids)))) | {extra[text]: text for text in extra}
         self.size = max(self._pieces) + 1
-        self.gaps = [token for token in range(self.size) if token not in self._pieces]
+        self.unused_token_ids = [token for token in range(self.size) if token not in self._pieces]
 
         controls = {i for i in ids if inner.is_control(i) or inner.is_unknown(i)}
         controls.update(token for token in extra.values() if token not in ids)

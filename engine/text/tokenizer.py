@@ -19,7 +19,7 @@ class PairFrame(NamedTuple):
 
 class Tokenizer(ABC):
     size: int  # one more than the highest id
-    gaps: list[int]  # unused ids below `size`
+    unused_token_ids: list[int]  # unused ids below `size`
     added: Mapping[str, int]  # tokens that are matched whole, before the rest of a text is split
     special: frozenset[int]  # control tokens, which have no text in a reply
     start: list[int]  # what precedes a text that no template has framed: a BOS, or nothing
@@ -47,9 +47,9 @@ class Tokenizer(ABC):
         """A tokenizer to which the added tokens with ids from `size` on are plain text."""
         return self
 
-    def reply_bytes(self, token: int, spoken: Collection[int]) -> bytes:
-        """What a token adds to a reply. A special token adds nothing, unless it is among `spoken`."""
-        if token in self.special and token not in spoken:
+    def reply_bytes(self, token: int, visible_special_tokens: Collection[int]) -> bytes:
+        """What a token adds to a reply. A special token adds nothing, unless it is a visible one."""
+        if token in self.special and token not in visible_special_tokens:
             return b""
         return self.token_bytes(token)
 

@@ -68,9 +68,11 @@ def prepare(body: CompletionRequest, served: ServedModel, allowance: Allowance) 
         grammar=grammar,
         # A grammar may spell its text with special tokens, so the reply must show them.
         # It shows a calculator's markers too, so that the completion can be sent back as a prompt.
-        spoken=served.chat.spoken if grammar else frozenset(served.model.calculator or ()),
+        visible_special_tokens=served.chat.visible_special_tokens
+        if grammar
+        else frozenset(served.model.calculator or ()),
         cache_salt=body.cache_salt or "",
-        keeps=bos_tokens if may_shift else None,
+        context_shift_keep=bos_tokens if may_shift else None,
     )
     return PreparedCompletion(prompts, request, dropped_tokens if truncates else None)
 
@@ -129,8 +131,8 @@ def tokens_of(prompt: Prompt, served: ServedModel, room: int | None) -> tuple[li
         tokens, dropped = served.prompter.raw_ending(prompt, room)
     if not tokens:
         raise ApiError("'prompt' is empty. Give the model some text to go on from.", param="prompt")
-    if min(tokens) < 0 or max(tokens) >= model.size:
-        message = f"The token ids in 'prompt' must be from 0 to {model.size - 1}."
+    if min(tokens) < 0 or max(tokens) >= model.vocab_size:
+        message = f"The token ids in 'prompt' must be from 0 to {model.vocab_size - 1}."
         raise ApiError(message, param="prompt", code="invalid_value")
     if room is None:
         if len(tokens) > model.context:

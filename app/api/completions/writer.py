@@ -169,4 +169,4 @@ class CompletionWriter(Writer):
         logprobs = [output.own_logprob] if self._body.echo and output.own_logprob else output.logprobs
         for logprob in logprobs:
             add_entry(entries, logprob.token, logprob, cursor.offset, self._tokenizer)
-            cursor.advance(self._tokenizer.reply_bytes(logprob.token, self._request.spoken))
+            cursor.advance(self._tokenizer.reply_bytes(logprob.token, self._request.visible_special_tokens))

@@ -187,8 +187,8 @@ def sampling_for(request: GenerationRequest, served: ServedModel) -> Sampling:
         overridden(served.sampling, request, stops or []),
         seed=None if request.seed == -1 else request.seed,
         ignore_eos=bool(request.ignore_eos),
-        end_tokens=end_tokens_of(request, served.model.size),
-        logit_bias={token_id(key, served.model.size): bias for key, bias in biases.items()},
+        end_tokens=end_tokens_of(request, served.model.vocab_size),
+        logit_bias={token_id(key, served.model.vocab_size): bias for key, bias in biases.items()},
     )
 
 

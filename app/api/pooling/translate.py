@@ -37,8 +37,8 @@ def checked_ids(ids: list[int], model: Model, limit: int | None) -> list[int]:
 
 
 def sign_of_other_tokenizer(ids: list[int], model: Model) -> str | None:
-    if min(ids) < 0 or max(ids) >= model.size:
-        return f"must be from 0 to {model.size - 1}"
+    if min(ids) < 0 or max(ids) >= model.vocab_size:
+        return f"must be from 0 to {model.vocab_size - 1}"
     start, end = list(model.tokenizer.start), list(model.tokenizer.end)
     text_ids = ids[len(start) : len(ids) - len(end)]
     if [*start, *text_ids, *end] != ids:

@@ -13,10 +13,10 @@ from engine import Engine, PromptTooLong, QueueFull, Request, Sampling, UnknownC
 class ServedModel:
     """A model that generates, with its sampling defaults and its chat format."""
 
-    def __init__(self, engine: Engine, adapter: int, settings: Settings) -> None:
+    def __init__(self, engine: Engine, model_index: int, settings: Settings) -> None:
         self.engine = engine
-        self.adapter = adapter  # its index among the engine's models
-        self.model = model = engine.models[adapter]
+        self.model_index = model_index  # its index among the engine's models
+        self.model = model = engine.models[model_index]
         self.sampling = overridden(model.sampling, settings, list(settings.stop))
         self.system_prompt = settings.system_prompt
         self.truncates = settings.overflow == "truncate"
@@ -31,7 +31,7 @@ class ServedModel:
         try:
             prompt = self.prompter.prompt([{"role": "user", "content": ""}])
             self.public_digests = self.model.block_digests(prompt)
-            request = Request(prompts=[prompt], adapter=self.adapter, sampling=Sampling(max_tokens=0))
+            request = Request(prompts=[prompt], model_index=self.model_index, sampling=Sampling(max_tokens=0))
             with suppress(QueueFull):  # there may be more adapters than places
                 self.engine.submit(request, lambda _: None)
         except (InvalidInput, PromptTooLong, UnknownCharacter) as error:
@@ -45,7 +45,7 @@ class Deployment:
         self.engine = engine
         # An embedder or a reranker has no chat format or sampling defaults, and so no entry here.
         self.models = [
-            ServedModel(engine, adapter, settings)
-            for adapter, model in enumerate(engine.models)
+            ServedModel(engine, model_index, settings)
+            for model_index, model in enumerate(engine.models)
             if model.task == "generate"
         ]

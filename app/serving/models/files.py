@@ -115,10 +115,10 @@ class WatchedFiles(ModelFiles):
         """A run that has diverged can save finite weights whose logits are not."""
         if engine.model.task != "generate":  # the load of an embedder or a reranker runs an input itself
             return
-        for adapter in range(len(engine.models)):
+        for model_index in range(len(engine.models)):
             events: queue.SimpleQueue[Event] = queue.SimpleQueue()
             engine.submit(
-                Request(prompts=[[0]], adapter=adapter, sampling=Sampling(max_tokens=1)), events.put
+                Request(prompts=[[0]], model_index=model_index, sampling=Sampling(max_tokens=1)), events.put
             )
             while not isinstance(event := events.get(), Output):
                 if isinstance(event, Failed):

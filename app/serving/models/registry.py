@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from app.errors import ApiError
 from app.serving.models.slot import Lease, Listing, ModelSlot
-from engine import Load, Task, Unavailable
+from engine import EngineStats, Task, Unavailable
 
 # For each task: what a model does, and how a client asks for it.
 ABILITIES: dict[Task, tuple[str, str]] = {
@@ -71,9 +71,9 @@ class ModelRegistry:
             self._load_wanted.set()
         return lease
 
-    def loads(self) -> dict[str, Load]:
+    def loads(self) -> dict[str, EngineStats]:
         """By model."""
-        return {listing.names[0]: listing.slot.load(listing.adapter) for listing in self}
+        return {listing.names[0]: listing.slot.stats(listing.model_index) for listing in self}
 
     def drain(self) -> None:
         self._is_draining = True

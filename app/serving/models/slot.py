@@ -18,7 +18,7 @@ from app.serving.models.deployment import Deployment, ServedModel
 from app.serving.models.files import ModelFiles, WatchedFiles
 from app.serving.requests.generation import Generation
 from app.serving.requests.stats import RequestStats
-from engine import Engine, Load, Model, Request, Sampling, Task, Unavailable
+from engine import Engine, EngineStats, Model, Request, Sampling, Task, Unavailable
 
 Status = Literal["loaded", "loading", "unloaded", "failed"]
 # Clients retry at once, and each attempt to load a broken model could unload a working one.
@@ -48,14 +48,14 @@ class Listing:
 
     slot: "ModelSlot" = field(repr=False)
     names: Names
-    adapter: int  # its index among its engine's models
+    model_index: int  # its index among its engine's models
     task: Task
     metrics: ModelMetrics
     facts: ModelFacts = field(default_factory=ModelFacts)
 
     def learn_from(self, deployment: Deployment) -> None:
-        model = deployment.engine.models[self.adapter]
-        served = deployment.models[self.adapter] if deployment.models else None
+        model = deployment.engine.models[self.model_index]
+        served = deployment.models[self.model_index] if deployment.models else None
         self.task = model.task
         self.facts = ModelFacts(
             context=model.context,
@@ -100,13 +100,13 @@ class Lease:
 
     @property
     def model(self) -> Model:
-        return self.engine.models[self.listing.adapter]
+        return self.engine.models[self.listing.model_index]
 
     @property
     def served(self) -> ServedModel:
         """Only for a model that generates."""
         assert self.deployment
-        return self.deployment.models[self.listing.adapter]
+        return self.deployment.models[self.listing.model_index]
 
     def grant(self, deployment: Deployment) -> None:
         self.deployment = deployment
@@ -121,7 +121,9 @@ class Lease:
 
     def generate(self, request: Request, arrived: float) -> Generation:
         stats = RequestStats(self.listing.metrics, arrived, sum(map(len, request.prompts)))
-        self.generation = Generation(self.engine, replace(request, adapter=self.listing.adapter), stats)
+        self.generation = Generation(
+            self.engine, replace(request, model_index=self.listing.model_index), stats
+        )
         return self.generation
 
     def release(self) -> None:
@@ -140,8 +142,8 @@ class ModelSlot:
         self.settings = planned.settings
         self.files = files
         self.listings = [
-            Listing(self, names, adapter, planned.task, ModelMetrics(metrics, names[0]))
-            for adapter, names in enumerate(planned.names)
+            Listing(self, names, model_index, planned.task, ModelMetrics(metrics, names[0]))
+            for model_index, names in enumerate(planned.names)
         ]
         self.name = planned.names[0][0]
         self.loads_by_outcome = metrics.model_loads(self.name)
@@ -229,16 +231,16 @@ class ModelSlot:
             if lease.deployment:
                 self.last_used = time.monotonic()
 
-    def load(self, adapter: int) -> Load:
+    def stats(self, model_index: int) -> EngineStats:
         """Requests that wait for a load count too, as do those that are finishing on replaced weights."""
         with self._lock:
-            each = [deployment.engine.load(adapter) for deployment in self._deployments()]
-            awaiting_load = sum(lease.listing.adapter == adapter for lease in self._waiting())
-            return Load(
+            each = [deployment.engine.stats(model_index) for deployment in self._deployments()]
+            awaiting_load = sum(lease.listing.model_index == model_index for lease in self._waiting())
+            return EngineStats(
                 running=sum(load.running for load in each),
                 waiting=sum(load.waiting for load in each) + awaiting_load,
                 cache_usage=max((load.cache_usage for load in each), default=0.0),
-                preemptions=sum(load.preemptions for load in each) + self._retired_preemptions[adapter],
+                preemptions=sum(load.preemptions for load in each) + self._retired_preemptions[model_index],
             )
 
     def switch_to(self, deployment: Deployment) -> bool:
@@ -307,8 +309,8 @@ class ModelSlot:
             unused = [deployment for deployment in self._retiring if deployment not in needed]
             for deployment in unused:
                 self._retiring.remove(deployment)
-                for adapter in range(len(self.listings)):
-                    self._retired_preemptions[adapter] += deployment.engine.load(adapter).preemptions
+                for model_index in range(len(self.listings)):
+                    self._retired_preemptions[model_index] += deployment.engine.stats(model_index).preemptions
         return [deployment.engine for deployment in unused]
 
     def drain(self) -> None:

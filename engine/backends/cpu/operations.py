@@ -17,7 +17,7 @@ from engine.backends.cpu.packers import Packed, Packer, Request
 from engine.backends.cpu.packing import as_floats, pack_delta
 from engine.backends.kv_layout import KVLayout
 from engine.models.architecture import Activation, DeltaNetShape, ExpertsShape, QueryGrowth, Rotary
-from engine.models.operations import Delta, DeltaRule, Index
+from engine.models.operations import AdapterDelta, DeltaRule, Index
 from engine.models.stored_tensor import LazyMatrix, Weight
 from engine.models.traced.primitives import Function, RowFunction
 
@@ -50,7 +50,7 @@ class NativeOps:
         bias: Tensor | None = None,
         activation: Activation | None = None,
         gated: bool = False,
-        deltas: Sequence[Delta | None] = (),
+        deltas: Sequence[AdapterDelta | None] = (),
     ) -> "NativeMatrix":
         lazy = LazyMatrix.of(weight)
         packed = self.packer.pack(
@@ -219,7 +219,7 @@ class NativeMatrix:
     outputs: int
     activation: _native.Activation
     gated: bool
-    deltas: Sequence[_native.Delta | None] = ()
+    deltas: Sequence[_native.AdapterDelta | None] = ()
 
     def __call__(self, x: Recorded, /, residual: Recorded | None = None) -> Recorded:
         out = self.ops.rows(self.outputs)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from engine.backends.cpu import _native
-from engine.models.operations import Delta
+from engine.models.operations import AdapterDelta
 
 # About this many weights are widened at a time. Larger pieces would each take fresh pages from the system.
 PACKED_AT_ONCE = 1 << 20
@@ -65,7 +65,9 @@ def pack(
         program.pack(matrix, index * count, widen(piece))
 
 
-def pack_delta(program: _native.Program, matrix: _native.Matrix, delta: Delta, gated: bool) -> _native.Delta:
+def pack_delta(
+    program: _native.Program, matrix: _native.Matrix, delta: AdapterDelta, gated: bool
+) -> _native.AdapterDelta:
     """A delta stays in float32. It is small, and a gated one is laid out like its matrix."""
 
     def by_output(values: Tensor) -> Tensor:

@@ -63,7 +63,7 @@ class NativeRunner(Runner):
         model_indices = batch.model_indices if "model_indices" in self._columns else ()
         second_segments = batch.second_segments if "segments" in self._columns else ()
         self.program.run(batch, model_indices, second_segments)
-        return self._logits[: sum(span.sampled for span in batch)]
+        return self._logits[: sum(span.num_sampled for span in batch)]
 
     def sample(self, logits: Tensor, rows: list[int], params: list[SampleParams]) -> Tensor:
         # A tensor would be passed through DLPack, in Python, which costs more than a greedy sample.

@@ -126,7 +126,7 @@ class DecodeGraphs:
 
     def can_run(self, batch: Batch) -> bool:
         rows = sum(len(span.tokens) for span in batch)
-        if not 0 < rows <= self._sizes[-1] or rows != sum(span.sampled for span in batch):
+        if not 0 < rows <= self._sizes[-1] or rows != sum(span.num_sampled for span in batch):
             return False
         if "state" not in self._spare_blocks:
             return True
@@ -135,7 +135,7 @@ class DecodeGraphs:
         return rows == len(batch) and not any(span.states[0] in snapshots for span in batch)
 
     def replay(self, batch: Batch) -> Tensor:
-        rows = sum(span.sampled for span in batch)
+        rows = sum(span.num_sampled for span in batch)
         size = self._sizes[bisect_left(self._sizes, rows)]
         self._load(batch, size)
         self._replays[size]()

@@ -35,12 +35,12 @@ class ModuleRunner(Runner):
     def forward(self, batch: Batch) -> Tensor:
         logits = [torch.empty(0, self.vocab_size, device=self._device)]
         for span in batch:
-            if not span.sampled:
+            if not span.num_sampled:
                 continue  # with no cache to fill, a prefill chunk has nothing to do
             if self._returns_all_positions:
-                logits.append(self._predict(span.sequence, span.end, span.sampled))
+                logits.append(self._predict(span.sequence, span.end, span.num_sampled))
             else:
-                lengths = range(span.end - span.sampled + 1, span.end + 1)
+                lengths = range(span.end - span.num_sampled + 1, span.end + 1)
                 logits += [self._predict(span.sequence, length, rows=1) for length in lengths]
         return torch.cat([rows.float() for rows in logits])
 

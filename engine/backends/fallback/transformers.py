@@ -55,13 +55,13 @@ class TransformersRunner(Runner):
             state = self._caches[span.sequence] = SequenceCache()
         if self._is_recurrent:
             # A recurrent model takes its prompt in one call, and after that only a token at a time.
-            if not span.sampled:
+            if not span.num_sampled:
                 return []
             if state.cache is not None:
                 return [
                     self._run(span.sequence, state, end, 1) for end in range(span.start + 1, span.end + 1)
                 ]
-        return [self._run(span.sequence, state, span.end, span.sampled)]
+        return [self._run(span.sequence, state, span.end, span.num_sampled)]
 
     def _run(self, sequence: Sequence, state: SequenceCache, end: int, sampled: int) -> Tensor:
         """Bring the cache up to `end`. Returns the logits of the last `sampled` positions."""

@@ -92,9 +92,9 @@ class PagedCache:
         return self.stores
 
     def prepare(self, spans: Sequence[Span]) -> None:
-        self._kv["full"].prepare([max(span.blocks) for span in spans])
+        self._kv["full"].prepare([max(span.block_table) for span in spans])
         if "window" in self._kv:
-            self._kv["window"].prepare([max(span.window_blocks) for span in spans])
+            self._kv["window"].prepare([max(span.window_block_table) for span in spans])
         if self.states.layers:
             self.states.prepare([max(span.states) for span in spans])
 

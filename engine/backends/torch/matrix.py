@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from engine.backends.torch.step import StepLayout
 from engine.models.architecture import Activation
-from engine.models.operations import Delta, Index
+from engine.models.operations import AdapterDelta, Index
 from engine.sequence import NO_TOKEN
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -44,7 +44,7 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return y if bias is None else y + bias
 
 
-def adapted(x: Tensor, y: Tensor, delta: Delta) -> Tensor:
+def adapted(x: Tensor, y: Tensor, delta: AdapterDelta) -> Tensor:
     result = y.float() if delta.scale is None else y * delta.scale
     if delta.shift is not None:
         result = result + delta.shift
@@ -58,7 +58,7 @@ class TorchMatrix:
     bias: Tensor | None
     activation: Activation | None
     gated: bool
-    deltas: Mapping[int, Delta]  # by adapter
+    deltas: Mapping[int, AdapterDelta]  # by adapter
 
     def __call__(self, x: Tensor, /, residual: Tensor | None = None) -> Tensor:
         y = self.project(x)

@@ -13,7 +13,7 @@ from engine.backends.torch.cache import PagedCache
 from engine.backends.torch.matrix import ACTIVATIONS, TorchMatrix, activated
 from engine.backends.torch.step import StepLayout
 from engine.models.architecture import Activation, DeltaNetShape, ExpertsShape, QueryGrowth, Rotary
-from engine.models.operations import Delta, DeltaRule, Index
+from engine.models.operations import AdapterDelta, DeltaRule, Index
 from engine.models.stored_tensor import LazyMatrix, Weight
 from engine.models.traced.primitives import Function, RowFunction
 
@@ -43,7 +43,7 @@ class TorchOps:
         bias: Tensor | None = None,
         activation: Activation | None = None,
         gated: bool = False,
-        deltas: Sequence[Delta | None] = (),
+        deltas: Sequence[AdapterDelta | None] = (),
     ) -> TorchMatrix:
         placed = {adapter: self._place_delta(delta) for adapter, delta in enumerate(deltas) if delta}
         return self.matrix_type(
@@ -55,13 +55,13 @@ class TorchOps:
             placed,
         )
 
-    def _place_delta(self, delta: Delta) -> Delta:
+    def _place_delta(self, delta: AdapterDelta) -> AdapterDelta:
         """It stays in float32 at any precision, as in PEFT."""
         down, up = self.place(delta.down, torch.float32), self.place(delta.up, torch.float32)
         scale, shift = (
             None if each is None else self.place(each, torch.float32) for each in (delta.scale, delta.shift)
         )
-        return Delta(down, up, scale, shift)
+        return AdapterDelta(down, up, scale, shift)
 
     def table(self, weight: Weight) -> TorchMatrix:
         return self.matrix(weight)

@@ -71,4 +71,4 @@ class StepLayout:
 
 
 def block_table(span: Span, is_sliding: bool) -> list[int]:
-    return span.window_blocks if is_sliding else span.blocks
+    return span.window_block_table if is_sliding else span.block_table

@@ -94,7 +94,7 @@ class DraftModel:
 
         spans = self._scheduler.schedule(CATCH_UP_TOKENS)
         guesses = self._guess(spans)
-        ready = [span for span in spans if span.sampled]
+        ready = [span for span in spans if span.num_sampled]
         if {span.sequence for span in ready} != {follower.sequence for follower in followers}:
             return []
         by_sequence = {follower.sequence: follower for follower in followers}
@@ -166,5 +166,5 @@ def next_span(room: Span, follower: Follower) -> Span:
     guessed = Sequence(follower.sequence.tokens + [guess for guess, _ in follower.guesses])
     states = room.states[offset : offset + 2]
     return room._replace(
-        tokens=[token], start=room.start + offset, sampled=1, sequence=guessed, states=states
+        tokens=[token], start=room.start + offset, num_sampled=1, sequence=guessed, states=states
     )

@@ -55,5 +55,5 @@ def build_loop(loaded: LoadedModel, options: EngineOptions) -> Loop | PoolingLoo
 
 def build_draft_model(draft: LoadedModel, served: Sequence[Model]) -> DraftModel:
     cache = build_manager(draft.cache, draft.runner, draft.model.end_tokens, draft.runner.release)
-    vocab_size = min(model.size for model in (draft.model, *served))
+    vocab_size = min(model.vocab_size for model in (draft.model, *served))
     return DraftModel(draft.runner, Scheduler(cache, MAX_DRAFTED_REPLIES), vocab_size, draft.model.context)

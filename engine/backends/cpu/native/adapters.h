@@ -12,7 +12,7 @@
 namespace rushlight {
 
 // One matrix's deltas, by adapter. An adapter that leaves the matrix alone has null, or no entry.
-using Deltas = std::vector<const Delta*>;
+using Deltas = std::vector<const AdapterDelta*>;
 
 // All matrices share its scratch memory.
 class Adapters {
@@ -21,7 +21,7 @@ class Adapters {
       : kernels_(kernels), pool_(pool), rows_(max_rows) {}
 
   // `down` is [rank][inputs], and `up` is [outputs][rank]. `scale` and `shift` are [outputs], or null.
-  const Delta* add(const Matrix& matrix, int outputs, int rank, const float* down, const float* up,
+  const AdapterDelta* add(const Matrix& matrix, int outputs, int rank, const float* down, const float* up,
                    const float* scale, const float* shift) {
     const int padded_rank = round_up(rank, RANKS_AT_ONCE);
     const size_t stride = round_up(matrix.inputs, MAX_PANEL);
@@ -31,7 +31,7 @@ class Adapters {
     }
     reserve(padded_rank);
 
-    Delta* delta = arena_.allocate<Delta>(1);
+    AdapterDelta* delta = arena_.allocate<AdapterDelta>(1);
     *delta = {padded_down, pack_up(matrix, outputs, rank, up), padded(scale, outputs), padded(shift, outputs),
               rank};
     return delta;
@@ -43,7 +43,7 @@ class Adapters {
     int highest_rank = 0;
     for (int row = 0; row < batch.size(); row++) {
       const size_t adapter = batch.rows[row].adapter;
-      const Delta* delta = adapter < deltas.size() ? deltas[adapter] : nullptr;
+      const AdapterDelta* delta = adapter < deltas.size() ? deltas[adapter] : nullptr;
       rows_[row].delta = delta;
       if (!delta) continue;
       is_adapted = true;
@@ -55,7 +55,7 @@ class Adapters {
     pool_.run(bands * ceil_div(highest_rank, RANKS_AT_ONCE), [&](int task, int) {
       const int first_rank = task / bands * RANKS_AT_ONCE, first_row = task % bands * ROWS_PER_BAND;
       for (int row = first_row; row < std::min(first_row + ROWS_PER_BAND, batch.size()); row++) {
-        const Delta* delta = rows_[row].delta;
+        const AdapterDelta* delta = rows_[row].delta;
         if (!delta || first_rank >= delta->rank) continue;
         kernels_.project_down(rows_[row], first_rank, in[row], in.width);
       }

@@ -78,7 +78,7 @@ void run(Program& program, std::vector<SpanFields> fields, const Ints& adapters,
   program.run(std::move(spans));
 }
 
-const Delta* add_delta(Program& program, const Matrix& matrix, const Table& down, const Table& up,
+const AdapterDelta* add_delta(Program& program, const Matrix& matrix, const Table& down, const Table& up,
                        const std::optional<Vector>& scale, const std::optional<Vector>& shift) {
   const size_t outputs = up.shape(0), rank = up.shape(1);
   const bool fits = down.shape(0) == rank && int(down.shape(1)) == matrix.inputs &&
@@ -174,7 +174,7 @@ NB_MODULE(_native, module) {
       .value("q6_k", Format::q6_k);
 
   nb::class_<Matrix>(module, "Matrix");
-  nb::class_<Delta>(module, "Delta");
+  nb::class_<AdapterDelta>(module, "AdapterDelta");
 
   nb::class_<LayerShape>(module, "LayerShape")
       .def(nb::init<int, int>())

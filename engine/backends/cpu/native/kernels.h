@@ -41,7 +41,7 @@ struct UpSlice {
 };
 
 // What one adapter does to a matrix's outputs: y ← y × scale + shift + in × down × up
-struct Delta {
+struct AdapterDelta {
   const float* down;           // [rank, padded to RANKS_AT_ONCE][inputs, padded to MAX_PANEL]
   const UpSlice* up;           // [panels][2]
   const float *scale, *shift;  // laid out like a bias, or null
@@ -49,7 +49,7 @@ struct Delta {
 };
 
 struct RowDelta {
-  const Delta* delta;  // null if the row's adapter leaves this matrix alone
+  const AdapterDelta* delta;  // null if the row's adapter leaves this matrix alone
   float* reduced;      // in × down
 };
 

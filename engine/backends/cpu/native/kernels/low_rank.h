@@ -21,7 +21,7 @@ void project_down(const RowDelta& row, int first_rank, const float* in, int widt
 
 // Applies a row's delta to one vector of its outputs.
 INLINE Floats adapted(Floats y, const RowDelta& row, int vector) {
-  const Delta& delta = *row.delta;
+  const AdapterDelta& delta = *row.delta;
   if (delta.scale) y *= load(delta.scale + vector * LANES);
   if (delta.shift) y += load(delta.shift + vector * LANES);
   const UpSlice& up = delta.up[vector];
