@@ -19,7 +19,7 @@ MODELS = range(1 + len(WAYS))
 
 def ask(engine, adapter, **fields):
     return Reply(
-        engine, PROMPT, adapter=adapter, top_logprobs=3, seed=5, max_tokens=40, ignore_eos=True, **fields
+        engine, PROMPT, model_index=adapter, top_logprobs=3, seed=5, max_tokens=40, ignore_eos=True, **fields
     )
 
 
@@ -48,11 +48,11 @@ def test_batched_and_preempted_with_the_same_bits(shared, alone, blocks):
     engine = engine_for(**shared, blocks=blocks)
     steps = record_steps(engine)
     replies = {adapter: ask(engine, adapter, choices=2) for adapter in (2, 0, 3, 1)}
-    assert [engine.load(adapter).waiting for adapter in MODELS] == [1] * 4
+    assert [engine.stats(adapter).waiting for adapter in MODELS] == [1] * 4
     with engine:
         assert [replies[adapter].bits() for adapter in MODELS] == alone
-    assert sum(engine.load(adapter).preemptions for adapter in MODELS) == engine.load().preemptions
-    assert bool(engine.load().preemptions) == bool(blocks)
+    assert sum(engine.stats(adapter).preemptions for adapter in MODELS) == engine.stats().preemptions
+    assert bool(engine.stats().preemptions) == bool(blocks)
     assert max(len({span.sequence.model_index for span in spans}) for spans in steps) >= (2 if blocks else 4)
 
 
@@ -98,7 +98,7 @@ def test_the_torch_path_batches_them_to_the_tokens_of_each_merged_model(shared):
             expected.append(ask(engine, 0, temperature=0).tokens())
     engine = engine_for(**shared, precision="float32")
     # The first steps sample no row.
-    long_prompt = Reply(engine, random_tokens(900), adapter=3, max_tokens=1)
+    long_prompt = Reply(engine, random_tokens(900), model_index=3, max_tokens=1)
     replies = [ask(engine, adapter, temperature=0) for adapter in MODELS]
     with engine:
         assert [reply.tokens() for reply in replies] == expected

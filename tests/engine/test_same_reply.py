@@ -76,7 +76,7 @@ def test_preempted(tiny, alone):
     replies = [ask(engine, prompt) for prompt in PROMPTS]
     with engine:
         assert [reply.bits() for reply in replies] == alone
-        assert engine.load().preemptions > 0
+        assert engine.stats().preemptions > 0
 
 
 def test_from_the_disk(tiny, alone, tmp_path):
@@ -116,7 +116,7 @@ def test_the_torch_path_batches_caches_and_preempts_to_the_same_tokens(tiny):
     replies = [ask(engine, prompt, temperature=0) for prompt in PROMPTS for _ in range(2)]
     with engine:
         assert [reply.tokens() for reply in replies] == [tokens for tokens in expected for _ in range(2)]
-        assert engine.load().preemptions > 0
+        assert engine.stats().preemptions > 0
     assert any(reply.cached_tokens() for reply in replies)
 
 

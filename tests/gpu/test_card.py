@@ -74,12 +74,12 @@ def test_preempted_replies_are_the_cpus(tmp_path, card, case):
     assert tokens_of(engine, temperature=0) == tokens_of(
         engine_for(folder, precision="float32"), temperature=0
     )
-    assert engine.load().preemptions > 0
+    assert engine.stats().preemptions > 0
 
 
 def test_a_grammar_holds_beside_free_replies(tiny, card):
     with engine_for(tiny, **card) as engine:
-        grammar = GrammarCompiler(engine.model.tokenizer, engine.model.size, ()).compile(
+        grammar = GrammarCompiler(engine.model.tokenizer, engine.model.vocab_size, ()).compile(
             "start: /[a-f]{9} ok/"
         )
         free = ask(engine, PROMPTS[2])
@@ -117,9 +117,12 @@ def test_the_disk_cache_outlives_a_restart(tmp_path, card, case):
 def test_adapters_and_a_draft_model_change_nothing(tiny, tmp_path, card):
     save_adapter(tmp_path, tiny)
     expected = tokens_of(
-        engine_for(tiny, adapter=(str(tmp_path),), precision="float32"), adapter=1, temperature=0
+        engine_for(tiny, adapter=(str(tmp_path),), precision="float32"), model_index=1, temperature=0
     )
-    assert tokens_of(engine_for(tiny, adapter=(str(tmp_path),), **card), adapter=1, temperature=0) == expected
+    assert (
+        tokens_of(engine_for(tiny, adapter=(str(tmp_path),), **card), model_index=1, temperature=0)
+        == expected
+    )
     if card["gpu_kernels"] == "triton":
         drafted = tokens_of(engine_for(tiny, draft_model=str(tiny), **card), temperature=0)
         assert drafted == tokens_of(engine_for(tiny, **card), temperature=0)

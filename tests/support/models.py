@@ -163,7 +163,7 @@ class Reply:
         top_logprobs=None,
         prediction=(),
         cache_salt="",
-        adapter=0,
+        model_index=0,
         request=None,
         **sampling,
     ):
@@ -172,7 +172,7 @@ class Reply:
         self.events = []
         request = Request(
             prompts=[prompt],
-            adapter=adapter,
+            model_index=model_index,
             sampling=Sampling(**sampling),
             choices=choices,
             top_logprobs=top_logprobs,

@@ -64,7 +64,7 @@ def script(engine, text):
         rows = iter(logits)
         for span in spans:
             end = span.end + 1 - prompt_lengths.setdefault(span.sequence, len(span.sequence.tokens))
-            for at in range(end - span.sampled, end):
+            for at in range(end - span.num_sampled, end):
                 next(rows)[tokens[at] if at < len(tokens) else min(engine.model.end_tokens)] += 50
         return logits
 

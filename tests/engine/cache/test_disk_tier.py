@@ -54,7 +54,7 @@ def test_an_evicted_conversation_resumes(tiny, tmp_path, cold):
         eventually(lambda: len(list(tmp_path.glob("*.kv"))) == 21)
         ask(engine, random_tokens(350, seed=1))
         assert ask(engine) == (320, cold)
-        assert engine.load().cache_usage == 0
+        assert engine.stats().cache_usage == 0
 
 
 def test_other_weights_precisions_and_salts_miss(tiny, tmp_path):
@@ -134,7 +134,7 @@ def test_a_disk_that_hangs_holds_nobody_up_for_long(tiny, tmp_path, cold, monkey
     with engine_for(tiny, cache_dir=str(tmp_path)) as engine:
         assert ask(engine) == (0, cold)
         back.set()
-        eventually(lambda: engine.load().cache_usage == 0)
+        eventually(lambda: engine.stats().cache_usage == 0)
 
 
 def test_a_folder_that_cannot_be_used_is_named(tiny):

@@ -56,7 +56,7 @@ def test_replies_are_the_same_in_a_batch_with_preemptions(tmp_path, fields):
     replies = [ask(engine, prompt, **fields) for prompt in PROMPTS[::-1]]
     with engine:
         assert [reply.bits() for reply in replies] == expected
-        assert engine.load().preemptions > 0
+        assert engine.stats().preemptions > 0
     assert drafted(replies)[0] > 0
 
 

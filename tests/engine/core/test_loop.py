@@ -33,7 +33,7 @@ def test_a_live_reply_gets_a_token_in_every_step_while_a_prompt_is_prefilled(tin
         long.wait()
     prefilling = [spans for spans in steps if len(spans[-1].tokens) > 7]
     assert len(prefilling) > 3
-    assert all(len(spans) == 2 and spans[0].sampled for spans in prefilling)
+    assert all(len(spans) == 2 and spans[0].num_sampled for spans in prefilling)
 
 
 def test_the_queue_is_bounded_and_a_waiting_request_is_told(tiny):
@@ -70,11 +70,11 @@ def test_cancelling_frees_running_and_waiting_places_at_the_next_step(tiny):
     gate = Gate(engine)
     replies = [Reply(engine, [5], choices=2, ignore_eos=True) for _ in range(3)]
     with engine:
-        eventually(lambda: engine.load()[:2] == (2, 1))
+        eventually(lambda: engine.stats()[:2] == (2, 1))
         for reply in replies:
             reply.job.cancel()
         gate.let(1)
-        eventually(lambda: engine.load()[:3] == (0, 0, 0))
+        eventually(lambda: engine.stats()[:3] == (0, 0, 0))
 
 
 def test_a_fault_in_one_request_fails_it_alone(tiny, monkeypatch):
@@ -87,7 +87,7 @@ def test_a_fault_in_one_request_fails_it_alone(tiny, monkeypatch):
         assert len(sound.tokens()) == 9
         assert isinstance(faulty.wait().events[-1], Failed)
         assert deaf.cancelled
-        assert engine.load()[:3] == (0, 0, 0)
+        assert engine.stats()[:3] == (0, 0, 0)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_a_fault_at_any_stage_fails_its_own_request_once(tiny, monkeypatch, kind
     sound = Reply(engine, [5], max_tokens=20, ignore_eos=True)
     with engine:
         assert len(sound.tokens()) == 20
-        assert (engine.healthy, engine.load()[:3]) == (True, (0, 0, 0))
+        assert (engine.healthy, engine.stats()[:3]) == (True, (0, 0, 0))
     assert [event for event in events if isinstance(event, Failed)] == events[-1:]
 
 
@@ -137,7 +137,7 @@ def test_the_runner_is_told_of_every_sequence_that_ends_or_is_preempted(tiny, mo
     reply = Reply(engine, [5], choices=2, max_tokens=60, ignore_eos=True)
     with engine:
         reply.wait()
-    assert len(released) == 2 + engine.load().preemptions > 2
+    assert len(released) == 2 + engine.stats().preemptions > 2
 
 
 def test_many_choices_starve_nobody(tiny):

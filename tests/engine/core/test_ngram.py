@@ -49,7 +49,7 @@ def test_no_reply_waits_for_anothers_drafts(tiny):
     ]
     with engine:
         assert [len(reply.tokens()) for reply in replies] == [40, 40]
-    assert all(len({span.sampled for span in spans}) == 1 for spans in steps)
+    assert all(len({span.num_sampled for span in spans}) == 1 for spans in steps)
 
 
 def test_a_right_prediction_saves_steps_unless_the_batch_is_full(tiny):
@@ -62,4 +62,4 @@ def test_a_right_prediction_saves_steps_unless_the_batch_is_full(tiny):
     crowded, _ = run(8, ())
     alone, steps = run(1, crowded.tokens())
     assert (len(steps), sum(output.accepted for output in alone.outputs())) == (9, 56)
-    assert max(span.sampled for spans in run(8, crowded.tokens())[1] for span in spans) == 1
+    assert max(span.num_sampled for spans in run(8, crowded.tokens())[1] for span in spans) == 1

@@ -50,7 +50,7 @@ def test_no_mix_of_requests_and_preemptions_changes_a_bit(tmp_path, case, seed):
 
     def run(**options):
         dice, engine = random.Random(seed), engine_for(folder, precision="int8", context=96, **options)
-        grammar = GrammarCompiler(engine.model.tokenizer, engine.model.size, ()).compile(
+        grammar = GrammarCompiler(engine.model.tokenizer, engine.model.vocab_size, ()).compile(
             "start: /[a-f]{9} ok/"
         )
         requests = [random_request(dice, grammar) for _ in range(40)]
@@ -58,7 +58,7 @@ def test_no_mix_of_requests_and_preemptions_changes_a_bit(tmp_path, case, seed):
             replies = [Reply(engine, prompt, **fields) for prompt, fields in requests]
             pairs = zip(replies, requests, strict=True)
             outcomes = [outcome(reply, fields.get("choices", 1)) for reply, (_, fields) in pairs]
-            assert engine.load()[:3] == (0, 0, 0)
+            assert engine.stats()[:3] == (0, 0, 0)
         return engine, outcomes
 
     _, expected = run(draft_tokens=0)
@@ -66,7 +66,7 @@ def test_no_mix_of_requests_and_preemptions_changes_a_bit(tmp_path, case, seed):
         engine, outcomes = run(overlaps=True, **options)
         assert outcomes == expected
         assert engine.overlapping.placeholders > 200
-    assert engine.load().preemptions > 0
+    assert engine.stats().preemptions > 0
 
 
 def test_a_step_is_launched_before_the_last_ones_token_is_sent(tiny):
@@ -119,7 +119,7 @@ def test_a_request_that_is_cancelled_with_a_token_in_flight_frees_everything(tin
         for _ in range(9):
             events.get(timeout=30)
         job.cancel()
-        eventually(lambda: engine.load()[:3] == (0, 0, 0))
+        eventually(lambda: engine.stats()[:3] == (0, 0, 0))
         assert len(Reply(engine, [5], max_tokens=3, ignore_eos=True).tokens()) == 3
 
 

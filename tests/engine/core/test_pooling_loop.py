@@ -48,7 +48,7 @@ def test_a_short_request_does_not_wait_for_a_long_one_and_a_cancelled_one_stops(
         assert short().vector
         long.cancel()
         is_answered.set()
-        eventually(lambda: engine.load() == (0, 0, 0, 0))
+        eventually(lambda: engine.stats() == (0, 0, 0, 0))
     assert len(engine.steps) < 10
 
 
@@ -66,4 +66,4 @@ def test_an_input_that_breaks_a_step_fails_only_its_own_request(engine):
         first, broken, last = (result() for result in results)
         assert isinstance(broken, Failed)
         assert [first.vector, last.vector] == [submit(engine, [ids])[1]().vector for ids in ([5, 6], [7, 8])]
-        assert engine.load() == (0, 0, 0, 0)
+        assert engine.stats() == (0, 0, 0, 0)

@@ -70,7 +70,7 @@ class World:
             self.generate(sequence, draft[1:])
 
     def step(self, budget):
-        decoding = [sequence for sequence in self.scheduler.running if sequence.pending == 1]
+        decoding = [sequence for sequence in self.scheduler.running if sequence.num_pending_tokens == 1]
         plan = [(span.sequence, span) for span in self.scheduler.schedule(budget)]
         assert plan or not self.lengths
         assert len(plan) <= self.scheduler.max_batch
@@ -81,22 +81,23 @@ class World:
         for sequence, span in plan:
             self.store(span, sequence.tokens[: span.start] + span.tokens)
         for sequence, span in plan:
-            for at in range(sequence.computed):
-                assert self.slots[span.blocks[at // 16], at % 16] == sequence.tokens[: at + 1]
+            for at in range(sequence.num_computed_tokens):
+                assert self.slots[span.block_table[at // 16], at % 16] == sequence.tokens[: at + 1]
                 if self.window and at > span.start - self.window:
                     assert (
-                        self.window_slots[span.window_blocks[at // 16], at % 16] == sequence.tokens[: at + 1]
+                        self.window_slots[span.window_block_table[at // 16], at % 16]
+                        == sequence.tokens[: at + 1]
                     )
-            if span.sampled:
-                self.generate(sequence, span.tokens[len(span.tokens) - span.sampled + 1 :])
-        assert self.parts[0].pool.held == len({b for s in self.scheduler.running for b in s.blocks})
+            if span.num_sampled:
+                self.generate(sequence, span.tokens[len(span.tokens) - span.num_sampled + 1 :])
+        assert self.parts[0].pool.held == len({b for s in self.scheduler.running for b in s.block_table})
         return plan
 
     def store(self, span, tokens):
         for row, at in enumerate(range(span.start, span.end)):
-            self.slots[span.blocks[at // 16], at % 16] = tokens[: at + 1]
+            self.slots[span.block_table[at // 16], at % 16] = tokens[: at + 1]
             if self.window:
-                self.window_slots[span.window_blocks[at // 16], at % 16] = tokens[: at + 1]
+                self.window_slots[span.window_block_table[at // 16], at % 16] = tokens[: at + 1]
             if span.states:
                 assert self.states[span.states[row]] == tokens[:at]
                 self.states[span.states[row + 1]] = tokens[: at + 1]
@@ -197,7 +198,7 @@ def test_a_shorter_prompt_is_prefilled_beside_a_long_one_and_its_choices(owner, 
     for _ in range(steps):
         world.step(200)
     assert len(short.tokens) == length + 1
-    assert long.computed == 200 * (1 + steps) - length
+    assert long.num_computed_tokens == 200 * (1 + steps) - length
 
 
 def test_short_prompts_never_starve_a_long_one():

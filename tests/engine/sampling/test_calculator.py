@@ -90,4 +90,4 @@ def test_batching_drafts_and_preemption_change_no_bit(run):
     replies = [ask(engine, prompt) for prompt in prompts]
     with engine:
         assert [reply.bits() for reply in replies] == expected
-        assert engine.load().preemptions > 0
+        assert engine.stats().preemptions > 0

@@ -21,7 +21,7 @@ def test_ids_are_the_librarys_with_control_tokens_between(pair, first, second):
     ours, theirs = pair
     expected = [1, *theirs.encode(first), 405, *theirs.encode(second), 2]
     assert ours.encode(f"<s>{first}<extra>{second}</s>") == expected
-    assert ours.gaps == [403, 404]
+    assert ours.unused_token_ids == [403, 404]
 
 
 @given(words)

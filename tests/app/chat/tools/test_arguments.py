@@ -28,7 +28,7 @@ VALUES = [None, True, 0, 5, 1.5, "a", "text", [], [False], [1], {}, DOT, {"at": 
 @pytest.fixture(scope="module")
 def allows(tiny):
     model = engine_for(tiny).model
-    grammars = GrammarCache(GrammarCompiler(model.tokenizer, model.size, ()))
+    grammars = GrammarCache(GrammarCompiler(model.tokenizer, model.vocab_size, ()))
 
     def allows(schema, arguments):
         toolbox = Toolbox([Tool("a", parameters=schema)], required=True)

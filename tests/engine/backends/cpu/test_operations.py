@@ -13,7 +13,7 @@ from engine.backends.torch.operations import TorchOps
 from engine.backends.torch.step import StepLayout
 from engine.batch import Batch
 from engine.models.architecture import DeltaNetShape, ExpertsShape, KVLayer, QueryGrowth, Rotary
-from engine.models.operations import Delta
+from engine.models.operations import AdapterDelta
 from engine.sequence import BLOCK_TOKENS, Sequence
 from tests.support.models import span_of
 
@@ -106,7 +106,7 @@ MIXED_STEPS = [
 @pytest.mark.parametrize("gated", [False, True])
 def test_each_row_gets_its_own_adapters_delta(compare, gated):
     def delta(rank, scale=None, shift=None):
-        return Delta(torch.randn(rank, 90) / 9, torch.randn(74, rank), scale, shift)
+        return AdapterDelta(torch.randn(rank, 90) / 9, torch.randn(74, rank), scale, shift)
 
     def network(ops, x):
         deltas = [None, delta(19, torch.rand(74), torch.randn(74)), delta(1), delta(0, shift=torch.randn(74))]

@@ -143,7 +143,7 @@ def test_a_window_never_reads_the_blocks_before_it(compare):
         return ops.attention(queries, 0, 0.3)
 
     later = span(1, 69)
-    released = later._replace(window_blocks=[1] * 3 + later.window_blocks[3:])
+    released = later._replace(window_block_table=[1] * 3 + later.window_block_table[3:])
     compare(network, [32, 16, 16], [[span(69)], [released]], KVLayer(1, 16, 22))
 
 

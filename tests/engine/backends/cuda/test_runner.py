@@ -176,7 +176,7 @@ def test_adapters_side_by_side_overlap_without_graphs(tiny, tmp_path):
 
     def replies(**options):
         engine = engine_for(tiny, adapter=(str(tmp_path),), **options)
-        asked = [ask(engine, TOKENS[:4], adapter=adapter) for adapter in (1, 0)]
+        asked = [ask(engine, TOKENS[:4], model_index=adapter) for adapter in (1, 0)]
         with engine:
             return [reply.tokens() for reply in asked]
 

@@ -228,8 +228,8 @@ def test_its_own_tokenizer_template_and_defaults_come_first(tiny, tmp_path):
     names = tuple(str(tmp_path / name) for name in ("own", "template", "bare"))
     base, own, template, bare = engine_for(tiny, adapter=names).models
     for model in (own, engine_for(folder).model):
-        assert (model.size, model.end_tokens, model.sampling.temperature) == (404, {2, 403}, 0.3)
+        assert (model.vocab_size, model.end_tokens, model.sampling.temperature) == (404, {2, 403}, 0.3)
         assert model.chat_template.endswith("<|done|>")
-    assert (template.chat_template, template.size) == ("only a template", 403)
+    assert (template.chat_template, template.vocab_size) == ("only a template", 403)
     for model in (base, bare):
-        assert (model.chat_template, model.size, model.end_tokens) == (CHATML, 403, {2})
+        assert (model.chat_template, model.vocab_size, model.end_tokens) == (CHATML, 403, {2})

@@ -33,7 +33,7 @@ def folder(request, tiny, tmp_path):
 def test_a_token_with_no_embedding_is_plain_text(folder):
     engine = engine_for(folder)
     tokenizer = engine.model.tokenizer
-    assert engine.model.size == VOCABULARY
+    assert engine.model.vocab_size == VOCABULARY
     assert b"".join(tokenizer.prompt_bytes(tokenizer.encode(BEYOND))) == BEYOND.encode()
     assert BEYOND in engine.model.notices[0]
     with serving(engine) as client:

@@ -168,7 +168,7 @@ def test_a_file_that_is_named_itself_keeps_its_own_rules(tmp_path):
 def test_an_ordinary_character_that_pads_still_shows_in_replies(tmp_path):
     write_folder(tmp_path, "vocab and merges", "gpt2", tokenizer_config={"pad_token": "!"})
     ours = assert_same_as_transformers(tmp_path)
-    assert ours.reply_bytes(ours.added["!"], spoken=()) == b"!"
+    assert ours.reply_bytes(ours.added["!"], visible_special_tokens=()) == b"!"
 
 
 def test_vocab_and_merges_with_no_config_are_split_as_gpt2_splits(tmp_path):

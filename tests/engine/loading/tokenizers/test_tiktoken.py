@@ -52,7 +52,7 @@ def test_every_token_is_spelt_alike(tokenizer):
 def test_another_encoding_gets_no_chat_format_and_keeps_its_gaps(tmp_path):
     vocabulary = read(tmp_path, pickled_encoding(special={"<|endoftext|>": 258}))
     assert vocabulary.conventions.chat_template is None
-    assert (vocabulary.tokenizer.encode("a<|endoftext|>"), vocabulary.tokenizer.gaps) == (
+    assert (vocabulary.tokenizer.encode("a<|endoftext|>"), vocabulary.tokenizer.unused_token_ids) == (
         [97, 258],
         [256, 257],
     )

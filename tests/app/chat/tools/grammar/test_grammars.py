@@ -35,7 +35,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def compiler(model):
-    return GrammarCompiler(model.tokenizer, model.size, ())
+    return GrammarCompiler(model.tokenizer, model.vocab_size, ())
 
 
 @pytest.fixture(scope="module", params=KINDS)
