@@ -25,7 +25,7 @@ def random_request(dice, grammar):
         dice.randint(1, 30), dice.randrange(9)
     )
     request = {"owner": dice.choice("abc")} | dice.choice(
-        [{}, {}, {"grammar": grammar}, {"keeps": 4}, {"scores_prompt": True}]
+        [{}, {}, {"grammar": grammar}, {"context_shift_keep": 4}, {"scores_prompt": True}]
     )
     fields = {"seed": dice.randrange(99), "max_tokens": dice.choice([1, 2, 17, 40, 90]), "top_logprobs": 1}
     fields |= dice.choice(

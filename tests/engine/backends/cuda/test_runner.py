@@ -115,7 +115,7 @@ def test_a_graphs_operations_depend_on_its_size_alone(tmp_path, case):
     runner = engine_for(save_model(tmp_path, model_of(case)), **TRITON).runner
 
     def operations(token, position):
-        runner._graphs._load([span_of([token], position, [0, 1, 2], 1, Sequence(TOKENS))], 1)
+        runner._graphs._load(Batch([span_of([token], position, [0, 1, 2], 1, Sequence(TOKENS))]), 1)
         with RecordOperations() as recorded:
             runner._graphs._run(1)
         return recorded.calls
