@@ -116,7 +116,7 @@ class Network {
     return packed(weights, inputs, nullptr);
   }
 
-  const Delta* delta(const Matrix& matrix, int outputs) {
+  const AdapterDelta* delta(const Matrix& matrix, int outputs) {
     const int rank = RANKS_AT_ONCE + 3;
     const std::vector<float> down = random(rank * matrix.inputs, 0.2f), up = random(outputs * rank, 0.2f);
     const std::vector<float> scale = random(outputs, 1), shift = random(outputs, 0.2f);
