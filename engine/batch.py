@@ -61,9 +61,10 @@ class Batch(tuple[Span, ...]):
     def model_indices(self) -> list[int]:
         return [span.sequence.model_index for span in self]
 
+    # These select the rows that need logits.
+
     @property
     def sampled_rows(self) -> list[int]:
-        """The rows that need logits."""
         return [
             first + offset
             for first, span in zip(self.first_rows, self, strict=True)

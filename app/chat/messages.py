@@ -1,5 +1,6 @@
 """Messages in the plain form that chat templates read. Every protocol translates its own into these."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +11,11 @@ from app.limits import is_nested_too_deeply
 # A message has a `role` and a `content` string.
 # It may also have `name`, `reasoning_content`, `tool_calls` and `tool_call_id`.
 Message = dict[str, Any]
+
+
+def newest_user(roles: Iterable[str | None]) -> int | None:
+    """The index of the last message from the user, if there is one."""
+    return max((index for index, role in enumerate(roles) if role == "user"), default=None)
 
 
 def tool_call(call_id: str | None, name: str, arguments: str | dict[str, Any] | None) -> dict[str, Any]:

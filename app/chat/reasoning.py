@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
-from app.chat.messages import Message
+from app.chat.messages import Message, newest_user
 from engine import THINK_CLOSE, THINK_OPEN, Model
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -87,7 +87,7 @@ def budget_for(choice: ReasoningChoice, variables: Mapping[str, Any]) -> int | N
 
 def without_earlier_reasoning(messages: list[Message]) -> list[Message]:
     """Only the reasoning since the user last spoke is kept."""
-    asked = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=0)
+    asked = newest_user(message["role"] for message in messages) or 0
     earlier = [
         {key: value for key, value in each.items() if key != "reasoning_content"} for each in messages[:asked]
     ]

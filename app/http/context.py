@@ -15,7 +15,7 @@ from app.errors import ApiError
 from app.history.store import Store
 from app.http.accounting import RequestState
 from app.http.body import decode, name_field
-from app.http.sending import header_list
+from app.http.sending import CLIENT_LEFT, header_list, wait_for_disconnect
 from app.serving.models.slot import Lease
 from app.serving.requests import memory
 from app.serving.requests.generation import Generation
@@ -83,9 +83,8 @@ class RequestContext:
 
     async def _give_up_on_disconnect(self, lease: Lease) -> None:
         """Without this, a busy model would be drained and unloaded for a client that has left."""
-        while (await self.http.receive())["type"] != "http.disconnect":
-            pass
-        lease.listing.slot.refuse_if_waiting(lease, ApiError("The client has left.", status=499))
+        await wait_for_disconnect(self.http.receive)
+        lease.listing.slot.refuse_if_waiting(lease, ApiError("The client has left.", status=CLIENT_LEFT))
 
     async def prepare(self, work: Callable[[*Ts], T], *arguments: *Ts) -> T:
         """Run work that grows with the size of the request, off the event loop."""

@@ -15,8 +15,8 @@ from app.history.history import maintain_forever
 from app.http.access import AccessMiddleware
 from app.http.accounting import AccountingMiddleware, RequestState
 from app.http.context import RequestContext
-from app.http.reply import CLIENT_LEFT
 from app.http.routing import RouteTable
+from app.http.sending import CLIENT_LEFT
 from app.serving.service import Service
 
 

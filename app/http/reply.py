@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from app.errors import ApiError
 from app.http.accounting import RequestState
-from app.http.sending import send_whole
+from app.http.sending import CLIENT_LEFT, send_whole, wait_for_disconnect
 from app.http.sse import EventStream, TextFrames, encode_frames
 from app.serving.requests import memory
 from app.serving.requests.generation import Generation
@@ -22,7 +22,6 @@ from engine import Output, Pooled, Queued
 T = TypeVar("T")
 Result = TypeVar("Result", bound=Output | Pooled)
 PIECE_OUTPUTS = 128
-CLIENT_LEFT = 499  # nginx's status for this; only the log ever sees it
 SHRINK_REPLY = "Lower 'n', the token limit or the number of logprobs, or stream the reply."
 
 
@@ -102,8 +101,7 @@ class WholeReply:
             self._allowance.check(tokens * self._token_bytes, SHRINK_REPLY)
 
     async def _cancel_on_disconnect(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        await wait_for_disconnect(receive)
         self._generation.cancel()
 
     async def _send_whole(self, send: Send) -> None:

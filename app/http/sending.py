@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Mapping
 from urllib.parse import quote
 
-from litestar.types import Send
+from litestar.types import Receive, Send
 
 # A long body goes out in pieces, so that a slow client's copy of it is never held outside the memory budget.
 PIECE_BYTES = 256 << 10
 # Proxies refuse a response whose headers pass a few kilobytes.
 HEADER_ITEMS = 16
 HEADER_ITEM_CHARACTERS = 64
+CLIENT_LEFT = 499  # nginx's status for this; only the log ever sees it
 
 
 def header_list(texts: Iterable[str]) -> str:
@@ -36,3 +37,8 @@ async def send_whole(send: Send, status: int, json: bytes, headers: Mapping[str,
     about_body = {"content-type": "application/json", "content-length": str(len(json))} if json else {}
     await send_head(send, status, {**about_body, **(headers or {})})
     await send_body(send, json)
+
+
+async def wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

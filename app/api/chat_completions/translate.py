@@ -16,9 +16,9 @@ from app.api.chat_completions.structs import (
 )
 from app.api.openai import custom_tools
 from app.api.openai.constraints import constraint_of, schema_of
-from app.api.openai.content import ROLES, DroppedImages, newest_user, notes_for, text_of, unreadable
+from app.api.openai.content import ROLES, DroppedImages, notes_for, text_of, unreadable
 from app.api.openai.request import reasoning_of, sampling_for
-from app.chat.messages import Message, tool_call
+from app.chat.messages import Message, newest_user, tool_call
 from app.chat.processor import ChatInput
 from app.chat.tools.toolbox import Tool, Toolbox, choose_tools
 from app.errors import ApiError, refuse_unsupported, required, unsupported

@@ -6,8 +6,6 @@ from app import limits
 from app.errors import unsupported
 from engine import Model, PromptTooLong, Tokenizer
 
-# A huge text is tokenised only near the gap, starting with this many characters for each token of the window.
-CHARACTERS_PER_TOKEN = 8
 # When both texts are too long, the suffix gets this share of the room. The prefix says more about the gap.
 SUFFIX_SHARE = 1 / 4
 
@@ -95,7 +93,8 @@ class Infill:
         return [*self._tokenizer.start, *before, *after, self._markers[self._format.middle]]
 
     def _side(self, text: str, is_prefix: bool) -> Side:
-        size = CHARACTERS_PER_TOKEN * self._context
+        # A huge text is tokenised only near the gap.
+        size = limits.CHARACTERS_PER_TOKEN * self._context
         while True:
             near = text[-size:] if is_prefix else text[:size]
             tokens = self._encode(near, is_prefix)

@@ -16,9 +16,9 @@ from app.api.messages.structs import (
     thinking_in,
 )
 from app.api.openai.constraints import constraint_of
-from app.api.openai.content import DroppedImages, image_note, newest_user, unreadable
+from app.api.openai.content import DroppedImages, image_note, unreadable
 from app.api.openai.request import GenerationRequest, reasoning_of, sampling_for
-from app.chat.messages import Message, tool_call
+from app.chat.messages import Message, newest_user, tool_call
 from app.chat.processor import ChatInput
 from app.chat.reasoning import ReasoningChoice
 from app.chat.tools.schemas import Schema

@@ -43,10 +43,6 @@ def notes_for(images: Sequence[Any] | None, dropped: DroppedImages | None, param
     return [image_note(dropped, f"{param}.images") for _ in images or ()]
 
 
-def newest_user(roles: Sequence[str | None]) -> int | None:
-    return max((index for index, role in enumerate(roles) if role == "user"), default=None)
-
-
 def text_of(content: str | list[ContentPart], param: str, dropped: DroppedImages | None = None) -> str:
     return "\n".join(texts_of(content, param, dropped))
 

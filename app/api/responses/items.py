@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import msgspec
 from msgspec import UNSET
 
-from app.api.openai.content import DroppedImages, newest_user, notes_for, text_of, texts_of
+from app.api.openai.content import DroppedImages, notes_for, text_of, texts_of
 from app.api.responses.item_structs import (
     AdditionalTools,
     CustomCall,
@@ -25,6 +25,7 @@ from app.api.responses.item_structs import (
     WebSearchCall,
 )
 from app.api.responses.tools import check_tools
+from app.chat.messages import newest_user
 from app.errors import ApiError, required, unsupported
 from app.history.store import Record
 from app.ids import new_id

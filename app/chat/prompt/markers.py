@@ -13,7 +13,7 @@ from engine import Tokenizer, any_of
 
 # A lone surrogate: no request can hold one.
 GUARD = "\udc00"
-# In these, the application or the model may mean a marker such as <tool_call>, as it was in training.
+# In these roles and fields, a marker such as <tool_call> becomes its token. Special tokens still stay text.
 TRUSTED_ROLES = ("system", "assistant")
 TRUSTED_FIELDS = ("content", "reasoning_content", "tool_calls")
 

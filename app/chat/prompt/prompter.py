@@ -164,9 +164,8 @@ class Prompter:
         """Tokenise as much of a predicted reply as could fit the window."""
         if not text:
             return []
-        return self._tokenizer.encode_plain(text[: limits.CHARACTERS_PER_TOKEN * self._context])[
-            : self._context
-        ]
+        start = text[: limits.CHARACTERS_PER_TOKEN * self._context]
+        return self._tokenizer.encode_plain(start)[: self._context]
 
     def _refuse_if_huge(self, text: str) -> None:
         tokens = 0

@@ -36,7 +36,7 @@ def fit_turns(variants: Iterable[list[Message]], render: Render) -> list[Message
 
 
 def needs_tag(message: Message, is_last: bool) -> bool:
-    """An assistant's empty text stays empty, since the template may treat it in another way."""
+    """An assistant's empty text gets none, because a tag would hide that the template refuses it."""
     return bool(message["content"]) or message["role"] != "assistant" or (is_last and is_empty_reply(message))
 
 

@@ -6,7 +6,7 @@ from functools import cache
 from itertools import accumulate, takewhile
 from typing import NamedTuple
 
-from app.chat.messages import Message
+from app.chat.messages import Message, newest_user
 from engine import PromptTooLong
 
 Encode = Callable[[list[Message]], list[int]]
@@ -149,7 +149,7 @@ def allowed_cuts(turns: list[Message]) -> list[int]:
 
     A cut never falls between a tool call and its result.
     """
-    last_user = max((index for index, turn in enumerate(turns) if turn["role"] == "user"), default=0)
+    last_user = newest_user(turn["role"] for turn in turns) or 0
     cuts = []
     result_needs_call = False
     for index in range(len(turns) - 1, 0, -1):

@@ -57,8 +57,8 @@ class StepLayout:
     def part_of(self, model_indices: tuple[int, ...]) -> StepPart | None:
         """The rows of these models' sequences, if the step has any."""
         if model_indices not in self._parts:
-            batch = zip(self.spans, self.batch.model_indices, strict=True)
-            own = [placed for placed, model_index in batch if model_index in model_indices]
+            with_models = zip(self.spans, self.batch.model_indices, strict=True)
+            own = [placed for placed, model_index in with_models if model_index in model_indices]
             self._parts[model_indices] = None
             if own:
                 rows = [first + offset for first, span in own for offset in range(len(span.tokens))]

@@ -10,7 +10,7 @@ from engine.core.spec_decode.ngram import NgramProposer
 
 log = logging.getLogger("rushlight.engine")
 
-# A proposer that has another after it is used only if its draft is this likely to be right.
+# Beside a draft model, an n-gram draft is used only if it is this likely to be accepted.
 SURE_ENOUGH = 0.6
 # A step with drafts does not overlap the next. This estimates the time that is lost, as a share of a step.
 OVERLAP_COST = 0.3
